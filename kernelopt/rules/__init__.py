@@ -1,0 +1,1 @@
+"""Built-in plans: graph rewrites, kernel rewrites and vendor settings."""
