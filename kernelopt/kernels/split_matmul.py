@@ -1,0 +1,463 @@
+"""An fp32 matmul at fp32 accuracy on fp16 tensor cores.
+
+A *line* is a row of `a` or a column of `b`. Each line is scaled by a power of two so that its largest
+magnitude lies in [2^14, 2^15), and each element becomes two fp16 terms, `x = hi + lo / 2^11`. Then
+
+    a @ b = hi_a @ hi_b + (lo_a @ hi_b + hi_a @ lo_b) / 2^11
+
+to within 2^-21 of each product. Elements under about 2^-28 of their line's largest fall below fp16's normal
+range and keep only an absolute accuracy; a line that holds one is *lossy*. That rarely matters, so each
+output tile checks whether it could have. Tiles where it could, and tiles that touch an infinity or a NaN,
+are computed again in IEEE fp32. Nothing is read back by the host.
+
+This file is copied whole into artifacts, so it imports only torch and Triton.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+# Lifts `lo` to the range of `hi`, so that it does not underflow first.
+_LO_GAIN = tl.constexpr(2.0**11)
+_FP16_MIN_NORMAL = tl.constexpr(2.0**-14)
+# What an element of a lossy line can lose (2^-36 once scaled), over fp32's unit roundoff (2^-24).
+_LOSS_IN_ROUNDOFFS = tl.constexpr(2.0**-12)
+# Scaled. Low enough that nearly all of a normal line is "large", high enough that a few products of two
+# large elements outweigh the loss.
+_LARGE = tl.constexpr(8.0)
+_NON_FINITE = tl.constexpr(255)
+
+# Rows of the statistics table. They are integers so that atomic sums do not depend on their order.
+_EXPONENT = tl.constexpr(0)  # biased fp32 exponent of the line's largest magnitude
+_LOSSY = tl.constexpr(1)  # nonzero if the line is lossy or not finite
+_ENERGY = tl.constexpr(2)  # sum of the scaled squares in units of `_energy_unit`, rounded up
+_LARGE_COUNT = tl.constexpr(3)
+_STATISTICS = 4
+
+# The most elements that one program splits: 32 a thread at 16 warps.
+_MAX_SPLIT_TILE = 16384
+# Smaller than a product tile, so that one bad tile is shared among several multiprocessors.
+_REPAIR_BLOCK = 64
+
+
+@triton.jit
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """Exact for exponents from -126 to 127."""
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scale_exponent(peak_exponent: tl.tensor) -> tl.tensor:
+    # The cap keeps the scale finite. It still lifts the smallest denormal into fp16's range.
+    return tl.minimum(127 + 14 - peak_exponent, 127)
+
+
+@triton.jit
+def _peak_exponent(x: tl.tensor) -> tl.tensor:
+    # On the bits, because a floating-point max drops NaNs.
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1) >> 23
+
+
+@triton.jit
+def _energy_unit(depth: tl.tensor) -> tl.tensor:
+    # A scaled square is under 2^30, so this keeps a line's sum within int32 at any K.
+    return tl.cast(tl.cdiv(depth, 2**20), tl.float32) * 2.0**20
+
+
+@triton.jit
+def _load_chunk(
+    source: tl.tensor,
+    lines: tl.tensor,
+    depth: tl.tensor,
+    stride_batch: tl.tensor,
+    stride_line: tl.tensor,
+    stride_k: tl.tensor,
+    LINES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's elements, their line numbers across batches, which lines exist, and their k."""
+    chunks = tl.cdiv(depth, CHUNK)
+    blocks = tl.cdiv(lines, LINES)
+    block = tl.program_id(0) // chunks
+    batch = (block // blocks).to(tl.int64)
+    line = (block % blocks).to(tl.int64) * LINES + tl.arange(0, LINES)
+    k = (tl.program_id(0) % chunks).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    exists = line < lines
+    pointers = source + batch * stride_batch + line[:, None] * stride_line + k[None, :] * stride_k
+    x = tl.load(pointers, mask=exists[:, None] & (k < depth)[None, :], other=0.0)
+    return x, batch * lines + line, exists, k
+
+
+@triton.jit
+def _peak_kernel(
+    source: tl.tensor,
+    statistics: tl.tensor,
+    lines: tl.tensor,
+    depth: tl.tensor,
+    stride_batch: tl.tensor,
+    stride_line: tl.tensor,
+    stride_k: tl.tensor,
+    LINES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    x, line, exists, _ = _load_chunk(source, lines, depth, stride_batch, stride_line, stride_k, LINES, CHUNK)
+    tl.atomic_max(statistics + line, _peak_exponent(x), mask=exists, sem="relaxed")
+
+
+@triton.jit
+def _split_kernel(
+    source: tl.tensor,
+    statistics: tl.tensor,
+    lines: tl.tensor,
+    depth: tl.tensor,
+    stride_batch: tl.tensor,
+    stride_line: tl.tensor,
+    stride_k: tl.tensor,
+    terms: tl.tensor,
+    all_lines: tl.tensor,
+    LINES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WHOLE_LINES: tl.constexpr,
+) -> None:
+    x, line, exists, k = _load_chunk(source, lines, depth, stride_batch, stride_line, stride_k, LINES, CHUNK)
+    table = statistics + line
+    pitch = tl.cast(all_lines, tl.int64)
+    peak = _peak_exponent(x) if WHOLE_LINES else tl.load(table, mask=exists, other=0)
+    scaled = x * _power_of_two(_scale_exponent(peak))[:, None]
+    hi = scaled.to(tl.float16)
+    lo = ((scaled - hi.to(tl.float32)) * _LO_GAIN).to(tl.float16)
+
+    padded = tl.cdiv(depth, BLOCK_K) * BLOCK_K
+    pointers = terms + line[:, None] * padded * 2 + (k + k // BLOCK_K * BLOCK_K)[None, :]
+    mask = exists[:, None] & (k < padded)[None, :]
+    tl.store(pointers, hi, mask=mask)
+    tl.store(pointers + BLOCK_K, lo, mask=mask)
+
+    # Zero is tested before scaling, which can itself underflow.
+    tiny = (tl.abs(scaled) < _FP16_MIN_NORMAL) & (x != 0.0)
+    lossy = tl.max(tiny.to(tl.int32), axis=1) | (peak == _NON_FINITE).to(tl.int32)
+    squares = tl.where(peak == _NON_FINITE, 0.0, tl.sum(scaled * scaled, axis=1))
+    energy = tl.ceil(squares / _energy_unit(depth)).to(tl.int32)
+    large = tl.sum((tl.abs(scaled) >= _LARGE).to(tl.int32), axis=1)
+    if WHOLE_LINES:
+        tl.store(table, peak, mask=exists)
+        tl.store(table + pitch * _LOSSY, lossy, mask=exists)
+        tl.store(table + pitch * _ENERGY, energy, mask=exists)
+        tl.store(table + pitch * _LARGE_COUNT, large, mask=exists)
+    else:
+        tl.atomic_max(table + pitch * _LOSSY, lossy, mask=exists & (lossy != 0), sem="relaxed")
+        tl.atomic_add(table + pitch * _ENERGY, energy, mask=exists, sem="relaxed")
+        tl.atomic_add(table + pitch * _LARGE_COUNT, large, mask=exists, sem="relaxed")
+
+
+@triton.jit
+def _statistic(table: tl.tensor, all_lines: tl.tensor, exists: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
+    return tl.load(table + tl.cast(all_lines, tl.int64) * ROW, mask=exists, other=0)
+
+
+@triton.jit
+def _needs_repair(
+    product: tl.tensor,
+    depth: tl.tensor,
+    a_table: tl.tensor,
+    a_lines: tl.tensor,
+    a_exists: tl.tensor,
+    b_table: tl.tensor,
+    b_lines: tl.tensor,
+    b_exists: tl.tensor,
+) -> tl.tensor:
+    """Nonzero if the split may have cost an element of this scaled tile more than fp32 rounding would.
+
+    An fp32 dot errs by some roundoffs of `S = sum |a| |b|`. Underflow in one line errs like a random sum
+    weighted by the other line, so by its 2-norm times the loss (at worst sqrt(K) times that). `S` is at
+    least `|product|`. As that can cancel, a second bound counts the large elements that must meet.
+    """
+    a_lossy = _statistic(a_table, a_lines, a_exists, _LOSSY).to(tl.float32)
+    b_lossy = _statistic(b_table, b_lines, b_exists, _LOSSY).to(tl.float32)
+    verdict = tl.zeros((), tl.int32)
+    if tl.max(a_lossy) + tl.max(b_lossy) > 0:
+        a_norm = tl.sqrt(_statistic(a_table, a_lines, a_exists, _ENERGY).to(tl.float32) * _energy_unit(depth))
+        b_norm = tl.sqrt(_statistic(b_table, b_lines, b_exists, _ENERGY).to(tl.float32) * _energy_unit(depth))
+        a_large = _statistic(a_table, a_lines, a_exists, _LARGE_COUNT)
+        b_small = depth - _statistic(b_table, b_lines, b_exists, _LARGE_COUNT)
+        loss = (a_lossy[:, None] * b_norm[None, :] + a_norm[:, None] * b_lossy[None, :]) * _LOSS_IN_ROUNDOFFS
+        overlap = (a_large[:, None] - b_small[None, :]).to(tl.float32) * (_LARGE * _LARGE)
+        # An infinity's `lo` is NaN, so a line that is not finite makes NaNs of all its products.
+        doubtful = ((tl.abs(product) < loss) & (overlap < loss)) | (product != product)
+        verdict = tl.max(tl.max(doubtful.to(tl.int32), axis=1))
+    return verdict
+
+
+@triton.jit
+def _store_tile(
+    tile: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    bias_stride_batch: tl.tensor,
+    bias_stride_m: tl.tensor,
+    bias_stride_n: tl.tensor,
+    batch: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+) -> None:
+    mask = (row < m)[:, None] & (column < n)[None, :]
+    if bias is not None:
+        offsets = batch * bias_stride_batch + row[:, None] * bias_stride_m + column[None, :] * bias_stride_n
+        tile += tl.load(bias + offsets, mask=mask, other=0.0)
+    tl.store(out + (batch * m + row)[:, None] * n + column[None, :], tile, mask=mask)
+
+
+@triton.jit
+def _product_kernel(
+    a_terms: tl.tensor,
+    a_statistics: tl.tensor,
+    a_lines: tl.tensor,
+    a_batch_lines: tl.tensor,
+    b_terms: tl.tensor,
+    b_statistics: tl.tensor,
+    b_lines: tl.tensor,
+    b_batch_lines: tl.tensor,
+    repairs: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    bias_stride_batch: tl.tensor,
+    bias_stride_m: tl.tensor,
+    bias_stride_n: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    depth: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    # Tiles run down GROUP_M rows before moving right, so that those in flight share operands in L2.
+    tiles_m = tl.cdiv(m, BLOCK_M)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    batch = (tl.program_id(0) // (tiles_m * tiles_n)).to(tl.int64)
+    tile = tl.program_id(0) % (tiles_m * tiles_n)
+    group_start = tile // (GROUP_M * tiles_n) * GROUP_M
+    group_height = tl.minimum(tiles_m - group_start, GROUP_M)
+    in_group = tile % (GROUP_M * tiles_n)
+    tile_m = (group_start + in_group % group_height).to(tl.int64)
+    tile_n = (in_group // group_height).to(tl.int64)
+    row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    a_first = batch * a_batch_lines
+    b_first = batch * b_batch_lines
+
+    steps = tl.cdiv(depth, BLOCK_K)
+    if TMA:
+        a_start = (a_first + tile_m * BLOCK_M).to(tl.int32)
+        b_start = (b_first + tile_n * BLOCK_N).to(tl.int32)
+    else:
+        # Lines past the edge repeat the last one, which spares the loop a mask.
+        k = tl.arange(0, BLOCK_K)[None, :]
+        a_pointers = a_terms + (a_first + tl.minimum(row, m - 1))[:, None] * steps * (2 * BLOCK_K) + k
+        b_pointers = b_terms + (b_first + tl.minimum(column, n - 1))[:, None] * steps * (2 * BLOCK_K) + k
+
+    leading = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    cross = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(steps):
+        offset = step * (2 * BLOCK_K)
+        if TMA:
+            a_hi = a_terms.load([a_start, offset])
+            b_hi = b_terms.load([b_start, offset])
+            a_lo = a_terms.load([a_start, offset + BLOCK_K])
+            b_lo = b_terms.load([b_start, offset + BLOCK_K])
+        else:
+            a_hi = tl.load(a_pointers + offset)
+            b_hi = tl.load(b_pointers + offset)
+            a_lo = tl.load(a_pointers + offset + BLOCK_K)
+            b_lo = tl.load(b_pointers + offset + BLOCK_K)
+        # Tensor cores truncate as they accumulate. That is harmless in the cross terms, which weigh 2^-11,
+        # but the leading term must be summed outside. Triton would fold a plain `+` back into the dot.
+        partial = tl.dot(a_hi, b_hi.T)
+        cross = tl.dot(a_lo, b_hi.T, cross)
+        cross = tl.dot(a_hi, b_lo.T, cross)
+        leading = tl.fma(partial, 1.0, leading)
+    product = leading + cross * (1.0 / _LO_GAIN)
+
+    a_table = a_statistics + a_first + row
+    b_table = b_statistics + b_first + column
+    verdict = _needs_repair(product, depth, a_table, a_lines, row < m, b_table, b_lines, column < n)
+    tl.store(repairs + (batch * tiles_m + tile_m) * tiles_n + tile_n, verdict)
+
+    # The two scales together can exceed fp32's range, and either alone can overflow a result that the other
+    # would bring back. Two halves of their sum move the same way. Below -252 the result is zero anyway.
+    a_scale = _scale_exponent(_statistic(a_table, a_lines, row < m, _EXPONENT))
+    b_scale = _scale_exponent(_statistic(b_table, b_lines, column < n, _EXPONENT))
+    undo = tl.maximum(-a_scale[:, None] - b_scale[None, :], -252)
+    half = undo >> 1
+    product = product * _power_of_two(half) * _power_of_two(undo - half)
+    _store_tile(product, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n)
+
+
+@triton.jit
+def _repair_kernel(
+    a: tl.tensor,
+    a_stride_batch: tl.tensor,
+    a_stride_m: tl.tensor,
+    a_stride_k: tl.tensor,
+    b: tl.tensor,
+    b_stride_batch: tl.tensor,
+    b_stride_k: tl.tensor,
+    b_stride_n: tl.tensor,
+    repairs: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    bias_stride_batch: tl.tensor,
+    bias_stride_m: tl.tensor,
+    bias_stride_n: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    depth: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    parts_m = tl.cdiv(m, SIDE)
+    parts_n = tl.cdiv(n, SIDE)
+    batch = (tl.program_id(0) // (parts_m * parts_n)).to(tl.int64)
+    top = (tl.program_id(0) // parts_n % parts_m).to(tl.int64) * SIDE
+    left = (tl.program_id(0) % parts_n).to(tl.int64) * SIDE
+    tile = (batch * tl.cdiv(m, BLOCK_M) + top // BLOCK_M) * tl.cdiv(n, BLOCK_N) + left // BLOCK_N
+    if tl.load(repairs + tile) != 0:
+        row = top + tl.arange(0, SIDE)
+        column = left + tl.arange(0, SIDE)
+        a_rows = a + batch * a_stride_batch + row[:, None] * a_stride_m
+        b_columns = b + batch * b_stride_batch + column[None, :] * b_stride_n
+        total = tl.zeros((SIDE, SIDE), tl.float32)
+        for start in range(0, depth, 16):
+            k = (start + tl.arange(0, 16)).to(tl.int64)
+            a_mask = (row < m)[:, None] & (k < depth)[None, :]
+            b_mask = (k < depth)[:, None] & (column < n)[None, :]
+            a_block = tl.load(a_rows + k[None, :] * a_stride_k, mask=a_mask, other=0.0)
+            b_block = tl.load(b_columns + k[:, None] * b_stride_k, mask=b_mask, other=0.0)
+            # Summed by blocks, as one chain of K additions errs more than a vendor's split-K does.
+            total = tl.fma(tl.dot(a_block, b_block, input_precision="ieee"), 1.0, total)
+        _store_tile(
+            total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n
+        )
+
+
+class _Split(NamedTuple):
+    terms: torch.Tensor  # fp16, a row for each line: block_k of hi, block_k of lo, and so on, padded with 0
+    statistics: torch.Tensor
+    all_lines: int
+    batch_lines: int  # from one batch's first line to the next's; 0 where all share one matrix
+
+
+def _cdiv(a: int, b: int) -> int:
+    # triton.cdiv goes through a wrapper that costs microseconds on the host.
+    return -(-a // b)
+
+
+def _split(source: torch.Tensor, block_k: int) -> _Split:
+    """Split a [batches, lines, K] view into fp16 terms."""
+    batches, lines, depth = source.shape
+    strides = source.stride()
+    if strides[0] == 0:
+        batches = 1
+    all_lines = batches * lines
+    padded = _cdiv(depth, block_k) * block_k
+
+    # Where K is the slow axis, a program needs neighbouring lines for its reads to coalesce.
+    k_major = lines == 1 or strides[1] == 0 or strides[2] <= strides[1]
+    fewest_lines = 1 if k_major else 32
+    chunk = 1 << (padded - 1).bit_length()
+    whole_lines = chunk * fewest_lines <= _MAX_SPLIT_TILE
+    if not whole_lines:
+        chunk = max(block_k, 4096 // fewest_lines)
+    tile_lines = max(fewest_lines, 4096 // chunk)
+    grid = (batches * _cdiv(lines, tile_lines) * _cdiv(depth, chunk),)
+    warps = tile_lines * chunk // 1024
+
+    terms = source.new_empty((all_lines, 2 * padded), dtype=torch.float16)
+    allocate = source.new_empty if whole_lines else source.new_zeros
+    statistics = allocate((_STATISTICS, all_lines), dtype=torch.int32)
+    operand = (source, statistics, lines, depth, *strides)
+    if not whole_lines:
+        _peak_kernel[grid](*operand, tile_lines, chunk, num_warps=warps)
+    _split_kernel[grid](*operand, terms, all_lines, tile_lines, chunk, block_k, whole_lines, num_warps=warps)
+    return _Split(terms, statistics, all_lines, lines if batches > 1 else 0)
+
+
+def _check_operands(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> None:
+    if a.ndim not in (2, 3) or b.ndim != a.ndim or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"expected [M, K] @ [K, N] or [B, M, K] @ [B, K, N], got {list(a.shape)} @ {list(b.shape)}"
+        )
+    for name, tensor in (("a", a), ("b", b), ("bias", bias)):
+        if tensor is not None and (tensor.dtype != torch.float32 or tensor.device != a.device):
+            raise ValueError(f"{name} must be float32 on {a.device}, got {tensor.dtype} on {tensor.device}")
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    block_m: int = 128,
+    block_n: int = 128,
+    block_k: int = 64,
+    group_m: int = 8,
+    num_warps: int = 8,
+    num_stages: int = 3,
+    tma: bool = False,
+) -> torch.Tensor:
+    """Return `a @ b + bias` as a new contiguous tensor, without gradients.
+
+    The operands are fp32 with any strides: [M, K] @ [K, N] or [B, M, K] @ [B, K, N]. `bias` broadcasts to
+    the result. Scratch memory is about the size of the operands.
+
+    The defaults suit an H100. A thread holds three accumulators, so `block_m * block_n` above
+    `2048 * num_warps` spills. Shared memory is `4 * (block_m + block_n) * block_k * num_stages` bytes.
+    `tma` loads through the tensor memory accelerator of compute capability 9.0 and later.
+    """
+    _check_operands(a, b, bias)
+    if group_m < 1 or any(size not in (16, 32, 64, 128, 256) for size in (block_m, block_n, block_k)):
+        raise ValueError("block sizes must be powers of two from 16 to 256, and group_m at least 1")
+    out = a.new_empty((*a.shape[:-1], b.shape[-1]))
+    if bias is not None:
+        bias = bias.expand(out.shape)
+    if out.numel() == 0 or a.shape[-1] == 0:
+        return out.zero_() if bias is None else out.copy_(bias.detach())
+
+    if a.ndim == 2:
+        a, b = a.unsqueeze(0), b.unsqueeze(0)
+    batches, m, depth = a.shape
+    n = b.shape[2]
+    bias_strides = (0, 0, 0) if bias is None else (0, *bias.stride())[-3:]
+    tiles = batches * _cdiv(m, block_m) * _cdiv(n, block_n)
+    repairs = a.new_empty(tiles, dtype=torch.int32)
+    result = (repairs, out, bias, *bias_strides, m, n, depth, block_m, block_n)
+    side = min(_REPAIR_BLOCK, block_m, block_n)
+
+    # Triton launches on the current device, whichever one holds the arguments.
+    with torch.cuda.device_of(a):
+        # `b` is usually the larger: it keeps the GPU busy while the host launches the rest.
+        right = _split(b.mT, block_k)
+        left = _split(a, block_k)
+        _product_kernel[(tiles,)](
+            TensorDescriptor.from_tensor(left.terms, [block_m, block_k]) if tma else left.terms,
+            *left[1:],
+            TensorDescriptor.from_tensor(right.terms, [block_n, block_k]) if tma else right.terms,
+            *right[1:],
+            *result,
+            block_k,
+            group_m,
+            tma,
+            num_warps=num_warps,
+            num_stages=num_stages,
+        )
+        parts = batches * _cdiv(m, side) * _cdiv(n, side)
+        _repair_kernel[(parts,)](a, *a.stride(), b, *b.stride(), *result, side, num_warps=4)
+    return out
