@@ -1,0 +1,33 @@
+"""Failures that reach the user. Each message names the cause and, where there is one, the fix."""
+
+
+class KernelOptError(Exception):
+    """A fault of KernelOpt's own, and the base of all its errors."""
+
+    exit_status = 4
+
+
+class InputError(KernelOptError):
+    """The model, a setting or a stored run cannot be used as given."""
+
+    exit_status = 2
+
+
+class StaleEditError(KernelOptError):
+    """An artifact's edit does not apply to this model, device or torch version."""
+
+    exit_status = 2
+
+
+class DeviceLost(KernelOptError):
+    """A device, or the actor that owned it, went away in the middle of a step."""
+
+
+class KernelOptWarning(UserWarning):
+    """An optimized module took the stock path, or dropped an edit."""
+
+
+def describe(error: BaseException, limit: int = 2000) -> str:
+    """An exception's type and text. A long text keeps both ends, where compilers put the cause."""
+    text = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
+    return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"

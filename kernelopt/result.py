@@ -1,0 +1,70 @@
+"""What a run reports. What was not measured is None."""
+
+from typing import Any, Literal
+
+from kernelopt.recipe import Mode, Origin
+from kernelopt.record import Record
+
+Outcome = Literal["optimized", "matched", "fallback"]
+Cause = Literal[
+    "gemm_dominant",
+    "conv_dominant",
+    "at_roofline",
+    "no_triton_kernels",
+    "correctness",
+    "performance_gate",
+    "budget",
+    "no_plan",
+]
+
+
+class EditSummary(Record, frozen=True):
+    kind: str
+    name: str
+    origin: Origin
+
+
+class CaseResult(Record, frozen=True):
+    inputs: str
+    baseline_ms: float | None
+    optimized_ms: float | None
+    speedup: float
+
+
+class LlmUsage(Record, frozen=True):
+    calls: int = 0
+    tokens: int = 0
+    dollars: float = 0.0
+
+
+class Result(Record, frozen=True, kw_only=True):
+    format_version: int = 1
+    problem: str
+    outcome: Outcome
+    verified: bool
+    cause: Cause | None
+    reason: str
+    speedup: float  # of what is delivered
+    measured_speedup: float | None  # of the best candidate
+    speedup_interval: tuple[float, float] | None
+    batch_speedup: float | None
+    speedup_vs: dict[Mode, float]
+    missing_modes: dict[Mode, str]
+    baseline_mode: Mode
+    baseline_ms: float
+    optimized_ms: float
+    floor_ms: float
+    error_ratio: float | None
+    degenerate: bool
+    dropped_draws: tuple[str, ...]
+    mode: Mode  # that the delivered module starts from
+    edits: tuple[EditSummary, ...]
+    cases: tuple[CaseResult, ...]
+    candidates: int
+    device: str
+    versions: dict[str, str | None]
+    settings: dict[str, Any]
+    source_hash: str
+    gpu_seconds: float | None
+    wall_seconds: float
+    llm: LlmUsage = LlmUsage()
