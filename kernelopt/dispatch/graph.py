@@ -1,0 +1,106 @@
+"""A captured ATen graph as plain data, so that rules and agents can read it without torch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from kernelopt.record import Record
+
+# Ops that end in cuBLAS, cuDNN or a fused attention library.
+GEMM_OPS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm"})
+CONVOLUTION_OPS = frozenset({"convolution", "_convolution"})
+
+
+class TensorType(Record, frozen=True):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: str
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} strides {list(self.strides)}"
+
+
+class Op(Record, frozen=True):
+    """`args` has every argument by its schema name, defaults included. A value is `{"ref": name}`."""
+
+    name: str
+    target: str  # "aten.mm.default", or "input", "weight", "getitem", "output"
+    args: dict[str, Any]
+    type: TensorType | None = None
+
+    @property
+    def kind(self) -> str:
+        """The op without namespace or overload: "mm"."""
+        return self.target.split(".")[1] if "." in self.target else self.target
+
+    @property
+    def tensor(self) -> TensorType:
+        if self.type is None:
+            raise TypeError(f"{self.name} is not a tensor")
+        return self.type
+
+    @property
+    def operands(self) -> list[str]:
+        return list(_references(self.args))
+
+    @property
+    def is_vendor(self) -> bool:
+        fused = "attention" in self.kind or "rnn" in self.kind or "linalg" in self.kind
+        return self.kind in GEMM_OPS | CONVOLUTION_OPS or fused
+
+
+class Graph(Record, frozen=True, dict=True):
+    """`fingerprint` is that of the graph as captured; `ops` is the graph after the recipe's edits."""
+
+    fingerprint: str
+    ops: tuple[Op, ...]
+
+    @cached_property
+    def by_name(self) -> dict[str, Op]:
+        return {op.name: op for op in self.ops}
+
+    @cached_property
+    def _users(self) -> dict[str, list[Op]]:
+        users = defaultdict(list)
+        for op in self.ops:
+            for name in dict.fromkeys(op.operands):
+                users[name].append(op)
+        return users
+
+    def users(self, op: Op) -> list[Op]:
+        return self._users.get(op.name, [])
+
+    def sole_user(self, op: Op) -> Op | None:
+        users = self.users(op)
+        return users[0] if len(users) == 1 else None
+
+    def operand(self, op: Op, argument: str) -> Op | None:
+        """The op that gives `argument`, or None where that is a constant or absent."""
+        value = op.args.get(argument)
+        return self.by_name[value["ref"]] if isinstance(value, dict) else None
+
+    def of_kind(self, *kinds: str) -> list[Op]:
+        return [op for op in self.ops if op.kind in kinds]
+
+    def boundary(self, region: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """What a set of ops reads from the rest of the graph, and which of them the rest reads."""
+        names = set(region)
+        inside = [op for op in self.ops if op.name in names]
+        inputs = dict.fromkeys(name for op in inside for name in op.operands if name not in names)
+        outputs = [op.name for op in inside if any(user.name not in names for user in self.users(op))]
+        return tuple(inputs), tuple(outputs)
+
+
+def _references(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and set(value) == {"ref"}:
+        yield value["ref"]
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _references(item)

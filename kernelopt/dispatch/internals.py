@@ -1,0 +1,34 @@
+"""The few private parts of torch that other packages need, under names of our own."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+__all__ = ["BatchNorm", "Event", "idle", "pytree", "synchronize", "tables_of", "version_of"]
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+# These are C objects, bound before any candidate loads, so that patching torch.cuda does not reach them.
+Event = torch._C._CudaEventBase
+_synchronize: Any = getattr(torch._C, "_cuda_synchronize", None)
+
+
+def synchronize() -> None:
+    """Wait for every stream of the GPU, if this process uses one."""
+    if torch.cuda.is_initialized():
+        _synchronize()
+
+
+def idle(cycles: int) -> None:
+    """Keep the GPU's current stream busy doing nothing."""
+    torch.cuda._sleep(cycles)
+
+
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold one module's own parameters, buffers and attributes."""
+    return module._parameters, module._buffers, vars(module)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with every write that autograd can see. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else int(tensor._version)

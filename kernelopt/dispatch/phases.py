@@ -1,0 +1,68 @@
+"""Telling compilation from benchmarking inside torch's compilers, so that a worker leases the device rightly."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+Phase = Callable[[], contextlib.AbstractContextManager[Any]]
+
+_COMPILERS = (
+    "torch._dynamo.convert_frame:_compile",
+    "torch.utils.cpp_extension:_run_ninja_build",
+    "triton:compile",
+    "triton.compiler:compile",
+)
+_BENCHMARKS = (
+    "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu",
+    "torch._inductor.runtime.benchmarking:benchmarker.benchmark_cpu",
+    "torch._inductor.select_algorithm:AlgorithmSelectorCache.benchmark_in_current_process",
+    "triton.runtime.autotuner:Autotuner._bench",
+)
+# These launch kernels in the middle of a compile, without timing them.
+_DEVICE_USERS = (
+    "torch._inductor.fx_passes.joint_graph:constant_fold_uniform_value",
+    "torch._inductor.fx_passes.pad_mm:_should_pad",
+)
+
+
+def install(compiling: Phase, running: Phase, benchmarking: Phase) -> None:
+    """Wrap each kind of work in its context, for the life of this process."""
+    for places, phase in ((_COMPILERS, compiling), (_DEVICE_USERS, running), (_BENCHMARKS, benchmarking)):
+        for place in places:
+            _wrap(place, phase)
+
+
+def _wrap(place: str, phase: Phase) -> None:
+    module, _, path = place.partition(":")
+    *owners, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    except ModuleNotFoundError:  # a CPU build of torch may come without Triton
+        return
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with phase():
+            return function(*args, **kwargs)
+
+    bound = isinstance(owner, type) and hasattr(function, "__self__")
+    setattr(owner, name, staticmethod(wrapped) if bound else wrapped)
+
+
+def preload() -> None:
+    """Do the slow first-use work that needs no device, once, before workers are forked."""
+    for place in (
+        *_COMPILERS,
+        *_BENCHMARKS,
+        *_DEVICE_USERS,
+        "torch._inductor.scheduler:",
+        "torch._inductor.codegen.cpp:",
+    ):
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(place.partition(":")[0])
+    importlib.import_module("torch._inductor.codecache").torch_key()
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()

@@ -1,0 +1,135 @@
+"""Running a model at a higher precision than it was written for, by intercepting its ATen ops."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelopt.dispatch import flags
+from kernelopt.dispatch.graph import CONVOLUTION_OPS
+
+NARROW = (torch.float16, torch.bfloat16)
+Draws = dict[Any, list[Any]]  # what each random op returned, in order
+
+# The arguments that each op may round to TF32, and the flag that decides.
+_TF32_OPERANDS: dict[str, tuple[str, tuple[int, ...]]] = {
+    **dict.fromkeys(CONVOLUTION_OPS, ("conv", (0, 1))),
+    **dict.fromkeys(("mm", "bmm"), ("matmul", (0, 1))),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "_addmm_activation"), ("matmul", (1, 2))),
+    "_cudnn_rnn": ("rnn", (0, 1)),
+}
+
+
+def _tensors(*trees: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+def _tf32_operands(op: Any, args: tuple[Any, ...]) -> tuple[int, ...]:
+    flag, operands = _TF32_OPERANDS.get(op.overloadpacket.__name__, ("", ()))
+    return operands if operands and flags.allows_tf32(flag) else ()
+
+
+def generator_states(device: torch.device) -> list[list[int]]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device.type == "cuda" else [])]
+    return [state.tolist() for state in states]
+
+
+def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    bits = tensor.float().view(torch.int32)
+    return ((bits + 0x1000) & ~0x1FFF).view(torch.float32).to(tensor.dtype)
+
+
+class Observed(TorchDispatchMode):
+    """Changes nothing. Notes which precisions a model uses, and keeps the random numbers that it draws."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.narrow = self.tf32 = False
+        self.draws: Draws = defaultdict(list)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "tags"):
+            return op(*args, **(kwargs or {}))
+        before = generator_states(self.device) if torch.Tag.nondeterministic_seeded in op.tags else None
+        result = op(*args, **(kwargs or {}))
+        if before is not None and before != generator_states(self.device):
+            self.draws[op].append(pytree.tree_map_only(torch.Tensor, torch.clone, result))
+        self.narrow |= any(tensor.dtype in NARROW for tensor in _tensors(result))
+        if _tf32_operands(op, args):
+            self.tf32 |= args[0].is_cuda and args[0].dtype == torch.float32
+        return result
+
+
+class Widened(TorchDispatchMode):
+    """Every floating value is at least `dtype`, whatever casts the model makes, and random ops repeat `draws`.
+
+    With `tf32`, operands are first rounded wherever the flags allow it. With `jitter`, values
+    that are about to decide an index or a mask are first passed through it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        draws: Draws,
+        host: bool = False,
+        tf32: bool = False,
+        jitter: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.dtype, self.host, self.tf32, self.jitter = dtype, host, tf32, jitter
+        self.draws = {op: list(results) for op, results in draws.items()}
+
+    def widen(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return (
+                torch.promote_types(value, self.dtype)
+                if value.is_complex or value in (*NARROW, torch.float32)
+                else value
+            )
+        if isinstance(value, torch.device) and self.host:
+            return torch.device("cpu")
+        if isinstance(value, torch.Tensor):
+            return value.to("cpu" if self.host else value.device, self.widen(value.dtype))
+        return value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "tags"):
+            return op(*args, **(kwargs or {}))
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            result = op(*args, **(kwargs or {}))
+            return self.widen(result) if op.overloadpacket.__name__ == "lift_fresh" else result
+        if self.draws.get(op):
+            return self._replay(op, args, pytree.tree_map(self.widen, self.draws[op].pop(0)))
+        wide_args, wide_kwargs = pytree.tree_map(self.widen, (list(args), kwargs or {}))
+        if op.overloadpacket.__name__ in ("_softmax", "_log_softmax"):
+            wide_args[2] = False  # half_to_float
+        for index in _tf32_operands(op, args) if self.tf32 else ():
+            wide_args[index] = pytree.tree_map_only(torch.Tensor, round_to_tf32, wide_args[index])
+        result = op(*wide_args, **wide_kwargs)
+        if op._schema.is_mutable:
+            in_place = args and result is wide_args[0] and result is not args[0]
+            return args[0].copy_(result) if in_place else result
+        if self.jitter and any(not (part.is_floating_point() or part.is_complex()) for part in _tensors(result)):
+            jitter, name = self.jitter, op.overloadpacket.__name__
+            moved = pytree.tree_map_only(
+                torch.Tensor, lambda t: jitter(name, t) if t.is_floating_point() else t, wide_args
+            )
+            result = op(*moved, **wide_kwargs)
+        return (
+            result if isinstance(result, int | float | None) else pytree.tree_map_only(torch.Tensor, self.widen, result)
+        )
+
+    def _replay(self, op: Any, args: tuple[Any, ...], drawn: Any) -> Any:
+        if op._schema.is_mutable:
+            return args[0].copy_(drawn)
+        if op.overloadpacket.__name__ == "native_dropout":
+            return args[0] * drawn[1] / (1 - args[1]), drawn[1]
+        return drawn

@@ -1,0 +1,142 @@
+"""Reading the Python wrapper that Inductor generates: its kernels, and the calls that it makes."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelopt.record import digest
+
+CallKind = Literal["triton", "vendor", "cpp", "edit", "aten"]
+EDIT_PREFIX = "kernelopt_launch_"
+_SOURCE_OPS = "Original ATen: ["
+_VIEWS = ("reinterpret_tensor", "copy_misaligned_inputs", "copy_if_misaligned")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    definition: ast.Constant  # where the source stands in the wrapper
+    parameters: tuple[str, ...]
+    hash: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    statement: ast.stmt
+    call: ast.Call
+    block: list[ast.stmt]  # the statements among which it stands
+    kind: CallKind
+    name: str
+    kernel: Kernel | None
+    source_ops: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+class Wrapper:
+    def __init__(self, source: str) -> None:
+        self.tree = ast.parse(source)
+        self._lines = source.splitlines()
+        self._native: set[str] = set()
+        self.kernels: dict[str, Kernel] = {}
+        for statement in self.tree.body:
+            match statement:
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile"), how), args)):
+                    if how == "triton" and isinstance(args[1], ast.Constant):
+                        self.kernels[name] = _kernel(name, args[1])
+                    elif how.startswith("cpp"):
+                        self._native.add(name)
+        functions = [
+            node
+            for node in ast.walk(self.tree)
+            if isinstance(node, ast.FunctionDef) and (node.name == "call" or node.name.startswith("partition_"))
+        ]
+        self.launches = [launch for function in functions for launch in self._launches(function.body, {})]
+
+    def _launches(self, block: list[ast.stmt], aliases: dict[str, str]) -> Iterator[Launch]:
+        """`aliases` follows renames and views, so that a buffer has one name while it holds one value."""
+        for statement in block:
+            if isinstance(statement, ast.With):
+                yield from self._launches(statement.body, aliases)
+            elif isinstance(statement, ast.Assign | ast.Expr):
+                targets = [buffer for target in getattr(statement, "targets", ()) if (buffer := buffer_of(target))]
+                value = statement.value
+                if isinstance(value, ast.Call) and (launch := self._launch(statement, value, block, targets, aliases)):
+                    yield launch
+                elif targets and (origin := buffer_of(value)):
+                    aliases[targets[0]] = aliases.get(origin, origin)
+
+    def _launch(
+        self, statement: ast.stmt, call: ast.Call, block: list[ast.stmt], targets: list[str], aliases: dict[str, str]
+    ) -> Launch | None:
+        name = ast.unparse(call.func).removesuffix(".run")
+        if (kind := self._kind(name)) is None:
+            return None
+        kernel = self.kernels.get(name)
+        roles = [*(kernel.parameters if kernel else ()), *[""] * len(call.args)]
+        passed = [*zip(roles, call.args, strict=False), *((word.arg or "", word.value) for word in call.keywords)]
+        buffers = [(role, buffer) for role, value in passed if role != "stream" and (buffer := buffer_of(value))]
+        reads = [aliases.get(buffer, buffer) for role, buffer in buffers if not role.startswith("out")]
+        writes = [buffer for role, buffer in buffers if role.startswith(("out", "in_out"))] + targets
+        for buffer in writes:
+            aliases.pop(buffer, None)
+        name = name.removeprefix("torch.ops.").removeprefix("extern_kernels.").removesuffix(".default")
+        return Launch(
+            statement, call, block, kind, name, kernel, self._source_ops(statement), tuple(reads), tuple(writes)
+        )
+
+    def _kind(self, name: str) -> CallKind | None:
+        if name in self.kernels:
+            return "triton"
+        if name in self._native:
+            return "cpp"
+        if name.startswith(("torch.ops.kernelopt.", EDIT_PREFIX)):
+            return "edit"
+        vendors = ("mkl", "cudnn", "attention", "conv", "mm", "linalg")
+        if name.startswith(("torch.ops.", "aten.")):
+            return "vendor" if any(word in name for word in vendors) else "aten"
+        return "vendor" if name.startswith("extern_kernels.") else None
+
+    def _source_ops(self, statement: ast.stmt) -> tuple[str, ...]:
+        """Inductor names a call's source ops only in a comment, a line or two above it."""
+        for line in reversed(self._lines[max(statement.lineno - 3, 0) : statement.lineno - 1]):
+            if _SOURCE_OPS in line:
+                return tuple(filter(None, line.partition(_SOURCE_OPS)[2].removesuffix("]").split(", ")))
+            if "get_raw_stream" not in line:
+                break
+        return ()
+
+
+def buffer_of(value: ast.expr) -> str | None:
+    """The variable that an expression is, or is a view or an element of."""
+    match value:
+        case ast.Name(name):
+            return name
+        case ast.Subscript(inner) | ast.Call(ast.Name(), [inner, *_]) if _is_view(value):
+            return buffer_of(inner)
+    return None
+
+
+def _is_view(value: ast.expr) -> bool:
+    return not isinstance(value, ast.Call) or ast.unparse(value.func) in _VIEWS
+
+
+def _kernel(name: str, definition: ast.Constant) -> Kernel:
+    source = str(definition.value)
+    functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    entry = next((function for function in functions if len(function.decorator_list) > 1), functions[-1])
+    parameters = tuple(argument.arg for argument in entry.args.args)
+    bodies = [ast.unparse(statement) for function in functions for statement in function.body]
+    return Kernel(name, source, definition, parameters, digest(bodies, _signature(entry)))
+
+
+def _signature(function: ast.FunctionDef) -> str:
+    for decorator in function.decorator_list:
+        for node in ast.walk(decorator):
+            if isinstance(node, ast.Dict):
+                for key, value in zip(node.keys, node.values, strict=True):
+                    if isinstance(key, ast.Constant) and key.value == "signature":
+                        return ast.unparse(value)
+    return ""

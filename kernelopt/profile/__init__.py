@@ -1,0 +1,1 @@
+"""Where the time goes: per-call timings and the roofline."""

@@ -1,0 +1,106 @@
+"""Timing each call in a compiled model's wrappers, to make its dispatch map."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from kernelopt.dispatch.backend import Program, probed
+from kernelopt.dispatch.calls import Call, DispatchMap
+from kernelopt.dispatch.capture import tensor_type
+from kernelopt.dispatch.internals import idle, pytree
+from kernelopt.dispatch.phases import Phase
+from kernelopt.dispatch.wrapper import Wrapper
+
+REPEATS = 5
+# GPU cycles to idle before each call, so that the host's launch time stays outside the events.
+_HEAD_START = 200_000
+_Place = tuple[int, int]  # a program, and a launch in its wrapper
+
+
+class _Recorder:
+    def __init__(self, cuda: bool) -> None:
+        self.cuda, self.timing = cuda, False
+        self.costs: dict[_Place, dict[str, Any]] = {}
+        self.readings: dict[_Place, list[Callable[[], float]]] = defaultdict(list)
+
+    def __call__(self, program: int, launch: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.timing:
+            return self._count((program, launch), function, args, kwargs)
+        if self.cuda:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            idle(_HEAD_START)
+            start.record()
+            result = function(*args, **kwargs)
+            end.record()
+            self.readings[program, launch].append(lambda: start.elapsed_time(end))
+        else:
+            began = time.perf_counter()
+            result = function(*args, **kwargs)
+            ms = (time.perf_counter() - began) * 1000
+            self.readings[program, launch].append(lambda: ms)
+        return result
+
+    def _count(self, place: _Place, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with FlopCounterMode(display=False) as counter:
+            result = function(*args, **kwargs)
+        tensors = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf)}
+        self.costs[place] = {
+            "arguments": tuple(tensor_type(arg) if torch.is_tensor(arg) else repr(arg) for arg in args),
+            "bytes": sum(map(_bytes, tensors.values())),
+            "flops": counter.get_total_flops(),
+        }
+        return result
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return int(min(tensor.nbytes, tensor.untyped_storage().nbytes()))  # less for a broadcast view
+
+
+def dispatch_map(
+    programs: Sequence[Program], run_model: Callable[[], object], cuda: bool, timing: Phase
+) -> DispatchMap:
+    recorder = _Recorder(cuda)
+    with probed(programs, recorder):
+        run_model()
+        recorder.timing = True
+        with timing():
+            for _ in range(REPEATS):
+                run_model()
+    if cuda:
+        torch.cuda.synchronize()
+    calls, sources = [], {}
+    for number, program in enumerate(programs):
+        for index, launch in enumerate(Wrapper(program.source).launches):
+            if not (readings := recorder.readings.get((number, index))):
+                continue
+            cost = recorder.costs[number, index]
+            if launch.kernel:
+                sources[launch.kernel.hash] = launch.kernel.source
+                in_place = zip(launch.kernel.parameters, cost["arguments"], strict=False)
+                cost["bytes"] += sum(
+                    like.numel * getattr(torch, like.dtype).itemsize
+                    for name, like in in_place
+                    if name.startswith("in_out_ptr")
+                )
+            # A graph that a loop calls many times costs that many times its median.
+            ms = statistics.median(read() for read in readings) * max(len(readings) // REPEATS, 1)
+            calls.append(
+                Call(
+                    number,
+                    launch.kind,
+                    launch.name,
+                    launch.source_ops,
+                    launch.reads,
+                    launch.writes,
+                    ms=ms,
+                    kernel=launch.kernel.hash if launch.kernel else None,
+                    **cost,
+                )
+            )
+    graphs = {program.graph.fingerprint: program.graph for program in programs if program.graph}
+    return DispatchMap(tuple(graphs.values()), tuple(calls), sources)

@@ -1,0 +1,95 @@
+"""The input draws. Each exposes a fault that the sample inputs hide."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kernelopt.dispatch.internals import pytree
+from kernelopt.errors import InputError
+from kernelopt.workload.problem import Domain, Inputs
+
+# Each works in place on normal values of unit size, and is told the size of the sample's own values.
+_DRAWS: dict[str, Callable[[torch.Tensor, float], object]] = {
+    "signed": lambda x, size: x.mul_(size),
+    "negative": lambda x, size: x.abs_().mul_(-size),
+    "x0.01": lambda x, size: x.mul_(size * 0.01),
+    "x100": lambda x, size: x.mul_(size * 100),
+    "offset by 100": lambda x, size: x.mul_(size).add_(100),
+    "rounded": lambda x, size: x.mul_(2).round_().mul_(2.0 ** round(math.log2(size) - 1)),
+}
+_SAMPLED = 2**20  # elements from which a tensor's size is estimated
+
+
+def named_arguments(inputs: Inputs) -> list[tuple[int | str, Any]]:
+    """Each argument with its position or keyword, by which a domain names it."""
+    return [*enumerate(inputs[0]), *inputs[1].items()]
+
+
+def redraw(inputs: Inputs, draw: str, seed: int, domains: Mapping[int | str, Domain], positive: bool) -> Inputs:
+    """Overwrite fresh sample inputs with a draw. `positive` is for references undefined on signed data."""
+    if draw == "as given":
+        return inputs
+    for position, (name, argument) in enumerate(named_arguments(inputs)):
+        if (domain := domains.get(name)) == "given":
+            continue
+        for index, tensor in enumerate(filter(torch.is_tensor, pytree.tree_leaves(argument))):
+            generator = torch.Generator(tensor.device).manual_seed((seed * 1009 + position) * 1009 + index)
+            _redraw_tensor(compact(tensor), draw, generator, domain, positive)
+    return inputs
+
+
+def _redraw_tensor(tensor: torch.Tensor, draw: str, generator: torch.Generator, domain: Any, positive: bool) -> None:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if not tensor.is_floating_point():
+        # Only the user knows which integers are valid, so those of the sample are kept, in another order.
+        if tensor.ndim and not positive:
+            order = torch.randperm(tensor.shape[-1], generator=generator, device=tensor.device)
+            tensor.copy_(tensor[..., order])
+        return
+    size = typical_size(tensor)
+    tensor.normal_(generator=generator)
+    _DRAWS[draw](tensor.abs_() if positive else tensor, size)
+    if domain is not None:
+        fold_into(tensor, *domain)
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """A writable view of an expanded tensor's own elements."""
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
+def typical_size(tensor: torch.Tensor) -> float:
+    """The root mean square of the finite values, or 1 where there is none."""
+    while tensor.numel() > _SAMPLED:
+        dim = max(range(tensor.ndim), key=tensor.size)
+        tensor = tensor[(slice(None),) * dim + (slice(None, None, 3),)]
+    values = tensor.double()
+    values = values[values.abs() < 1e30]  # additive masks hold -inf, or the lowest float
+    size = float(values.square().mean().sqrt())
+    return size if size > 0 else 1.0
+
+
+def fold_into(tensor: torch.Tensor, low: float | None, high: float | None) -> None:
+    """Reflect values into a range. Clamping would pile them up on its ends."""
+    if low is not None and high is not None:
+        tensor.sub_(low).remainder_(high - low).add_(low).clamp_(low, high)
+    elif low is not None:
+        tensor.sub_(low).abs_().add_(low)
+    elif high is not None:
+        tensor.sub_(high).abs_().neg_().add_(high)
+
+
+def check_domains(domains: Mapping[int | str, Domain], inputs: Inputs) -> None:
+    names = [name for name, _ in named_arguments(inputs)]
+    for name, domain in domains.items():
+        if name not in names:
+            raise InputError(f"A domain is declared for input {name!r}, but the inputs are {names}.")
+        ends = list(domain) if isinstance(domain, tuple | list) else []
+        is_range = len(ends) == 2 and all(isinstance(end, int | float | None) for end in ends)
+        if domain != "given" and not (is_range and (None in ends or ends == sorted(set(ends)))):  # type: ignore[type-var]
+            raise InputError(
+                f"The domain of input {name!r} must be (low, high), with None for an open end, or 'given'."
+            )

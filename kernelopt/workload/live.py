@@ -1,0 +1,55 @@
+"""Handing a model that lives in the caller's process to local workers."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from kernelopt.dispatch import flags
+from kernelopt.dispatch.internals import pytree
+from kernelopt.dispatch.runtime import signature_of
+from kernelopt.errors import InputError, describe
+from kernelopt.record import digest
+from kernelopt.workload.problem import Domain, as_inputs
+from kernelopt.workload.spec import LiveWorkload
+
+
+def pack(
+    model: torch.nn.Module, cases: Sequence[Any], domains: Mapping[int | str, Domain], folder: Path
+) -> LiveWorkload:
+    """`folder` must be private, and outside any run directory: what is written there is a pickle."""
+    path = folder / "model.pt"
+    cases = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, list(cases))
+    try:
+        torch.save(
+            (model, cases, dict(domains), (flags.allows_tf32("matmul"), flags.allows_tf32("conv"))),
+            path,
+            pickle_module=cloudpickle,
+        )
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be sent to a worker: {describe(error, 300)}. Remove that attribute, or use a model file."
+        ) from None
+    weights = [
+        (name, str(value.dtype), list(value.shape))
+        for name, value in model.state_dict().items()
+        if torch.is_tensor(value)
+    ]
+    identity = digest(repr(model), weights, _forward_code(model), [signature_of(*as_inputs(case)) for case in cases])
+    paths = tuple(str(Path(entry).absolute()) for entry in sys.path)
+    return LiveWorkload(type(model).__name__, identity, str(path), paths, str(Path.cwd()))
+
+
+def _forward_code(model: torch.nn.Module) -> list[str]:
+    """Enough of each forward() to notice that it was edited between two parts of a run."""
+    codes = [code for child in model.modules() if (code := getattr(type(child).forward, "__code__", None))]
+    return sorted(
+        {
+            f"{code.co_code.hex()} {code.co_names} {[item for item in code.co_consts if isinstance(item, Number)]}"
+            for code in codes
+        }
+    )

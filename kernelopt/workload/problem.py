@@ -1,0 +1,175 @@
+"""A workload brought to life in a worker: its model, and its sample inputs by seed."""
+
+import contextlib
+import functools
+import linecache
+import os
+import random
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy
+import torch
+
+from kernelopt.dispatch.internals import pytree
+from kernelopt.errors import InputError, describe
+from kernelopt.workload.source import missing
+from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+Domain = tuple[float | None, float | None] | str
+
+
+@dataclass
+class Problem:
+    model: torch.nn.Module
+    device: torch.device
+    make_cases: Callable[[], list[Any]]
+    seed: int = 0
+    domains: Mapping[int | str, Domain] = field(default_factory=dict)
+    build: Callable[[Any], torch.nn.Module] | None = None  # makes another class with Model's arguments
+    namespace: ModuleType | None = None
+    _on_host: bool = False
+
+    def cases(self, seed: int) -> list[Inputs]:
+        """Fresh sample inputs for every case, made on the device where the user's code allows."""
+        seed_everything(self.seed * 1_000_003 + seed)
+        if self.device.type != "cpu" and not self._on_host:
+            try:
+                with self.device:
+                    return self._placed(self.make_cases())
+            except (RuntimeError, TypeError) as error:  # such as a CPU generator, or .numpy()
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                self._on_host = True
+        return self._placed(self.make_cases())
+
+    def _placed(self, cases: list[Any]) -> list[Inputs]:
+        # Draws overwrite these, so a tensor that the user's file holds on to must be copied.
+        shared = (
+            {id(value) for value in pytree.tree_leaves(list(vars(self.namespace).values()))}
+            if self.namespace
+            else set()
+        )
+        placed = functools.cache(lambda tensor: tensor.detach().to(self.device, copy=id(tensor) in shared))
+        return list(pytree.tree_map_only(torch.Tensor, placed, [*map(as_inputs, cases)]))
+
+
+def as_inputs(case: Any) -> Inputs:
+    """A list or tuple is positional arguments, a mapping is keywords, and anything else is one argument."""
+    if isinstance(case, Mapping):
+        return (), dict(case)
+    return (tuple(case) if isinstance(case, list | tuple) else (case,)), {}
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Report an exception in the user's own code as bad input, with the line that raised it."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{what} raised {explain(error, limit=400).splitlines()[0]}") from None
+
+
+def explain(error: BaseException, limit: int = 2000) -> str:
+    ours = ("kernelopt_model", "kernelopt_candidate", "kernelopt_edit")
+    frames = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(ours)
+    ]
+    first, newline, rest = describe(error, limit).partition("\n")
+    where = f" ({Path(frames[-1][0]).name}, line {frames[-1][1]})" if frames else ""
+    return first + where + newline + rest
+
+
+def load_problem(workload: Workload, device: torch.device, seed: int) -> Problem:
+    with contextlib.suppress(OSError):
+        os.chdir(workload.directory)
+    if isinstance(workload, LiveWorkload):
+        return _load_live(workload, device, seed)
+    return _load_file(workload, device, seed)
+
+
+def import_source(source: SourceFile, name: str) -> ModuleType:
+    """Run the file as a module. Where it is not on this machine as it was read, its stored text is used."""
+    folder = Path(source.path).parent
+    if not all(_holds(folder / relative, text) for relative, text in source.texts.items()):
+        folder = Path(tempfile.mkdtemp())
+        for relative, text in source.texts.items():
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            (folder / relative).write_text(text, encoding="utf-8")
+    for relative in list(source.texts)[1:]:  # another file's sibling may have taken the name
+        sibling = relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        if not str(getattr(sys.modules.get(sibling), "__file__", folder)).startswith(
+            (str(folder), sys.prefix, sys.base_prefix)
+        ):
+            del sys.modules[sibling]
+    sys.path.insert(0, str(folder))
+    sys.argv = [source.path]
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = filename = str(folder / source.name)
+    text = source.texts[source.name]
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    exec(compile(text, filename, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _holds(file: Path, text: str) -> bool:
+    try:
+        return file.read_text(encoding="utf-8-sig") == text
+    except (OSError, UnicodeDecodeError):
+        return False
+
+
+def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Problem:
+    seed_everything(seed)
+    with blamed(f"Importing {workload.name}"):
+        namespace = import_source(workload.source, "kernelopt_model")
+    for name in ("Model", "get_cases" if hasattr(namespace, "get_cases") else "get_inputs"):
+        if not callable(getattr(namespace, name, None)):
+            raise InputError(missing(workload.name, name))
+
+    def build(model_class: Any) -> torch.nn.Module:
+        seed_everything(seed)
+        arguments: Any = getattr(namespace, "get_init_inputs", list)()
+        args, kwargs = as_inputs(() if arguments is None else arguments)
+        model = model_class(*args, **kwargs)
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"it gave a {type(model).__name__}, not a torch.nn.Module")
+        return model.to(device).eval()
+
+    def make_cases() -> list[Any]:
+        return list(namespace.get_cases()) if hasattr(namespace, "get_cases") else [namespace.get_inputs()]
+
+    with blamed("Model(*get_init_inputs())"):
+        model = build(namespace.Model)
+    with blamed("get_input_domains()"):
+        domains = dict(getattr(namespace, "get_input_domains", dict)())
+    return Problem(model, device, make_cases, seed, domains, build, namespace)
+
+
+def _load_live(workload: LiveWorkload, device: torch.device, seed: int) -> Problem:
+    sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
+    with blamed("Loading the model in a worker"):
+        model, cases, domains, settings = torch.load(workload.pickle_path, map_location=device, weights_only=False)
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = settings
+
+    def make_cases() -> list[Any]:
+        return list(pytree.tree_map_only(torch.Tensor, torch.clone, cases))
+
+    return Problem(model.to(device).eval(), device, make_cases, seed, domains)

@@ -1,0 +1,94 @@
+"""Reading a user's Python file, and saying what is wrong with it before any worker starts."""
+
+import ast
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelopt.errors import InputError
+from kernelopt.workload.spec import FileWorkload, SourceFile
+
+MAX_SOURCE_BYTES = 2**20
+MAX_FILES = 200
+
+
+def read_workload(path: str | Path) -> FileWorkload:
+    source = read_source(path)
+    for name in ("Model", "get_inputs"):
+        if not may_define(source, name) and not (name == "get_inputs" and may_define(source, "get_cases")):
+            raise InputError(missing(source.name, name))
+    return FileWorkload(source, str(Path.cwd()))
+
+
+def missing(file: str, name: str) -> str:
+    return (
+        f"{file} does not define `{name}`. A model file has a class `Model`, a function "
+        "`get_inputs()` and, if Model takes arguments, `get_init_inputs()`."
+    )
+
+
+def read_source(path: str | Path) -> SourceFile:
+    main = Path(path).expanduser().absolute()
+    texts: dict[str, str] = {}
+    queue = [main]
+    while queue:
+        file = queue.pop(0)
+        if (name := file.relative_to(main.parent).as_posix()) in texts:
+            continue
+        if len(texts) == MAX_FILES:
+            raise InputError(f"{main.name} imports over {MAX_FILES} files beside it. Install them as a package.")
+        texts[name] = _read_text(file)
+        queue += _local_imports(_parse(texts[name], file), file, main.parent)
+    return SourceFile(str(main), texts)
+
+
+def may_define(source: SourceFile, name: str) -> bool:
+    """False only where the name cannot be defined; a worker finds out the rest."""
+    for node in ast.walk(ast.parse(source.texts[source.name])):
+        if isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"):
+            return True
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
+            return True
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
+            return True
+    return False
+
+
+def _read_text(file: Path) -> str:
+    try:
+        if file.stat().st_size > MAX_SOURCE_BYTES:
+            raise InputError(f"{file} is over the limit of 1 MiB for a source file. Load its data from another file.")
+        data = file.read_bytes()
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            return "\n".join(data.decode("utf-16").splitlines()) + "\n"
+        return importlib.util.decode_source(data)
+    except FileNotFoundError:
+        raise InputError(f"{file} does not exist.") from None
+    except IsADirectoryError:
+        raise InputError(f"{file} is a folder. Name a Python file.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    except (SyntaxError, UnicodeDecodeError):
+        raise InputError(f"{file} is not Python source in UTF-8. Save it as UTF-8.") from None
+
+
+def _parse(text: str, file: Path) -> ast.Module:
+    try:
+        return ast.parse(text, str(file))
+    except (SyntaxError, ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
+        raise InputError(f"{file}{line}: syntax error: {getattr(error, 'msg', error)}.") from None
+
+
+def _local_imports(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            base, modules = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.relative_to(root).parents):
+            base = file.parents[node.level - 1] if node.level else root
+            modules = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+        else:
+            continue
+        for parts in (module.split(".") for module in modules):
+            for stem in (base.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)):
+                yield from (path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file())
