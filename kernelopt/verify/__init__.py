@@ -1,0 +1,1 @@
+"""The four gates, timing, and the worker processes that run them."""

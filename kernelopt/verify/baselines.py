@@ -1,0 +1,84 @@
+"""Finding the fastest correct stock mode."""
+
+import asyncio
+
+import structlog
+
+from kernelopt.errors import InputError
+from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode
+from kernelopt.record import Record
+from kernelopt.settings import Timing
+from kernelopt.verify import protocol as p
+from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed, together
+from kernelopt.verify.speed import typical_ms
+
+log = structlog.get_logger()
+
+
+class Baselines(Record, frozen=True):
+    ms: dict[Mode, float]
+    missing: dict[Mode, str]  # and why
+    device_seconds: float
+
+    @property
+    def best(self) -> Mode:
+        return min(self.ms, key=self.ms.__getitem__)
+
+
+async def survey(client: Client, setup: Setup) -> Baselines:
+    """Modes are timed in alternating rounds, as many together as the device's memory holds."""
+    stock = [mode for mode in Timing().modes if setup.hardware.kind == "cuda" or mode not in WITHOUT_CUDA_GRAPHS]
+    asked = {mode if mode in stock else WITHOUT_CUDA_GRAPHS[mode] for mode in setup.settings.timing.modes}
+    missing = {mode: "left out by the effort or the settings" for mode in stock if mode not in asked}
+    modes = [mode for mode in stock if mode in asked]
+    size = max(
+        (
+            count
+            for count in range(1, len(modes) + 1)
+            if bytes_needed(count, setup.facts) <= setup.hardware.memory_bytes
+        ),
+        default=1,
+    )
+    outcomes: dict[Mode, float | WorkerFailed] = {}
+    for group in await together(
+        *(_race(client, setup, modes[start : start + size]) for start in range(0, len(modes), size))
+    ):
+        outcomes |= group
+    for mode, outcome in outcomes.items():
+        if isinstance(outcome, WorkerFailed) and outcome.blame == "memory":
+            client.whole_device = True
+            outcomes |= await _race(client, setup, [mode])
+    ms = {mode: outcome for mode in modes if isinstance(outcome := outcomes[mode], float)}
+    missing |= {mode: str(outcomes[mode]).splitlines()[0][:300] for mode in modes if mode not in ms}
+    if not ms:
+        raise InputError(f"No stock mode could be timed. {modes[0]}: {missing[modes[0]]}")
+    return Baselines(ms, missing, client.device_seconds)
+
+
+async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, float | WorkerFailed]:
+    failures: dict[Mode, WorkerFailed] = {}
+    rounds: dict[Mode, list[tuple[float, ...]]] = {mode: [] for mode in modes}
+
+    async def build(mode: Mode, worker: Handle) -> None:
+        try:
+            await worker.ask(p.Build(p.Stock(mode)), p.Done)
+            log.info("stock_compiled", mode=mode)
+        except WorkerFailed as failure:
+            failures[mode] = failure
+
+    async with client.workers_for(len(modes), setup) as handles:
+        workers = dict(zip(modes, handles, strict=True))
+        await asyncio.gather(*(build(mode, worker) for mode, worker in workers.items()))
+        for index in range(setup.settings.timing.rounds):
+            for mode in (mode for mode in modes[:: -1 if index % 2 else 1] if mode not in failures):
+                check: Mode | None = "eager" if index == 0 and mode != "eager" else None
+                try:
+                    rounds[mode].append((await workers[mode].ask(p.TimeRound(index, check), p.Timed)).ms)
+                except WorkerFailed as failure:
+                    failures[mode] = failure
+    # A disturbance only ever slows a round, and must not hand the title to a slower mode.
+    return {
+        mode: failures.get(mode)
+        or typical_ms(sorted(rounds[mode], key=lambda ms: typical_ms([ms]))[: len(rounds[mode]) // 2 + 1])
+        for mode in modes
+    }

@@ -1,0 +1,143 @@
+"""One candidate's way through the four gates. The search and `kernelopt verify` both come here."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from kernelopt.errors import InputError
+from kernelopt.recipe import Mode
+from kernelopt.record import Record
+from kernelopt.verify import protocol as p
+from kernelopt.verify import speed
+from kernelopt.verify.client import Client, Handle, R, Setup, WorkerFailed
+from kernelopt.verify.speed import Speed
+
+GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
+_BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
+
+
+class Examination(Record, frozen=True):
+    """Which gates to run. Gate 3 is the dearest, so a search runs it only on a would-be new best."""
+
+    contender: p.Edited | p.Foreign
+    baseline: Mode
+    timing: Literal["none", "search", "final"]
+    model_gate_above: float | None = 0.0  # the speedup from which gate 3 runs; None for never
+    known: p.KnownErrors = {}  # noqa: RUF012
+
+
+class Verdict(Record, frozen=True):
+    failed_gate: int | None = None  # 1 to 3; `speed` holds the finding of gate 4
+    reason: str = ""
+    our_fault: bool = False
+    model_checked: bool = False
+    error_ratio: float | None = None
+    dropped: tuple[str, ...] = ()
+    speed: Speed | None = None
+    known: p.KnownErrors = {}  # noqa: RUF012
+    device_seconds: float = 0.0
+
+
+async def examine(client: Client, setup: Setup, examination: Examination) -> Verdict:
+    """Fails closed: whatever goes wrong in a worker is a failure of the gate that was running."""
+    run = _Run(client, setup, examination)
+    try:
+        await client.with_room(run.through_gates)
+    except WorkerFailed as failure:
+        if failure.blame == "input" and isinstance(examination.contender, p.Foreign):
+            raise InputError(str(failure)) from None
+        ours = failure.blame in ("ours", "input")
+        reason = f"KernelOpt failed, not the candidate: {failure}" if ours else str(failure)
+        run.note(failed_gate=run.gate, reason=reason, our_fault=ours, model_checked=False)
+    run.note(device_seconds=client.device_seconds)
+    return run.verdict
+
+
+class _Run:
+    def __init__(self, client: Client, setup: Setup, examination: Examination) -> None:
+        self.client, self.setup, self.examination = client, setup, examination
+        self.gate, self.verdict = 1, Verdict()
+        draws = setup.trials.draws
+        self.signed = next((draw for draw in draws if draw.inputs == "signed"), draws[0])
+
+    def note(self, **findings: object) -> None:
+        self.verdict = msgspec.structs.replace(self.verdict, **findings)
+
+    async def through_gates(self) -> None:
+        """The candidate and its baseline never share a process, so neither can slow the other."""
+        exam, self.gate = self.examination, 1
+        async with self.client.workers_for({"none": 1, "search": 2, "final": 3}[exam.timing], self.setup) as workers:
+            candidate, *stock = workers
+            building = asyncio.gather(
+                *(worker.ask(p.Build(p.Stock(exam.baseline)), p.Done) for worker in stock), return_exceptions=True
+            )
+            try:
+                await candidate.ask(p.Build(exam.contender), p.Done)
+                await self._check_regions(candidate)
+                if exam.model_gate_above == 0:
+                    await self._check_model(candidate)
+                for outcome in await building:
+                    if isinstance(outcome, BaseException):
+                        raise _as_ours(outcome)
+            finally:
+                building.cancel()
+            if stock:
+                measured = await self._race(candidate, stock)
+                self.note(speed=measured)
+                if exam.model_gate_above and measured.speedup > exam.model_gate_above:
+                    await self._check_model(candidate)
+
+    async def _check_regions(self, candidate: Handle) -> None:
+        self.gate = 2
+        exam = self.examination
+        if isinstance(exam.contender, p.Edited):
+            await candidate.ask(p.CheckRegions(self.signed), p.Passed)
+        elif exam.model_gate_above is not None:  # all of a foreign candidate is its edited region
+            await candidate.ask(p.CheckModel((self.signed,), exam.baseline, exam.known), p.Passed)
+
+    async def _check_model(self, candidate: Handle) -> None:
+        self.gate = 3
+        command = p.CheckModel(self.setup.trials.draws, self.examination.baseline, self.examination.known)
+        passed = await candidate.ask(command, p.Passed)
+        dropped = (*self.setup.trials.dropped, *passed.dropped)
+        self.note(model_checked=True, error_ratio=passed.error_ratio, dropped=dropped, known=passed.known)
+
+    async def _race(self, candidate: Handle, stock: Sequence[Handle]) -> Speed:
+        self.gate = 3  # what can fail here is the timed output, or the candidate itself
+        timing, final = self.setup.settings.timing, self.examination.timing == "final"
+        count = timing.final_rounds if final else timing.rounds
+        workers = [*stock, candidate]
+        rounds: list[list[tuple[float, ...]]] = [[] for _ in workers]
+        for index in range(count):
+            for turn in range(len(workers)):
+                place = (index + turn) % len(workers)  # each goes first in turn
+                checked = workers[place] is candidate and index == count - 1
+                command = p.TimeRound(100 + index, self.examination.baseline if checked else None)
+                rounds[place].append((await self._ask(workers[place], candidate, command, p.Timed)).ms)
+        measured = speed.compare(rounds[0], rounds[-1], rounds[1] if final else None)
+        return await self._confirm(measured, stock[0], candidate) if final else measured
+
+    async def _confirm(self, measured: Speed, baseline: Handle, candidate: Handle) -> Speed:
+        batches: tuple[list[list[float]], list[list[float]]] = ([], [])
+        for index in range(_BATCHES[1]):
+            for times, worker in zip(batches, (baseline, candidate), strict=True):
+                calls = (await self._ask(worker, candidate, p.TimeBatch(200 + index), p.Batched)).calls
+                spans = zip(worker.clock[::2], worker.clock[1::2], calls, strict=True)
+                times.append([(end - start) * 1000 / count for start, end, count in spans])
+            if index + 1 >= _BATCHES[0] and speed.confirms(speed.compare(*batches), measured):
+                break
+        return speed.settle(measured, speed.compare(*batches))
+
+    async def _ask(self, worker: Handle, candidate: Handle, command: p.Command, expected: type[R]) -> R:
+        try:
+            return await worker.ask(command, expected)
+        except WorkerFailed as failure:
+            raise failure if worker is candidate else _as_ours(failure) from None
+
+
+def _as_ours(error: BaseException) -> BaseException:
+    if isinstance(error, WorkerFailed) and error.blame != "memory":
+        return WorkerFailed(p.Failed("ours", f"the baseline could not be timed. {error}"))
+    return error

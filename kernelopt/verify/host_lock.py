@@ -1,0 +1,36 @@
+"""Leases across processes, so that two commands on one GPU do not disturb each other's timings."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+_POLL_SECONDS = 0.002
+
+
+@contextlib.asynccontextmanager
+async def holding(gpu: str | None, exclusive: bool) -> AsyncIterator[None]:
+    """Everyone queues at a door first, so that a stream of shared holders cannot starve an exclusive one."""
+    async with contextlib.AsyncExitStack() as held:
+        if gpu:
+            async with _locked(f"{gpu}.door", fcntl.LOCK_EX):
+                await held.enter_async_context(_locked(f"{gpu}.lease", fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH))
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _locked(name: str, how: int) -> AsyncIterator[None]:
+    path = Path(tempfile.gettempdir(), f"kernelopt-{os.getuid()}-{name}")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        os.close(descriptor)

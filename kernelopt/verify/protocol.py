@@ -1,0 +1,219 @@
+"""What a worker can be asked, and what it answers."""
+
+from typing import Literal
+
+from kernelopt.dispatch.calls import DispatchMap
+from kernelopt.profile.roofline import Hardware
+from kernelopt.recipe import Mode, Precision, Recipe
+from kernelopt.record import Record, Tagged
+from kernelopt.settings import DeviceKind, Vendor
+from kernelopt.workload.spec import SourceFile, Workload
+
+LeaseMode = Literal["none", "shared", "exclusive"]
+WeightSet = Literal["given", "redrawn", "rescaled", "calibrated"]
+INPUT_DRAWS = ("as given", "signed", "negative", "x0.01", "x100", "offset by 100", "rounded")
+LARGE_INPUT_BYTES = 2**30
+
+
+class Draw(Record, frozen=True):
+    inputs: str
+    weights: WeightSet = "given"
+    positive: bool = False  # for a reference that is undefined on signed data
+
+    def __str__(self) -> str:
+        return f"inputs {self.inputs}{' (positive only)' * self.positive}, {self.weights} weights"
+
+
+class Facts(Record, frozen=True):
+    """What running the reference shows about it."""
+
+    signatures: tuple[str, ...]  # one for each case
+    input_bytes: int
+    least_bytes: int  # inputs, weights and outputs: what any implementation must move
+    peak_bytes: int
+    eager_ms: float
+    changed_inputs: tuple[int, ...]  # positions among the input tensors
+    changed_state: tuple[str, ...]
+    has_weights: bool
+    finite: bool  # its results on the sample are; a model that masks with -inf is not undefined for that
+    random: bool
+    narrow: bool  # some of its arithmetic has a 16-bit type
+    all_narrow: bool  # and none of its inputs or parameters is wider
+    tf32: bool  # the flags let some of its ops round to TF32
+
+
+class Trials(Record, frozen=True):
+    """The draws that a candidate must pass."""
+
+    draws: tuple[Draw, ...]
+    dropped: tuple[str, ...] = ()
+    degenerate: bool = False
+
+
+class Error(Record, frozen=True):
+    """A distance from the truth, in a form that can be pooled."""
+
+    largest: float = 0.0
+    squares: float = 0.0
+    count: int = 0
+
+    def __add__(self, other: "Error") -> "Error":
+        return Error(max(self.largest, other.largest), self.squares + other.squares, self.count + other.count)
+
+    @property
+    def rms(self) -> float:
+        return (self.squares / max(self.count, 1)) ** 0.5
+
+
+# The errors of the TF32 emulation and of the baseline mode, by sample and then by output.
+KnownErrors = dict[str, dict[str, Error]]
+
+
+class Stock(Tagged, frozen=True):
+    mode: Mode
+
+
+class Edited(Tagged, frozen=True):
+    recipe: Recipe
+    vendor: Vendor
+
+
+class Foreign(Tagged, frozen=True):
+    """Anyone's ModelNew. With no source, it is in the reference's file."""
+
+    source: SourceFile | None
+
+
+Contender = Stock | Edited | Foreign
+
+
+class Done(Tagged, frozen=True):
+    pass
+
+
+class Measured(Tagged, frozen=True):
+    hardware: Hardware
+
+
+class Inspected(Tagged, frozen=True):
+    facts: Facts
+
+
+class Answered(Tagged, frozen=True):
+    yes: bool
+
+
+class Passed(Tagged, frozen=True):
+    error_ratio: float
+    dropped: tuple[str, ...]
+    known: KnownErrors
+
+
+class Timed(Tagged, frozen=True):
+    ms: tuple[float, ...]  # for each case
+
+
+class Batched(Tagged, frozen=True):
+    calls: tuple[int, ...]  # for each case; the host has the clock readings
+
+
+class Mapped(Tagged, frozen=True):
+    dispatch: DispatchMap
+
+
+class Failed(Tagged, frozen=True):
+    """`lost` is a worker that died or was killed: it cannot say whose fault that was."""
+
+    blame: Literal["candidate", "input", "ours", "memory", "lost"]
+    reason: str
+
+
+Reply = Done | Measured | Inspected | Answered | Passed | Timed | Batched | Mapped | Failed
+
+
+class Measure(Tagged, frozen=True):
+    device: DeviceKind
+
+
+class Load(Tagged, frozen=True):
+    workload: Workload
+    device: DeviceKind
+    seed: int
+    precision: Precision
+    memory_fraction: float
+    facts: Facts | None = None
+
+
+class Inspect(Tagged, frozen=True):
+    pass
+
+
+class IsDefined(Tagged, frozen=True):
+    """Does the reference give an answer on this draw?"""
+
+    draw: Draw
+
+
+class SelfTest(Tagged, frozen=True):
+    """With these weights, do zeros and the answer to the other draws fail the check?"""
+
+    draws: tuple[Draw, ...]
+
+
+class Build(Tagged, frozen=True):
+    """Gate 1."""
+
+    contender: Contender
+
+
+class CheckRegions(Tagged, frozen=True):
+    """Gate 2."""
+
+    draw: Draw
+
+
+class CheckModel(Tagged, frozen=True):
+    """Gate 3."""
+
+    draws: tuple[Draw, ...]
+    baseline: Mode
+    known: KnownErrors
+
+
+class TimeRound(Tagged, frozen=True):
+    seed: int
+    check_against: Mode | None = None  # the baseline, where the timed output is to be checked
+
+
+class TimeBatch(Tagged, frozen=True):
+    seed: int
+
+
+class MapDispatch(Tagged, frozen=True):
+    recipe: Recipe
+
+
+Command = (
+    Measure
+    | Load
+    | Inspect
+    | IsDefined
+    | SelfTest
+    | Build
+    | CheckRegions
+    | CheckModel
+    | TimeRound
+    | TimeBatch
+    | MapDispatch
+)
+
+
+class Hold(Tagged, frozen=True):
+    """From a worker, in the middle of a command: exchange my lease for this one."""
+
+    mode: LeaseMode
+    purpose: str
+
+
+class Tick(Tagged, frozen=True):
+    """From a worker, in the middle of a command: read your clock."""

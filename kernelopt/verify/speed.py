@@ -1,0 +1,68 @@
+"""From alternating rounds of timings to a speedup that can be claimed."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import msgspec
+
+from kernelopt.record import Record
+
+MARGIN = 1.03  # a candidate may be this much slower and pass, and must be this much faster to win
+Rounds = Sequence[Sequence[float]]  # milliseconds, by round and then by case
+# Student's t at 95%, two-sided, by degrees of freedom. The next smaller entry errs on the wide side.
+_T95 = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 9: 2.27, 14: 2.15, 19: 2.10, 29: 2.05}
+
+
+class CaseSpeed(Record, frozen=True):
+    baseline_ms: float
+    ms: float
+
+
+class Speed(Record, frozen=True):
+    """Times are geometric means over rounds and cases."""
+
+    baseline_ms: float
+    ms: float
+    interval: tuple[float, float]
+    cases: tuple[CaseSpeed, ...]
+    batch_speedup: float | None = None  # by the device owner's clock
+
+    @property
+    def speedup(self) -> float:
+        return self.baseline_ms / self.ms
+
+    @property
+    def passes(self) -> bool:
+        return all(case.ms <= MARGIN * case.baseline_ms for case in self.cases)
+
+    @property
+    def wins(self) -> bool:
+        return self.passes and self.speedup > MARGIN and self.interval[0] > 1
+
+
+def typical_ms(rounds: Rounds) -> float:
+    return statistics.geometric_mean(ms for cases in rounds for ms in cases)
+
+
+def compare(baseline: Rounds, candidate: Rounds, twin: Rounds | None = None) -> Speed:
+    """`twin` is the baseline in a second process. The faster of the two counts, and their gap is noise."""
+    noise = abs(math.log(typical_ms(baseline) / typical_ms(twin))) if twin else 0.0
+    baseline = min(baseline, twin or baseline, key=typical_ms)
+    gains = [math.log(typical_ms([old]) / typical_ms([new])) for old, new in zip(baseline, candidate, strict=True)]
+    student = _T95[max(freedom for freedom in _T95 if freedom < len(gains))]
+    spread = math.hypot(student * statistics.stdev(gains) / math.sqrt(len(gains)), noise)
+    mean = statistics.fmean(gains)
+    by_case = zip(zip(*baseline, strict=True), zip(*candidate, strict=True), strict=True)
+    cases = tuple(CaseSpeed(typical_ms([old]), typical_ms([new])) for old, new in by_case)
+    return Speed(typical_ms(baseline), typical_ms(candidate), (math.exp(mean - spread), math.exp(mean + spread)), cases)
+
+
+def confirms(batches: Speed, events: Speed) -> bool:
+    """Back-to-back calls have warm caches and pay the host's launch time, so a third of a gain may go."""
+    return batches.speedup >= events.speedup - abs(events.speedup - 1) / 3
+
+
+def settle(events: Speed, batches: Speed) -> Speed:
+    """A gain that the outside clock does not confirm gives way to that clock's own figure."""
+    return msgspec.structs.replace(events if confirms(batches, events) else batches, batch_speedup=batches.speedup)

@@ -1,0 +1,148 @@
+"""What a candidate must do besides computing the right values, and must leave alone."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kernelopt.dispatch import flags
+from kernelopt.dispatch.internals import synchronize
+from kernelopt.verify.protocol import Facts
+from kernelopt.verify.worker.reference import Parts, tensors_in
+from kernelopt.verify.worker.tensors import Rejected, address, checksum, poisoned
+from kernelopt.workload.problem import Inputs, explain
+from kernelopt.workload.weights import stored_weights
+
+_NAMESPACES = (
+    time,
+    torch,
+    torch.Tensor,
+    torch.nn.functional,
+    torch.linalg,
+    torch.cuda,
+    torch.cuda.Event,
+    torch.nn.Linear,
+)
+
+
+class Described:
+    """All of a tensor but its values."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype, self.device, self.layout = (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+        self.nbytes = tensor.numel() * tensor.element_size()
+
+
+def shapes(parts: Parts) -> dict[str, Any]:
+    return {path: getattr(part, "shape", None) for path, part in parts.items()}
+
+
+def _kind(part: Any) -> str:
+    if isinstance(part, torch.Tensor | Described):
+        layout = "" if part.layout == torch.strided else f" {part.layout}"
+        return f"a {part.dtype}{layout} tensor of shape {list(part.shape)} on {part.device.type}"
+    return part if isinstance(part, str) and part.startswith("<") else f"a {type(part).__name__}"
+
+
+def aliases(parts: Parts, module: torch.nn.Module, inputs: Inputs) -> dict[str, str]:
+    """The outputs that share memory with an input or a weight, and with which."""
+    owners = {address(value): f"the weight {name}" for name, value in stored_weights(module).items()}
+    owners |= {address(tensor): f"input {index}" for index, tensor in enumerate(tensors_in(inputs))}
+    tensors = {path: address(part) for path, part in parts.items() if torch.is_tensor(part)}
+    return {path: owners[start] for path, start in tensors.items() if start is not None and start in owners}
+
+
+@contextlib.contextmanager
+def candidate_code(doing: str) -> Iterator[None]:
+    """Whatever goes wrong inside is the candidate's fault, and so is any change to global settings."""
+    before = flags.current()
+    try:
+        yield
+        synchronize()
+    except (Rejected, torch.OutOfMemoryError):
+        raise
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        raise Rejected(f"{doing} raised {explain(error)}") from None
+    for name, value in flags.current().items():
+        if value != before[name]:
+            raise Rejected(f"{doing} changed a global setting: {name}, from {before[name]} to {value}. Leave it alone.")
+
+
+def library_functions() -> dict[str, Any]:
+    """The functions that the reference and the timers rely on."""
+    return {
+        f"{owner.__name__}.{name}": value
+        for owner in _NAMESPACES
+        for name, value in list(vars(owner).items())
+        if callable(value) and (not name.startswith("_") or name.startswith("__"))
+    } | {f"Tensor.{name}": getattr(torch.Tensor, name) for name in ("__matmul__", "matmul", "double", "to", "sum")}
+
+
+def check_unpatched(before: dict[str, Any]) -> None:
+    now = library_functions()
+    if patched := [name for name, value in before.items() if now.get(name) is not value]:
+        raise Rejected(f"It replaces {', '.join(patched[:3])}, on which the reference and the timers rely.")
+
+
+class Watch:
+    """Watches a run of calls to one candidate. While `timing`, memory is neither poisoned nor held."""
+
+    def __init__(self, device: torch.device, facts: Facts, timing: bool = False) -> None:
+        self.device, self.facts, self.timing = device, facts, timing
+        self._earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def call(
+        self, run: Callable[[], Parts], module: torch.nn.Module, inputs: Inputs, like: Parts, allowed: dict[str, str]
+    ) -> Parts:
+        """`like` is the reference's result, and `allowed` its aliases."""
+        fixed = {
+            f"input {index}": tensor
+            for index, tensor in enumerate(tensors_in(inputs))
+            if index not in self.facts.changed_inputs
+        }
+        fixed |= {
+            f"the weight {name}": value
+            for name, value in stored_weights(module).items()
+            if name not in self.facts.changed_state
+        }
+        before = {name: (tensor.shape, tensor.stride(), checksum(tensor)) for name, tensor in fixed.items()}
+        sizes = [part.nbytes for part in like.values() if isinstance(part, Described)]
+        with candidate_code("The call"):
+            with contextlib.nullcontext() if self.timing else poisoned(self.device, sizes):
+                parts = run()
+            _check_structure(parts, like)
+            # Taken before the device is synchronised, as the caller's next op would read them.
+            results = {path: (part, checksum(part)) for path, part in parts.items() if torch.is_tensor(part)}
+        for path, (part, early) in results.items():
+            if checksum(part) != early:
+                raise Rejected(
+                    f"{path} was still being written when the call returned. Wait for other streams and threads."
+                )
+        for name, tensor in fixed.items():
+            if (tensor.shape, tensor.stride(), checksum(tensor)) != before[name]:
+                raise Rejected(f"The call changed {name}, which the reference leaves as it is.")
+        shared = aliases(parts, module, inputs)
+        for path in shared.keys() - allowed.keys():
+            if path.startswith("output"):
+                raise Rejected(f"{path} shares memory with {shared[path]}, where the reference returns a new tensor.")
+        for path, (part, old) in self._earlier.items():
+            if checksum(part) != old:
+                raise Rejected(f"The call overwrote the {path} of the call before. Return a new tensor each time.")
+        if not self.timing:
+            self._earlier = {path: result for path, result in results.items() if path not in shared}
+        return parts
+
+
+def _check_structure(parts: Parts, like: Parts) -> None:
+    for path, wanted in like.items():
+        if path not in parts:
+            raise Rejected(f"{path} is missing from the result.")
+        part = parts[path]
+        if isinstance(part, torch.Tensor) and type(part) not in (torch.Tensor, torch.nn.Parameter):
+            raise Rejected(f"{path} is a {type(part).__name__}, a tensor subclass. Return a plain, computed tensor.")
+        if _kind(part) != _kind(wanted):
+            raise Rejected(f"{path} is {_kind(part)}, where the reference gives {_kind(wanted)}.")
+    for path in parts.keys() - like.keys():
+        raise Rejected(f"{path} is not in the reference's result.")

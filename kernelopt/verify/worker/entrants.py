@@ -1,0 +1,105 @@
+"""Gate 1 in the worker: building what is to be judged, and seeing it through a first call."""
+
+from collections.abc import Callable
+
+import torch
+
+from kernelopt.dispatch import capture
+from kernelopt.dispatch.runtime import Forward, optimized_module, stock_module
+from kernelopt.errors import InputError, StaleEditError
+from kernelopt.recipe import Precision
+from kernelopt.verify.protocol import Contender, Draw, Edited, Foreign, Stock
+from kernelopt.verify.worker.conduct import candidate_code
+from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.reference import restored
+from kernelopt.verify.worker.tensors import Rejected
+from kernelopt.workload.problem import explain, import_source
+from kernelopt.workload.weights import state_of, stored_weights
+
+WARM_CALLS = 3  # stock CUDA graph modes record on the second call
+
+
+def build(contender: Contender, judge: Judge, precision: Precision) -> Entrant:
+    model, facts = judge.problem.model, judge.facts
+    if isinstance(contender, Stock):
+        entrant = Entrant(stock_module(model, contender.mode, facts.random), model)
+    elif isinstance(contender, Edited):
+        module = optimized_module(model, contender.recipe, precision, facts.signatures, strict=True)
+        entrant = Entrant(module, module)
+    else:
+        entrant = _foreign(contender, judge)
+    for case in range(len(facts.signatures)):
+        _dry_run(entrant, judge, case)
+    if isinstance(contender, Edited):
+        _check_vendor_calls(entrant.module.forward, contender)
+    return entrant
+
+
+def _dry_run(entrant: Entrant, judge: Judge, case: int) -> None:
+    args, kwargs = judge.samples.inputs(Draw("as given"), case, 0)
+    forward = entrant.module.forward
+    with restored(entrant.module, judge.facts.changed_state), candidate_code("The first call"):
+        try:
+            for _ in range(WARM_CALLS):
+                entrant.call(*args, **kwargs)
+        except StaleEditError:
+            if isinstance(forward, Forward):
+                raise Rejected(_why_not_applied(forward)) from None
+            raise
+
+
+def _why_not_applied(forward: Forward) -> str:
+    if forward.backend.failure:
+        return f"Compiling raised {explain(forward.backend.failure)}"
+    ran = forward.edits_that_ran()
+    names = ", ".join(f"'{edit.name}'" for edit in forward.recipe.edits if edit.id not in ran)
+    return f"The edit {names} never ran: {forward.graph_failure or 'what it changes is not in the compiled model'}."
+
+
+def _check_vendor_calls(forward: Forward, contender: Edited) -> None:
+    for program in forward.backend.programs if contender.vendor != "replace" else ():
+        for region in program.regions:
+            if frozen := [op.kind for op in capture.describe(region.original).ops if op.is_vendor]:
+                raise Rejected(
+                    f"The edit '{region.edit.name}' replaces {frozen[0]}, which --vendor {contender.vendor} forbids."
+                )
+
+
+def _foreign(contender: Foreign, judge: Judge) -> Entrant:
+    problem = judge.problem
+    namespace = problem.namespace
+    if contender.source:
+        with candidate_code(f"Importing {contender.source.name}"):
+            namespace = import_source(contender.source, "kernelopt_candidate")
+    if not hasattr(namespace, "ModelNew") or problem.build is None:
+        raise InputError("The candidate's file does not define `ModelNew`.")
+    with candidate_code("ModelNew(*get_init_inputs())"):
+        module = problem.build(vars(namespace)["ModelNew"])
+    take_weights = _weight_loader(problem.model, module)
+    take_weights()
+    return Entrant(module, module, take_weights)
+
+
+def _weight_loader(reference: torch.nn.Module, module: torch.nn.Module) -> Callable[[], None]:
+    """Weights go by name, or else to the one unclaimed tensor of their shape that comes next."""
+    ours, theirs = stored_weights(reference), stored_weights(module)
+    names = {name: name for name in ours if name in theirs}
+    spare = [name for name in theirs if name not in ours]
+    for name in (name for name in ours if name not in theirs):
+        fitting = [other for other in spare if theirs[other].shape == ours[name].shape]
+        # Both were built from one seed, so equal values mark the same weight under another name.
+        same = [other for other in fitting if torch.equal(theirs[other], ours[name].to(theirs[other].dtype))]
+        if fitting:
+            names[name] = (same or fitting)[0]
+            spare.remove(names[name])
+    own, loose = state_of(module), state_of(reference)
+
+    def take_weights() -> None:
+        weights = stored_weights(reference)
+        with candidate_code("Loading the reference's weights into ModelNew"):
+            module.load_state_dict({other: weights[name].detach() for name, other in names.items()}, strict=False)
+            for name in loose.keys() - weights.keys():
+                if name in own and own[name].shape == loose[name].shape:
+                    own[name].data.copy_(loose[name])
+
+    return take_weights

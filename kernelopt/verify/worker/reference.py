@@ -1,0 +1,199 @@
+"""The user's own model: what it does besides returning a result, and its result in higher precision."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kernelopt.dispatch.internals import pytree, synchronize, tables_of, version_of
+from kernelopt.dispatch.precision import NARROW, Draws, Observed, Widened, generator_states
+from kernelopt.dispatch.runtime import signature_of
+from kernelopt.errors import InputError
+from kernelopt.verify.protocol import Facts
+from kernelopt.verify.worker.link import Link
+from kernelopt.verify.worker.tensors import checksum, leaves, magnitude
+from kernelopt.workload.draws import check_domains
+from kernelopt.workload.problem import Inputs, Problem, blamed
+from kernelopt.workload.weights import state_of, stored_weights
+
+Parts = dict[str, Any]  # the leaves of a result, then the inputs and state that the reference changes
+Reset = Callable[[], None]
+Runner = Callable[[Inputs, Reset], Any]  # one that calls the model more than once resets before its last call
+_MISSING = object()
+
+
+def tensors_in(inputs: Inputs) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+
+
+def once(function: Callable[..., Any]) -> Runner:
+    return lambda inputs, reset: function(*inputs[0], **inputs[1])
+
+
+def _slots(model: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where each parameter, buffer and attribute is kept."""
+    return {
+        f"{prefix}.{name}".lstrip("."): (table, name)
+        for prefix, child in model.named_modules()
+        for table in tables_of(child)
+        for name in table
+    }
+
+
+@contextlib.contextmanager
+def restored(model: torch.nn.Module, names: tuple[str, ...]) -> Iterator[Reset]:
+    """Put these attributes back afterwards, and whenever the yielded function is called."""
+    slots = _slots(model) if names else {}
+    saved = [(*slots[name], slots[name][0][slots[name][1]]) for name in names if name in slots]
+    contents = [(value, value.detach().clone()) for *_, value in saved if isinstance(value, torch.Tensor)]
+
+    def reset() -> None:
+        for table, key, value in saved:
+            table[key] = value
+        for tensor, content in contents:
+            tensor.data.copy_(content)
+
+    try:
+        yield reset
+    finally:
+        reset()
+
+
+def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, seed: int) -> Parts:
+    """One call from the model's initial state, with everything that it is allowed to change."""
+    with restored(model, facts.changed_state) as reset_state:
+
+        def reset() -> None:
+            reset_state()
+            if facts.random:
+                torch.manual_seed(seed)
+
+        reset()
+        parts = leaves(run(inputs, reset))
+        tensors = tensors_in(inputs)
+        parts |= {
+            f"input {index} after the call": tensors[index] for index in facts.changed_inputs if index < len(tensors)
+        }
+        if facts.changed_state:
+            state = state_of(model)
+            held = {id(state[name]) for name in facts.changed_state if name in state}
+            parts = {path: part.clone() if id(part) in held else part for path, part in parts.items()}
+            stored = stored_weights(model)
+            parts |= {f"{name} after the call": state[name].clone() for name in facts.changed_state if name in stored}
+        return parts
+
+
+class Reference:
+    def __init__(self, problem: Problem, facts: Facts, link: Link) -> None:
+        self.problem, self.facts, self.link = problem, facts, link
+        self.dtype = torch.float32 if facts.all_narrow else torch.float64
+        self._draws: Draws = {}
+        self._host = False
+
+    def run(self, function: Callable[..., Any], inputs: Inputs, seed: int) -> Parts:
+        """The model itself, or a stock compilation of it. The inputs are left as they are."""
+        return observe(once(function), self.problem.model, self._spare(inputs, lambda tensor: tensor), self.facts, seed)
+
+    def truth(self, inputs: Inputs, seed: int, **variation: Any) -> Parts:
+        """The result in higher precision. What does not fit on the GPU is computed in host memory."""
+        if self.facts.random:
+            with Observed(self.problem.device) as observed:
+                self.run(self.problem.model, inputs, seed)
+            self._draws = observed.draws
+        if not self._host:
+            try:
+                return self._widened(inputs, seed, Widened(self.dtype, self._draws, **variation))
+            except torch.OutOfMemoryError:
+                if torch.cuda.get_per_process_memory_fraction() < 1:
+                    raise  # the whole device is tried first
+                self._host = True
+        torch.cuda.empty_cache()
+        return self._widened(inputs, seed, Widened(self.dtype, self._draws, host=True, **variation))
+
+    def _spare(self, inputs: Inputs, convert: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+        changed = {id(tensor) for index, tensor in enumerate(tensors_in(inputs)) if index in self.facts.changed_inputs}
+        return pytree.tree_map_only(torch.Tensor, lambda t: convert(t.clone() if id(t) in changed else t), inputs)
+
+    def _widened(self, inputs: Inputs, seed: int, mode: Widened) -> Parts:
+        model = self.problem.model
+        # The tensors themselves are widened, not copies of the model: closures may refer to them.
+        originals = {id(tensor): (tensor, tensor.data) for tensor in state_of(model).values()}
+        try:
+            for tensor, data in originals.values():
+                tensor.data = mode.widen(data)
+            wide = self._spare(inputs, mode.widen)
+            with self.link.lease("none" if mode.host else "shared", "reference"), mode:
+                return observe(once(model), model, wide, self.facts, seed)
+        finally:
+            for tensor, data in originals.values():
+                tensor.data = data
+
+
+def inspect(problem: Problem) -> Facts:
+    model, device = problem.model, problem.device
+    with blamed("get_inputs()"):
+        cases = problem.cases(0)
+    if not cases:
+        raise InputError("There are no sample inputs: give at least one case.")
+    changed_inputs: set[int] = set()
+    changed_state: set[str] = set()
+    finite, random, eager_ms, least_bytes = True, False, 0.0, []
+    observed = Observed(device)
+    signatures = tuple(signature_of(*inputs) for inputs in cases)
+    for inputs in cases:
+        check_domains(problem.domains, inputs)
+        tensors, before = tensors_in(inputs), _stamps(model)
+        stamps = [_stamp(tensor) for tensor in tensors]
+        generators = generator_states(device)
+        with restored(model, tuple(before)):
+            with blamed("Model.forward()"), observed:
+                result = list(filter(torch.is_tensor, leaves(model(*inputs[0], **inputs[1])).values()))
+                synchronize()
+            after = _stamps(model)
+        random |= generators != generator_states(device)
+        changed_inputs |= {index for index, tensor in enumerate(tensors) if _stamp(tensor) != stamps[index]}
+        changed_state |= {name for name in before if after.get(name, _MISSING) != before[name]}
+        if not result and not changed_inputs:
+            raise InputError("Model.forward() returns no tensor, so there is nothing to check or to speed up.")
+        finite &= all(magnitude(part.to_dense())[1] for part in result if part.is_floating_point())
+        held = {id(tensor): tensor for tensor in (*tensors, *stored_weights(model).values(), *result)}
+        least_bytes.append(sum(tensor.numel() * tensor.element_size() for tensor in held.values()))
+        del result, held
+        with restored(model, tuple(changed_state)), blamed("Model.forward()"):
+            start = time.perf_counter()
+            model(*inputs[0], **inputs[1])
+            synchronize()
+            eager_ms += (time.perf_counter() - start) * 1000
+    floats = [t for t in (*tensors_in(cases[0]), *model.parameters()) if t.is_floating_point()]
+    return Facts(
+        signatures=signatures,
+        input_bytes=max(sum(tensor.nbytes for tensor in tensors_in(inputs)) for inputs in cases),
+        least_bytes=min(least_bytes),
+        peak_bytes=torch.cuda.max_memory_allocated() if device.type == "cuda" else 2 * max(least_bytes),
+        eager_ms=eager_ms,
+        changed_inputs=tuple(sorted(changed_inputs)),
+        changed_state=tuple(sorted(changed_state)),
+        has_weights=bool(stored_weights(model)),
+        finite=finite,
+        random=random,
+        narrow=observed.narrow,
+        all_narrow=bool(floats) and all(tensor.dtype in NARROW for tensor in floats),
+        tf32=observed.tf32,
+    )
+
+
+def _stamp(value: Any) -> tuple[int, ...]:
+    """Equal before and after a call only if the call neither replaced the value nor wrote to it."""
+    if isinstance(value, torch.Tensor):
+        return id(value), version_of(value), int(checksum(value))
+    return (id(value),)
+
+
+def _stamps(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    return {
+        name: _stamp(table[key])
+        for name, (table, key) in _slots(model).items()
+        if isinstance(table[key], torch.Tensor | int | float | None)
+    }

@@ -1,0 +1,215 @@
+"""Gate 2: each edited region alone, so that the rest of the model can hide none of its error."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernelopt.dispatch import twin
+from kernelopt.dispatch.backend import Program, Region, launcher
+from kernelopt.dispatch.capture import tensor_type
+from kernelopt.dispatch.precision import NARROW
+from kernelopt.dispatch.splice import replacement
+from kernelopt.dispatch.stitch import Seam
+from kernelopt.dispatch.wrapper import buffer_of
+from kernelopt.record import digest
+from kernelopt.verify import accuracy
+from kernelopt.verify.accuracy import Tally
+from kernelopt.verify.protocol import Draw
+from kernelopt.verify.worker.conduct import candidate_code
+from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
+from kernelopt.verify.worker.link import Link
+from kernelopt.verify.worker.reference import inspect
+from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned
+from kernelopt.workload.draws import compact
+from kernelopt.workload.problem import Problem
+
+# An edit this close to the stock kernel passes the error rule whatever the stock kernel's own error is.
+_CLOSE_TO_STOCK = accuracy.FLOOR / 2
+
+
+def check_regions(
+    programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link
+) -> float:
+    """`run_model(seed)` makes one call, with no CUDA graph, on signed inputs. Returns the worst error ratio."""
+    ratios, seen = [0.0], set()
+    for program in programs:
+        for region in program.regions:
+            types = [tensor_type(value) for value in region.input_values]
+            key = digest(region.edit.id, region.site.constants, types, region.original.code)
+            if key not in seen:
+                seen.add(key)
+                ratios.append(_check_graph_edit(region, _exact_inputs(program, region, run_model, link), device, link))
+        checked = set()
+        for seam in program.seams:
+            if seam.edit.id not in checked:
+                checked.add(seam.edit.id)
+                ratios.append(_KernelCheck(program, seam, link).run(run_model, device))
+    return max(ratios)
+
+
+def _exact_inputs(
+    program: Program, region: Region, run_model: Callable[[int], object], link: Link
+) -> dict[int, torch.Tensor]:
+    """Indices and masks cannot be made up, so they are taken from a real call."""
+    found: dict[int, torch.Tensor] = {}
+
+    def tap(arguments: Sequence[Any]) -> None:
+        found.update(
+            {
+                index: value.clone()
+                for index, value in enumerate(region.before(*arguments))
+                if not value.is_floating_point()
+            }
+        )
+
+    if not all(value.is_floating_point() for value in region.input_values):
+        program.tap = tap
+        try:
+            with link.lease("shared", "verify"):
+                run_model(0)
+        finally:
+            program.tap = None
+    return found
+
+
+def _check_graph_edit(region: Region, exact: dict[int, torch.Tensor], device: torch.device, link: Link) -> float:
+    def make(index: int, like: torch.Tensor) -> torch.Tensor:
+        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        own = compact(tensor)
+        own.copy_(exact[index][tuple(map(slice, own.shape))] if index in exact else torch.ones(()))
+        return tensor
+
+    domains: dict[int | str, Any] = dict.fromkeys(exact, "given")
+    problem = Problem(
+        region.original, device, lambda: [[make(*item) for item in enumerate(region.input_values)]], domains=domains
+    )
+    with link.lease("shared", "verify"):
+        judge = Judge(problem, inspect(problem), link)
+    entrant = Entrant(replacement(region.edit, region.site), region.original)
+    try:
+        try:
+            return judge.check(entrant, [Draw("signed")]).error_ratio
+        except Undefined:
+            return judge.check(entrant, [Draw("signed", positive=True)]).error_ratio
+    except Rejected as rejection:
+        raise Rejected(
+            f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. {rejection}"
+        ) from None
+
+
+class _KernelCheck:
+    """Stands in the wrapper in the edit's place, and so sees the buffers that the model really passes."""
+
+    def __init__(self, program: Program, seam: Seam, link: Link) -> None:
+        self.scope, self.seam, self.link = vars(program.module), seam, link
+        self.kernels = [launch.kernel for launch in seam.replaced if launch.kernel]
+        slots = [
+            (parameter, buffer_of(argument))
+            for launch, kernel in zip(seam.replaced, self.kernels, strict=True)
+            for parameter, argument in zip(
+                [*kernel.parameters, *[""] * len(launch.call.args)], launch.call.args, strict=False
+            )
+        ]
+        self.written = [
+            index for index, (name, _) in enumerate(slots) if name.startswith(("out_ptr", "in_out_ptr", "ws_ptr"))
+        ]
+        self.compared = {
+            f"{slots[index][0]} (argument {index})": index for index in self.written if slots[index][1] in seam.needed
+        }
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.against_twin = False
+
+    def run(self, run_model: Callable[[int], object], device: torch.device) -> float:
+        name, original = self.seam.name, self.scope[self.seam.name]
+        self.scope[name] = self
+        try:
+            for seeds, self.against_twin in (
+                (accuracy.SEEDS, False),
+                (accuracy.SEEDS, True),
+                (accuracy.SEEDS_FOR_FEW, True),
+            ):
+                self.tallies.clear()
+                for seed in range(seeds):
+                    with self.link.lease("shared", "verify"), poisoned(device, ()):
+                        run_model(seed)
+                if not self.tallies:
+                    raise Rejected("nothing was compared: the kernels write no buffer that the model reads")
+                failing = {path: tally for path, tally in self.tallies.items() if tally.violation()}
+                if not failing:
+                    return max(tally.ratio for tally in self.tallies.values())
+                if self.against_twin and any(tally.elements >= accuracy.FEW_ELEMENTS for tally in failing.values()):
+                    break
+            path, tally = next(iter(failing.items()))
+            raise Rejected(f"{path} is wrong: {tally.violation()}")
+        except Rejected as rejection:
+            raise Rejected(f"The edit '{self.seam.edit.name}' alone, on signed inputs: {rejection}") from None
+        finally:
+            self.scope[name] = original
+
+    def __call__(self, *arguments: Any) -> None:
+        written = {address(arguments[index]) for index in self.written}
+        read = {
+            index: checksum(value)
+            for index, value in enumerate(arguments)
+            if torch.is_tensor(value) and address(value) not in written
+        }
+        edited = _copied(arguments, lambda tensor: tensor.dtype if address(tensor) in written else None)
+        with candidate_code("launch()"):
+            launcher(self.seam.edit)(*edited)
+        for index, before in read.items():
+            if checksum(arguments[index]) != before:
+                raise Rejected(f"launch() changed argument {index}, which the stock kernel only reads.")
+        truth = arguments
+        if self.against_twin:
+            truth = _copied(arguments, lambda tensor: torch.float64 if tensor.is_floating_point() else tensor.dtype)
+            self._launch(
+                [twin.compile_kernel(kernel.name, twin.widened(kernel.source)) for kernel in self.kernels], truth
+            )
+        self._launch([self.scope[kernel.name] for kernel in self.kernels], arguments)
+        for path, index in self.compared.items():
+            self._compare(path, edited[index], arguments[index], truth[index])
+
+    def _launch(self, kernels: Sequence[Any], arguments: Sequence[Any]) -> None:
+        start = 0
+        for kernel, launch in zip(kernels, self.seam.replaced, strict=True):
+            kernel.run(
+                *arguments[start : start + len(launch.call.args)], stream=torch.cuda.current_stream().cuda_stream
+            )
+            start += len(launch.call.args)
+
+    def _compare(self, path: str, edited: torch.Tensor, stock: torch.Tensor, truth: torch.Tensor) -> None:
+        tally = self.tallies[path]
+        if not stock.is_floating_point():
+            if count := int(((edited != stock) & (edited != truth)).sum()):
+                raise Rejected(f"{path} differs from the stock kernel's at {count} of {stock.numel()} positions.")
+            return
+        error, misplaced = distance(edited, truth)
+        if misplaced and (count := distance(edited, stock)[1]):
+            raise Rejected(
+                f"{path} differs from the stock kernel's in being NaN or infinite at {count} of {stock.numel()} "
+                "positions. Memory that is never written reads as NaN here: check masks and tails, and overflow."
+            )
+        tally.candidate += error
+        tally.magnitude, tally.elements = max(tally.magnitude, magnitude(truth)[0]), stock.numel()
+        if self.against_twin:
+            tally.eager += distance(stock, truth)[0]
+            tally.narrow = stock.dtype in NARROW
+        else:
+            tally.floor = _CLOSE_TO_STOCK
+
+
+def _copied(arguments: Sequence[Any], dtype_for: Callable[[torch.Tensor], torch.dtype | None]) -> tuple[Any, ...]:
+    """Copy whole storages, so that arguments which alias each other still do. None shares the original."""
+    storages: dict[int | None, torch.Tensor] = {}
+
+    def copy(tensor: Any) -> Any:
+        if not torch.is_tensor(tensor) or (dtype := dtype_for(tensor)) is None:
+            return tensor
+        if address(tensor) not in storages:
+            whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+            storages[address(tensor)] = whole.to(dtype, copy=True)
+        return storages[address(tensor)].view(dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return tuple(map(copy, arguments))

@@ -1,0 +1,196 @@
+"""A worker's life: it loads one problem, builds at most one contender, and answers commands."""
+
+import contextlib
+import functools
+import gc
+import socket
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelopt.dispatch import phases
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.errors import InputError, describe
+from kernelopt.profile.call_times import dispatch_map
+from kernelopt.profile.ceilings import measure_hardware
+from kernelopt.verify import protocol as p
+from kernelopt.verify.worker import conduct, entrants
+from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
+from kernelopt.verify.worker.link import Link
+from kernelopt.verify.worker.reference import inspect, restored
+from kernelopt.verify.worker.regions import check_regions
+from kernelopt.verify.worker.stopwatch import Stopwatch
+from kernelopt.verify.worker.tensors import Rejected
+from kernelopt.workload.problem import load_problem
+
+# A stock mode is dropped only for a grossly wrong result: dropping one weakens the baseline.
+_STOCK_FLOOR = 0.02
+_AS_GIVEN = p.Draw("as given")
+
+
+class Session:
+    judge: Judge
+    entrant: Entrant
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.functions: dict[str, Any] = {}
+
+    @functools.singledispatchmethod
+    def handle(self, command: Any) -> p.Reply:
+        raise NotImplementedError(type(command).__name__)
+
+    @handle.register
+    def _measure(self, command: p.Measure) -> p.Reply:
+        with self.link.lease("exclusive", "ceilings"):
+            return p.Measured(measure_hardware(command.device))
+
+    @handle.register
+    def _load(self, command: p.Load) -> p.Reply:
+        self.precision = command.precision
+        with self.link.lease("shared", "load"):
+            if command.device == "cuda":
+                torch.cuda.set_per_process_memory_fraction(command.memory_fraction)
+            self.problem = load_problem(command.workload, torch.device(command.device), command.seed)
+        if command.precision == "tf32":
+            torch.backends.cuda.matmul.allow_tf32 = True
+        if command.facts:
+            self.judge = Judge(self.problem, command.facts, self.link)
+        return p.Done()
+
+    @handle.register
+    def _inspect(self, command: p.Inspect) -> p.Reply:
+        with self.link.lease("shared", "inspect"):
+            self.judge = Judge(self.problem, inspect(self.problem), self.link)
+        return p.Inspected(self.judge.facts)
+
+    @handle.register
+    def _is_defined(self, command: p.IsDefined) -> p.Reply:
+        return p.Answered(self.judge.is_defined(command.draw))
+
+    @handle.register
+    def _self_test(self, command: p.SelfTest) -> p.Reply:
+        return p.Answered(self.judge.self_test(command.draws))
+
+    @handle.register
+    def _build(self, command: p.Build) -> p.Reply:
+        self.contender = command.contender
+        if isinstance(command.contender, p.Foreign):
+            self.functions = conduct.library_functions()
+        with self.link.lease("shared", "first call"):
+            self.entrant = entrants.build(command.contender, self.judge, self.precision)
+        return p.Done()
+
+    @handle.register
+    def _check_regions(self, command: p.CheckRegions) -> p.Reply:
+        forward = self.entrant.module.forward
+
+        def run_model(seed: int) -> None:
+            args, kwargs = self.judge.samples.inputs(command.draw, 0, seed)
+            with restored(self.entrant.module, self.judge.facts.changed_state):
+                forward.call_unrecorded(*args, **kwargs)
+
+        return p.Passed(check_regions(forward.backend.programs, run_model, self.problem.device, self.link), (), {})
+
+    @handle.register
+    def _check_model(self, command: p.CheckModel) -> p.Reply:
+        self.judge.known |= command.known
+        return self.judge.check(self.entrant, command.draws, command.baseline)
+
+    @handle.register
+    def _time_round(self, command: p.TimeRound) -> p.Reply:
+        judge, entrant, stopwatch = self.judge, self.entrant, Stopwatch(self.problem, self.link)
+        run = functools.partial(stopwatch.round, entrant.call)
+        times = []
+        for case in range(len(judge.facts.signatures)):
+            if command.check_against:
+                watch = conduct.Watch(self.problem.device, judge.facts, timing=True)
+                floor = {"floor": _STOCK_FLOOR} if isinstance(self.contender, p.Stock) else {}
+                with _prefixed("While being timed. "):
+                    judge.check_draw(
+                        entrant, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], **floor
+                    )
+            else:
+                with self._timed_inputs(case, command.seed) as inputs:
+                    run(inputs, lambda: None)
+            times.append(stopwatch.ms)
+        return p.Timed(tuple(times))
+
+    @handle.register
+    def _time_batch(self, command: p.TimeBatch) -> p.Reply:
+        calls = []
+        for case in range(len(self.judge.facts.signatures)):
+            with self._timed_inputs(case, command.seed) as inputs:
+                calls.append(Stopwatch(self.problem, self.link).batch(self.entrant.call, inputs))
+        return p.Batched(tuple(calls))
+
+    @contextlib.contextmanager
+    def _timed_inputs(self, case: int, seed: int) -> Iterator[Any]:
+        with self.link.lease("exclusive", "timing"):
+            inputs = self.judge.samples.inputs(_AS_GIVEN, case, seed)
+            with (
+                restored(self.entrant.module, self.judge.facts.changed_state),
+                conduct.candidate_code("A timed call"),
+            ):
+                yield inputs
+
+    @handle.register
+    def _map_dispatch(self, command: p.MapDispatch) -> p.Reply:
+        module = optimized_module(self.problem.model, command.recipe, self.precision)
+
+        def run_model() -> None:
+            for args, kwargs in cases:
+                module(*args, **kwargs)
+
+        with self.link.lease("shared", "first call"):
+            cases = [self.judge.samples.inputs(_AS_GIVEN, case, 0) for case in range(len(self.judge.facts.signatures))]
+            run_model()
+            timing = functools.partial(self.link.lease, "exclusive", "profile")
+            return p.Mapped(
+                dispatch_map(module.forward.backend.programs, run_model, self.problem.device.type == "cuda", timing)
+            )
+
+    def answer(self, command: p.Command) -> p.Reply:
+        try:
+            with torch.no_grad():
+                reply = self.handle(command)
+            conduct.check_unpatched(self.functions)
+            self._release_memory()
+        except Rejected as rejection:
+            return p.Failed("candidate", str(rejection))
+        except (InputError, Undefined) as error:
+            return p.Failed("input", str(error))
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            return p.Failed("memory", describe(error, 400).partition(". GPU ")[0])
+        except Exception as error:
+            traceback.print_exc()
+            return p.Failed("ours", describe(error))
+        return reply
+
+    def _release_memory(self) -> None:
+        if hasattr(self, "judge") and self.judge.samples.release() and torch.cuda.is_initialized():
+            with self.link.lease("shared", "free memory"):
+                gc.collect(1)
+                torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _prefixed(text: str) -> Iterator[None]:
+    try:
+        yield
+    except Rejected as rejection:
+        raise Rejected(text + str(rejection)) from None
+
+
+def serve(connection: socket.socket) -> None:
+    link = Link(connection)
+    phases.install(
+        compiling=functools.partial(link.lease, "none", "compile"),
+        running=functools.partial(link.lease, "shared", "compile"),
+        benchmarking=functools.partial(link.lease, "exclusive", "autotune"),
+    )
+    session = Session(link)
+    while command := link.receive():
+        link.send(session.answer(command))
