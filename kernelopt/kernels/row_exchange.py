@@ -38,12 +38,7 @@ def claim_chunk(workspace: tl.tensor, CHUNKS: tl.constexpr, EXCHANGES: tl.conste
 
 @triton.jit
 def _exchange(
-    first: tl.tensor,
-    second: tl.tensor,
-    board: tl.tensor,
-    chunk: tl.tensor,
-    CHUNKS: tl.constexpr,
-    LANES: tl.constexpr,
+    first: tl.tensor, second: tl.tensor, board: tl.tensor, chunk: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr
 ) -> tuple:
     """Post two floats and return every chunk's, with zeros in the lanes past the last chunk.
 
@@ -202,14 +197,7 @@ def _register_cap(kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> 
 
 
 def launch_chunks(
-    kernel: Any,
-    args: Sequence[Any],
-    block: int,
-    num_warps: int,
-    *,
-    exchanges: int,
-    masked: bool,
-    fp_fusion: bool,
+    kernel: Any, args: Sequence[Any], block: int, num_warps: int, *, exchanges: int, masked: bool, fp_fusion: bool
 ) -> None:
     """Run one program for each `block` elements of each row. `args` are those of Inductor's `run`."""
     *tensors, rows, row_length = args

@@ -343,9 +343,7 @@ def _repair_kernel(
             b_block = tl.load(b_columns + k[:, None] * b_stride_k, mask=b_mask, other=0.0)
             # Summed by blocks, as one chain of K additions errs more than a vendor's split-K does.
             total = tl.fma(tl.dot(a_block, b_block, input_precision="ieee"), 1.0, total)
-        _store_tile(
-            total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n
-        )
+        _store_tile(total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n)
 
 
 class _Split(NamedTuple):
@@ -392,9 +390,7 @@ def _split(source: torch.Tensor, block_k: int) -> _Split:
 
 def _check_operands(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> None:
     if a.ndim not in (2, 3) or b.ndim != a.ndim or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
-        raise ValueError(
-            f"expected [M, K] @ [K, N] or [B, M, K] @ [B, K, N], got {list(a.shape)} @ {list(b.shape)}"
-        )
+        raise ValueError(f"expected [M, K] @ [K, N] or [B, M, K] @ [B, K, N], got {list(a.shape)} @ {list(b.shape)}")
     for name, tensor in (("a", a), ("b", b), ("bias", bias)):
         if tensor is not None and (tensor.dtype != torch.float32 or tensor.device != a.device):
             raise ValueError(f"{name} must be float32 on {a.device}, got {tensor.dtype} on {tensor.device}")

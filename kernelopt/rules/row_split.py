@@ -9,14 +9,7 @@ import ast
 from importlib import resources
 from typing import Any, NamedTuple
 
-from kernelopt.rules.row_split_loops import (
-    Flattener,
-    NotUnderstood,
-    callee,
-    require,
-    statement,
-    targets,
-)
+from kernelopt.rules.row_split_loops import Flattener, NotUnderstood, callee, require, statement, targets
 
 # Elements. Shorter rows are still in cache when Inductor reads them again.
 MIN_ROW_LENGTH = 16384

@@ -1,0 +1,123 @@
+"""From what a search found to its outcome, and the measured cause where there is no gain."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.profiler import Profile
+from kernelopt.agents.steps import Steps
+from kernelopt.recipe import Recipe
+from kernelopt.result import CaseResult, Cause, EditSummary, Outcome, Result
+from kernelopt.verify.gates import Verdict
+from kernelopt.verify.speed import MARGIN, Speed
+
+_DOMINANT = 0.5
+
+
+@dataclass(frozen=True)
+class Findings:
+    searched: list[tuple[Recipe, Verdict]]
+    finals: list[tuple[Recipe, Verdict]]
+    profile: Profile  # of the stock model
+    analysis: Analysis
+    out_of_budget: bool
+
+
+def _sound(verdicts: list[tuple[Recipe, Verdict]]) -> list[tuple[Recipe, Verdict, Speed]]:
+    """Those that failed no gate, the best first."""
+    timed = [
+        (recipe, verdict, verdict.speed) for recipe, verdict in verdicts if verdict.speed and not verdict.failed_gate
+    ]
+    return sorted(timed, key=lambda entry: (not entry[2].wins, not entry[2].passes, -entry[2].speedup))
+
+
+def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
+    """The result, and the recipe to deliver."""
+    setup, baselines = steps.setup, steps.baselines
+    finals = _sound(findings.finals)
+    retimed = {recipe.id for recipe, _ in findings.finals}
+    sound = finals or _sound([entry for entry in findings.searched if entry[0].id not in retimed])
+    best, verdict, speed = sound[0] if sound else (None, Verdict(), None)
+    outcome: Outcome = "fallback"
+    if finals and speed and speed.passes:
+        outcome = "optimized" if speed.wins else "matched"
+    won = speed if outcome == "optimized" else None
+    delivered = best if won and best else Recipe(baselines.best)
+    speedup = won.speedup if won else 1.0
+    baseline_ms = won.baseline_ms if won else baselines.ms[baselines.best]
+    cause, reason = (None, f"{delivered.label} passed all four gates.") if won else _cause(findings, speed)
+    signatures = setup.facts.signatures
+    if won:
+        cases = [
+            CaseResult(name, case.baseline_ms, case.ms, case.baseline_ms / case.ms)
+            for name, case in zip(signatures, won.cases, strict=True)
+        ]
+    else:
+        ms = baseline_ms if len(signatures) == 1 else None
+        cases = [CaseResult(name, ms, ms, 1.0) for name in signatures]
+    result = Result(
+        problem=setup.workload.name,
+        outcome=outcome,
+        verified=True,
+        cause=cause,
+        reason=reason,
+        speedup=speedup,
+        measured_speedup=speed.speedup if speed else None,
+        speedup_interval=speed.interval if speed else None,
+        batch_speedup=speed.batch_speedup if speed else None,
+        speedup_vs={mode: speedup * ms / baselines.ms[baselines.best] for mode, ms in baselines.ms.items()},
+        missing_modes=baselines.missing,
+        baseline_mode=baselines.best,
+        baseline_ms=baseline_ms,
+        optimized_ms=baseline_ms / speedup,
+        floor_ms=findings.analysis.floor_ms,
+        error_ratio=verdict.error_ratio,
+        degenerate=setup.trials.degenerate,
+        dropped_draws=verdict.dropped or setup.trials.dropped,
+        mode=delivered.mode,
+        edits=tuple(EditSummary(edit.kind, edit.name, edit.origin) for edit in delivered.edits),
+        cases=tuple(cases),
+        candidates=len(findings.searched),
+        device=setup.hardware.name,
+        versions=setup.hardware.versions,
+        settings=msgspec.to_builtins(
+            msgspec.structs.replace(setup.settings, device=setup.hardware.kind, cache_dir=None)
+        ),
+        source_hash=setup.workload.hash,
+        gpu_seconds=steps.device_seconds if setup.hardware.kind == "cuda" else None,
+        wall_seconds=steps.snapshot.wall_seconds,
+    )
+    return result, delivered
+
+
+def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
+    analysis = findings.analysis
+    tried = f" The best of {len(findings.searched)} candidates measured {best.speedup:.2f}x." if best else ""
+    failed = [(recipe, verdict) for recipe, verdict in (*findings.finals, *findings.searched) if verdict.failed_gate]
+    promising = [entry for entry in failed if entry[1].speed and entry[1].speed.speedup > MARGIN]
+    if analysis.at_roofline:
+        return ("at_roofline", f"The model already runs at the memory roofline of {analysis.floor_ms:.3g} ms.{tried}")
+    if findings.out_of_budget:
+        return "budget", f"The budget ran out before a gain was found.{tried}"
+    if promising or (failed and not best) or any(verdict.failed_gate for _, verdict in findings.finals):
+        recipe, verdict = (promising or failed)[0]
+        return "correctness", f"{recipe.label} failed gate {verdict.failed_gate}. {verdict.reason}"
+    for recipe, verdict in findings.finals:
+        first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
+        if first and first.wins and verdict.speed:
+            figures = f"{first.speedup:.2f}x in the search, but {verdict.speed.speedup:.2f}x when timed again"
+            return "performance_gate", f"{recipe.label} measured {figures}, which proves no gain."
+    if analysis.gemm_share > _DOMINANT:
+        return "gemm_dominant", f"Vendor matrix products take {analysis.gemm_share:.0%} of the time.{tried}"
+    if analysis.convolution_share > _DOMINANT:
+        return ("conv_dominant", f"Vendor convolutions take {analysis.convolution_share:.0%} of the time.{tried}")
+    if best:
+        return "performance_gate", f"No candidate was clearly faster.{tried}"
+    if not findings.profile.dispatch.kernel_sources:
+        why = f" ({findings.profile.problem.splitlines()[0]})" if findings.profile.problem else ""
+        return (
+            "no_triton_kernels",
+            f"The compiled model has no Triton kernel to edit{why}, and no graph rule applies.",
+        )
+    return "no_plan", "No built-in rule applies to this model."

@@ -1,0 +1,70 @@
+"""`kernelopt profile`: the first steps of a search, and no more."""
+
+from kernelopt.agents.analyst import Tier
+from kernelopt.agents.steps import Steps
+from kernelopt.dispatch.wrapper import CallKind
+from kernelopt.errors import InputError
+from kernelopt.recipe import Mode, Recipe
+from kernelopt.record import Record
+
+
+class CallReport(Record, frozen=True):
+    kind: CallKind
+    name: str
+    source_ops: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    ms: float
+    share: float
+    bytes: int
+    flops: int
+    floor_ms: float
+    tier: Tier
+
+
+class Diagnosis(Record, frozen=True, kw_only=True):
+    format_version: int = 1
+    problem: str
+    device: str
+    mode: Mode
+    total_ms: float
+    floor_ms: float
+    vendor_share: float
+    ceiling: float
+    calls: tuple[CallReport, ...]  # in the order in which they run
+    fusible_groups: tuple[tuple[int, ...], ...]
+
+
+async def diagnose(steps: Steps) -> Diagnosis:
+    await steps.begin()
+    profile, analysis = await steps.study(Recipe("default"), None, budgeted=False)
+    if profile.problem:
+        raise InputError(f"{steps.workload.name} does not compile: {profile.problem.splitlines()[0]}")
+    findings = {finding.call: finding for finding in analysis.findings}
+    calls = [
+        CallReport(
+            call.kind,
+            call.name,
+            call.source_ops,
+            call.reads,
+            call.writes,
+            call.ms,
+            findings[index].share,
+            call.bytes,
+            call.flops,
+            findings[index].floor_ms,
+            findings[index].tier,
+        )
+        for index, call in enumerate(profile.dispatch.calls)
+    ]
+    return Diagnosis(
+        problem=steps.workload.name,
+        device=steps.setup.hardware.name,
+        mode="default",
+        total_ms=profile.dispatch.ms,
+        floor_ms=analysis.floor_ms,
+        vendor_share=analysis.vendor_share,
+        ceiling=analysis.ceiling,
+        calls=tuple(calls),
+        fusible_groups=tuple(profile.dispatch.fusible_groups()),
+    )

@@ -1,0 +1,31 @@
+"""What the planner and the executor know about the recipe that they build on."""
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.profiler import Profile
+from kernelopt.recipe import Recipe
+from kernelopt.record import Record
+from kernelopt.rules import catalog
+from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.search.memory import Lesson
+from kernelopt.search.plan import Direction
+from kernelopt.verify import static
+from kernelopt.verify.client import Setup
+
+
+class Situation(Record, frozen=True):
+    setup: Setup
+    recipe: Recipe
+    ms: float
+    profile: Profile
+    analysis: Analysis
+    lessons: tuple[Lesson, ...] = ()
+    barred: tuple[Direction, ...] = ()
+
+    def proposals(self) -> list[Proposal]:
+        """What the built-in rules would try here, within the vendor setting."""
+        settings, dispatch = self.setup.settings, self.profile.dispatch
+        scene = Scene(self.recipe, self.ms, dispatch, self.setup.hardware, settings.precision)
+        proposals = catalog.proposals(scene) if settings.rules else ()
+        return [
+            proposal for proposal in proposals if not static.objection(proposal.edit, dispatch.graphs, settings.vendor)
+        ]

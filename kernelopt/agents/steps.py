@@ -1,0 +1,114 @@
+"""The Coordinator's dealings with the device, each done once and kept in the snapshot.
+
+A run resumes by going through the search again: every step that the snapshot holds returns
+at once, so the same decisions follow, up to the first step that it does not hold.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+import structlog
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.profiler import Profile, mappable
+from kernelopt.agents.team import Team
+from kernelopt.recipe import Recipe
+from kernelopt.record import digest
+from kernelopt.settings import Settings
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify import protocol as p
+from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.calibration import Prepared
+from kernelopt.verify.client import Setup
+from kernelopt.verify.gates import Examination, Verdict
+from kernelopt.workload.spec import Workload
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+class OutOfBudget(Exception):
+    pass
+
+
+class Steps:
+    setup: Setup
+    baselines: Baselines
+
+    def __init__(self, team: Team, snapshot: Snapshot, workload: Workload, settings: Settings) -> None:
+        self.team, self.snapshot, self.workload, self.settings = team, snapshot, workload, settings
+        self.device_seconds = 0.0
+        self._scope = ""
+        self._known: p.KnownErrors = {}
+        self._running: dict[str, asyncio.Task[Any]] = {}
+
+    async def begin(self) -> None:
+        hardware = await self.team.hardware()
+        # Measurements hold for one model of device and one compiler. Elsewhere they are taken again.
+        self._scope = digest(hardware.name, hardware.versions["torch"], hardware.versions["triton"])
+        hardware = await self.once("hardware", type(hardware), lambda: asyncio.sleep(0, hardware), budgeted=False)
+        log.info("started")
+        prepared = await self.once(
+            "prepare", Prepared, lambda: self.team.prepare(self.workload, self.settings), budgeted=False
+        )
+        self.setup = Setup(self.workload, self.settings, hardware, prepared.facts, prepared.trials)
+        log.info(
+            "prepared",
+            problem=self.workload.name,
+            device=hardware.name,
+            draws=len(prepared.trials.draws),
+            dropped=prepared.trials.dropped,
+            degenerate=prepared.trials.degenerate,
+        )
+
+    async def survey(self) -> None:
+        self.baselines = await self.once("baselines", Baselines, lambda: self.team.survey(self.setup), budgeted=False)
+        log.info("baselines", ms=self.baselines.ms, best=self.baselines.best, missing=self.baselines.missing)
+
+    async def study(self, recipe: Recipe, ms: float | None, budgeted: bool = True) -> tuple[Profile, Analysis]:
+        """With no time for the whole call, the sum of its calls stands in."""
+        mapped = mappable(recipe)
+        profile = await self.once(
+            f"profile/{mapped.id}", Profile, lambda: self.team.profile(self.setup, mapped), budgeted
+        )
+        return profile, await self.team.analyze(self.setup, profile, ms or profile.dispatch.ms)
+
+    async def examine(self, recipe: Recipe, timing: Literal["search", "final"], model_gate_above: float) -> Verdict:
+        def work() -> Awaitable[Verdict]:
+            contender = p.Edited(recipe, self.settings.vendor)
+            return self.team.examine(
+                self.setup, Examination(contender, self.baselines.best, timing, model_gate_above, self._known)
+            )
+
+        verdict = await self.once(f"{timing}/{recipe.id}", Verdict, work, budgeted=timing != "final")
+        self._known = self._known | verdict.known
+        return verdict
+
+    async def once(self, name: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool = True) -> T:
+        """Equal steps are done once, even when they are asked for together."""
+        key = f"{self._scope}/{name}"
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(self._do(key, kind, work, budgeted))
+        try:
+            result: T = await self._running[key]
+        except OutOfBudget:
+            self._running.pop(key, None)
+            raise
+        return result
+
+    async def _do(self, key: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool) -> T:
+        result = self.snapshot.get(key, kind)
+        if result is None:
+            minutes = self.settings.budget_minutes if budgeted else None
+            left = None if minutes is None else minutes * 60 - self.snapshot.wall_seconds
+            if left is not None and left <= 0:
+                raise OutOfBudget
+            try:
+                result = await asyncio.wait_for(work(), left)
+            except TimeoutError:
+                raise OutOfBudget from None
+            self.snapshot.put(key, result)
+            log.debug("step", key=key)
+        self.device_seconds += getattr(result, "device_seconds", 0.0)
+        return result

@@ -1,0 +1,42 @@
+"""The agents, as the Coordinator sees them."""
+
+from typing import Protocol
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.executor import Execution
+from kernelopt.agents.profiler import Profile
+from kernelopt.agents.situation import Situation
+from kernelopt.agents.summarizer import Attempt
+from kernelopt.profile.roofline import Hardware
+from kernelopt.recipe import Recipe
+from kernelopt.search.memory import Lesson
+from kernelopt.search.plan import Plan
+from kernelopt.settings import Settings
+from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.calibration import Prepared
+from kernelopt.verify.client import Setup
+from kernelopt.verify.gates import Examination, Verdict
+from kernelopt.workload.spec import Workload
+
+
+class Team(Protocol):
+    async def hardware(self) -> Hardware: ...
+
+    async def prepare(self, workload: Workload, settings: Settings) -> Prepared: ...
+
+    async def survey(self, setup: Setup) -> Baselines: ...
+
+    async def examine(self, setup: Setup, examination: Examination) -> Verdict: ...
+
+    async def profile(self, setup: Setup, recipe: Recipe) -> Profile: ...
+
+    async def analyze(self, setup: Setup, profile: Profile, ms: float) -> Analysis: ...
+
+    async def plan(self, situation: Situation) -> tuple[Plan, ...]: ...
+
+    async def execute(self, situation: Situation, plan: Plan) -> Execution: ...
+
+    async def summarize(self, attempt: Attempt) -> Lesson: ...
+
+    async def abandon(self) -> None:
+        """End this problem's work on the device."""

@@ -1,0 +1,35 @@
+"""A sum over a matrix product, computed by summing the operands first."""
+
+import math
+
+import torch
+
+
+def summed_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *biases: torch.Tensor,
+    rows: list[int],
+    dims: list[int],
+    scale: float,
+    bias_scales: list[float],
+    shape: list[int],
+) -> torch.Tensor:
+    """Sum `scale * (a @ b) + the scaled biases`, viewed as `[*rows, columns]`, over `dims`."""
+    dtype, columns = a.dtype, b.shape[1]
+    wide = torch.promote_types(dtype, torch.float32)
+    row_dims = [dim for dim in dims if dim < len(rows)]
+    a = a.reshape(*rows, -1)
+    if row_dims:
+        a = a.sum(row_dims, dtype=wide)
+    offsets = [bias.reshape(-1).expand(columns).to(wide) for bias in biases]
+    if len(rows) in dims:
+        total = (a.to(wide) * b.sum(1, dtype=wide)).sum(-1)
+        offsets = [offset.sum() for offset in offsets]
+    else:
+        total = (a.to(dtype) @ b).to(wide)
+    total = total * scale
+    repeats = math.prod(rows[dim] for dim in row_dims)
+    for offset, factor in zip(offsets, bias_scales, strict=True):
+        total = total + offset * (factor * repeats)
+    return total.to(dtype).reshape(shape)

@@ -1,0 +1,1 @@
+"""The search policy, as pure data: no torch and no I/O."""

@@ -1,0 +1,33 @@
+"""A plan: one thing to try on one recipe."""
+
+from typing import Literal
+
+from kernelopt.recipe import Origin
+from kernelopt.record import Record
+
+# A fixed vocabulary, so that rewording an approach does not make it a new one.
+Direction = Literal[
+    "algebra",
+    "tensor_cores",
+    "replace_vendor_call",
+    "fusion",
+    "fewer_passes",
+    "tiling",
+    "memory_access",
+    "parallelism",
+    "cheaper_arithmetic",
+    "launch_settings",
+    "memory_format",
+    "vendor_settings",
+    "cuda_graph",
+]
+
+
+class Plan(Record, frozen=True):
+    name: str
+    origin: Origin
+    direction: Direction
+    target: tuple[str, ...]  # op names, kernel hashes or a dispatch setting
+    evidence: str
+    predicted_gain: float  # the whole model's speedup over the recipe that the plan is for
+    recipe: str | None = None  # the id of the recipe that a rule will give

@@ -1,0 +1,74 @@
+"""The tree of recipes that have been tried."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kernelopt.recipe import Recipe, overlap
+
+LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
+
+
+@dataclass(eq=False)
+class Node:
+    recipe: Recipe
+    parent: "Node | None" = None
+    speedup: float | None = None  # over the baseline; None if it failed a gate
+    low: float = 0.0  # the lower end of the speedup's interval
+    expansions: int = 0
+
+    @property
+    def score(self) -> float:
+        return self.speedup or 0.0
+
+    def gains_on(self, other: "Node") -> bool:
+        """A gain inside the noise is no gain."""
+        return self.low > other.score and self.score > other.score * LEAST_GAIN
+
+    @property
+    def chain(self) -> "Node":
+        """The first edit on the way here. A root is a chain of its own."""
+        return self.parent.chain if self.parent and self.parent.parent else self
+
+
+@dataclass
+class Tree:
+    nodes: dict[str, Node] = field(default_factory=dict)  # by recipe id, in the order tried
+
+    def add(self, node: Node) -> Node:
+        return self.nodes.setdefault(node.recipe.id, node)
+
+    def viable(self) -> Iterator[Node]:
+        return (node for node in self.nodes.values() if node.speedup is not None)
+
+    def best(self) -> Node:
+        return leader(list(self.viable()))
+
+    def finalists(self) -> list[Node]:
+        """Edited recipes, the best first."""
+        remaining = [node for node in self.viable() if node.recipe.edits]
+        ranked = []
+        while remaining:
+            ranked.append(leader(remaining))
+            remaining.remove(ranked[-1])
+        return ranked
+
+    def combination(self) -> tuple[Node, Recipe] | None:
+        """The best recipe, with every other winning edit that changes something else."""
+        best = self.best()
+        recipe = best.recipe
+        for node in self.finalists():
+            edit = node.recipe.edits[-1]
+            if node.parent and node.gains_on(node.parent) and not any(overlap(edit, old) for old in recipe.edits):
+                recipe = recipe.extended(edit)
+        return None if recipe.id in self.nodes else (best, recipe)
+
+
+def leader(nodes: list[Node]) -> Node:
+    """The fastest, unless it has no clear gain on one of its own ancestors, which is simpler."""
+    best = max(nodes, key=lambda node: node.score)
+    fastest, ancestor = best, best.parent
+    while ancestor:
+        if ancestor in nodes and not fastest.gains_on(ancestor):
+            best = ancestor
+        ancestor = ancestor.parent
+    return best

@@ -1,0 +1,68 @@
+"""The artifact: a manifest, and the source of each edit as a Python file."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kernelopt.errors import InputError
+from kernelopt.recipe import Mode, Precision, Recipe
+from kernelopt.record import Record
+from kernelopt.result import Outcome, Result
+from kernelopt.store.files import FORMAT_VERSION, read_json, write_bytes, write_json
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(Record, frozen=True):
+    format_version: int
+    problem: str
+    outcome: Outcome
+    speedup: float
+    baseline_mode: Mode
+    device: str
+    versions: dict[str, str | None]
+    precision: Precision
+    signatures: tuple[str, ...]  # the inputs that were verified
+    mode: Mode
+    edits: tuple[dict[str, Any], ...]  # each with a `file` in place of its `source`
+
+
+def write_artifact(folder: Path, result: Result, recipe: Recipe) -> None:
+    """The manifest goes last, and names its files by content, so that a reader never sees half of one."""
+    edits = []
+    for edit in recipe.edits:
+        entry = msgspec.to_builtins(edit)
+        if "source" in entry:
+            entry["file"] = f"{re.sub('[^a-z0-9]+', '_', edit.name.lower())[:40].strip('_')}_{edit.id[:8]}.py"
+            write_bytes(folder / entry["file"], entry.pop("source").encode())
+        edits.append(entry)
+    manifest = Manifest(
+        FORMAT_VERSION,
+        result.problem,
+        result.outcome,
+        result.speedup,
+        result.baseline_mode,
+        result.device,
+        result.versions,
+        result.settings["precision"],
+        tuple(case.inputs for case in result.cases),
+        recipe.mode,
+        tuple(edits),
+    )
+    write_json(folder / MANIFEST, manifest)
+
+
+def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
+    manifest = read_json(folder / MANIFEST, Manifest, "artifact")
+    try:
+        edits = [
+            entry | {"source": (folder / Path(entry["file"]).name).read_text(encoding="utf-8")}
+            if "file" in entry
+            else entry
+            for entry in manifest.edits
+        ]
+        return manifest, msgspec.convert({"mode": manifest.mode, "edits": edits}, Recipe)
+    except (OSError, UnicodeDecodeError, TypeError, msgspec.ValidationError) as error:
+        raise InputError(f"The artifact {folder} is damaged ({error}). Copy it again from its run.") from None

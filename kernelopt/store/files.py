@@ -1,0 +1,52 @@
+"""Atomic writes, and reads that check a file's format version and shape."""
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from kernelopt.errors import InputError
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """After a crash or on a full disk, the file is as it was before."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if os.path.lexists(partial):
+            partial.unlink()
+        raise InputError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from None
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def read_json(path: Path, kind: type[T], what: str) -> T:
+    try:
+        data = path.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, from a newer KernelOpt. Upgrade to read it.")
+        return msgspec.json.decode(data, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{path.parent} holds no {what}: there is no {path.name}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"The {what} {path} is damaged ({error}). Restore it from a copy, or start a new run."
+        ) from None

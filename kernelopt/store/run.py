@@ -1,0 +1,97 @@
+"""A run's directory, and the lock that lets only one process write it."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelopt.errors import InputError
+from kernelopt.record import Record
+from kernelopt.result import Result
+from kernelopt.settings import Settings
+from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.workload.spec import Workload
+
+_LOCK_WAITS = 20  # the children of a killed run take a moment to notice
+
+
+class Order(Record, frozen=True):
+    """What the run was asked to do."""
+
+    workload: Workload
+    settings: Settings
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def order(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.path / "snapshot.json"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def artifact(self) -> Path:
+        return self.path / "artifact"
+
+    def read_order(self) -> Order:
+        return read_json(self.order, Order, "run")
+
+    def write_order(self, order: Order) -> None:
+        write_json(self.order, order)
+
+    def read_result(self) -> Result:
+        return read_json(self.result, Result, "result")
+
+
+def unused_directory(name: str) -> Path:
+    """runs/NAME, or else runs/NAME-2, and so on. Making it is what claims it."""
+    for number in itertools.count(1):
+        path = Path("runs", name if number == 1 else f"{name}-{number}").absolute()
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"Cannot make {path}: {error.strerror}. Choose another place with --out.") from None
+        return path
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """The kernel drops this lock when its last holder ends, so a dead run never blocks."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o644)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place with --out.") from None
+    try:
+        for waits_left in reversed(range(_LOCK_WAITS)):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not waits_left:
+                    raise InputError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
+                time.sleep(0.25)
+        yield descriptor
+    finally:
+        os.close(descriptor)
