@@ -53,9 +53,7 @@ def main() -> None:
 
     report("defaults, contiguous b", a, weight, matmul)
     report("defaults, uniform a", torch.rand_like(a), weight.T, matmul)
-    report(
-        "defaults, GELU a (lossy rows)", torch.nn.functional.gelu(a.double() * 4).float(), weight.T, matmul
-    )
+    report("defaults, GELU a (lossy rows)", torch.nn.functional.gelu(a.double() * 4).float(), weight.T, matmul)
     outlier, masked = a.clone(), weight.clone()
     outlier[:, 0], masked[:, 0] = 1e20, 0
     report("defaults, every tile on the safe path", outlier, masked.T, matmul)

@@ -1,0 +1,73 @@
+"""The five agents and the Verifier. They keep no state, so every problem of a run shares them."""
+
+import structlog
+
+from actors import messages as m
+from actors.device import client_for
+from actors.mailbox import Actor
+from kernelopt.agents import analyst, executor, planner, profiler, summarizer
+from kernelopt.verify import baselines, calibration, gates
+
+log = structlog.get_logger()
+
+
+class Verifier(Actor):
+    accepts = m.Prepare | m.Survey | m.Examine
+
+    async def serve(self, request: m.Prepare | m.Survey | m.Examine) -> object:
+        client = client_for(request)
+        match request:
+            case m.Prepare():
+                return await calibration.prepare(client, request.workload, request.settings)
+            case m.Survey():
+                return await baselines.survey(client, request.setup)
+            case m.Examine():
+                return await gates.examine(client, request.setup, request.examination)
+
+
+class ProfilerAgent(Actor):
+    accepts = m.ProfileRecipe
+
+    async def serve(self, request: m.ProfileRecipe) -> object:
+        profile = await profiler.profile(client_for(request), request.setup, request.recipe)
+        log.info("profiled", recipe=request.recipe.label, calls=len(profile.dispatch.calls), problem=profile.problem)
+        return profile
+
+
+class StrategyAnalyst(Actor):
+    accepts = m.Analyze
+
+    async def serve(self, request: m.Analyze) -> object:
+        analysis = analyst.analyze(request.setup, request.profile, request.ms)
+        log.debug("analyzed", vendor_share=analysis.vendor_share, ceiling=analysis.ceiling)
+        return analysis
+
+
+class Planner(Actor):
+    accepts = m.MakePlans
+
+    async def serve(self, request: m.MakePlans) -> object:
+        plans = planner.plan_from_rules(request.situation)
+        log.debug("planned", plans=[plan.name for plan in plans])
+        return plans
+
+
+class Executor(Actor):
+    accepts = m.Execute
+
+    async def serve(self, request: m.Execute) -> object:
+        execution = executor.execute_rule(request.situation, request.plan)
+        log.debug("executed", plan=request.plan.name, problem=execution.problem)
+        return execution
+
+
+class Summarizer(Actor):
+    accepts = m.Summarize
+
+    async def serve(self, request: m.Summarize) -> object:
+        lesson = summarizer.summarize_plainly(request.attempt)
+        log.debug("lesson", text=lesson.text)
+        return lesson
+
+
+AGENTS = (Verifier, ProfilerAgent, StrategyAnalyst, Planner, Executor, Summarizer)

@@ -1,0 +1,87 @@
+"""The Coordinator actor: one for each problem, on the node that holds the run's directory."""
+
+from pathlib import Path
+from typing import Any
+
+from actors import messages as m
+from actors import recorder
+from actors.device import client_for
+from actors.mailbox import Actor, ask
+from kernelopt.agents import coordinator
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.diagnosis import diagnose
+from kernelopt.agents.executor import Execution
+from kernelopt.agents.profiler import Profile
+from kernelopt.agents.situation import Situation
+from kernelopt.agents.steps import Steps
+from kernelopt.agents.summarizer import Attempt
+from kernelopt.profile.roofline import Hardware
+from kernelopt.recipe import Recipe
+from kernelopt.search.memory import Lesson
+from kernelopt.search.plan import Plan
+from kernelopt.settings import Settings
+from kernelopt.store.artifact import write_artifact
+from kernelopt.store.files import write_json
+from kernelopt.store.run import RunDirectory
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.bench import Release
+from kernelopt.verify.calibration import Prepared
+from kernelopt.verify.client import Setup
+from kernelopt.verify.gates import Examination, Verdict
+from kernelopt.workload.spec import Workload
+
+
+class Coordinator(Actor):
+    accepts = m.Solve
+
+    async def serve(self, request: m.Solve) -> None:
+        run = RunDirectory(Path(request.directory))
+        steps = Steps(RemoteTeam(request), Snapshot(run.snapshot), request.workload, request.settings)
+        try:
+            if request.task == "profile":
+                write_json(run.result, await diagnose(steps))
+                return
+            result, recipe = await coordinator.Coordinator(steps).optimize()
+            write_artifact(run.artifact, result, recipe)
+            write_json(run.result, result)
+        finally:
+            await recorder.flush()
+
+
+class RemoteTeam:
+    """The `Team` protocol, as messages to actors."""
+
+    def __init__(self, request: m.Solve) -> None:
+        self._about: dict[str, Any] = {"run": request.run, "device": request.device}
+        self._device = client_for(request)
+
+    async def hardware(self) -> Hardware:
+        return await self._device.hardware()
+
+    async def prepare(self, workload: Workload, settings: Settings) -> Prepared:
+        return await ask("Verifier", m.Prepare(workload, settings, **self._about), Prepared)
+
+    async def survey(self, setup: Setup) -> Baselines:
+        return await ask("Verifier", m.Survey(setup, **self._about), Baselines)
+
+    async def examine(self, setup: Setup, examination: Examination) -> Verdict:
+        return await ask("Verifier", m.Examine(setup, examination, **self._about), Verdict)
+
+    async def profile(self, setup: Setup, recipe: Recipe) -> Profile:
+        return await ask("ProfilerAgent", m.ProfileRecipe(setup, recipe, **self._about), Profile)
+
+    async def analyze(self, setup: Setup, profile: Profile, ms: float) -> Analysis:
+        return await ask("StrategyAnalyst", m.Analyze(setup, profile, ms, **self._about), Analysis)
+
+    async def plan(self, situation: Situation) -> tuple[Plan, ...]:
+        return await ask("Planner", m.MakePlans(situation, **self._about), tuple[Plan, ...])
+
+    async def execute(self, situation: Situation, plan: Plan) -> Execution:
+        return await ask("Executor", m.Execute(situation, plan, **self._about), Execution)
+
+    async def summarize(self, attempt: Attempt) -> Lesson:
+        return await ask("Summarizer", m.Summarize(attempt, **self._about), Lesson)
+
+    async def abandon(self) -> None:
+        await self._device.perform(Release(owner=self._device.owner))

@@ -1,0 +1,93 @@
+"""Everything that actors say to each other. It travels as msgpack, and is validated on receipt."""
+
+import uuid
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+
+from kernelopt.agents.profiler import Profile
+from kernelopt.agents.situation import Situation
+from kernelopt.agents.summarizer import Attempt
+from kernelopt.errors import DeviceLost, InputError, KernelOptError
+from kernelopt.recipe import Recipe
+from kernelopt.record import Tagged
+from kernelopt.search.plan import Plan
+from kernelopt.settings import Settings
+from kernelopt.verify.bench import Operation
+from kernelopt.verify.client import Setup
+from kernelopt.verify.gates import Examination
+from kernelopt.workload.spec import Workload
+
+T = TypeVar("T")
+
+
+class Request(Tagged, frozen=True, kw_only=True):
+    id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
+    run: str  # the problem that it is about
+    device: str = ""  # the name of that problem's Device actor
+
+
+class Solve(Request, frozen=True):
+    task: Literal["optimize", "profile"]
+    directory: str
+    workload: Workload
+    settings: Settings
+
+
+class UseDevice(Request, frozen=True):
+    operation: Operation
+
+
+class Prepare(Request, frozen=True):
+    workload: Workload
+    settings: Settings
+
+
+class Survey(Request, frozen=True):
+    setup: Setup
+
+
+class Examine(Request, frozen=True):
+    setup: Setup
+    examination: Examination
+
+
+class ProfileRecipe(Request, frozen=True):
+    setup: Setup
+    recipe: Recipe
+
+
+class Analyze(Request, frozen=True):
+    setup: Setup
+    profile: Profile
+    ms: float
+
+
+class MakePlans(Request, frozen=True):
+    situation: Situation
+
+
+class Execute(Request, frozen=True):
+    situation: Situation
+    plan: Plan
+
+
+class Summarize(Request, frozen=True):
+    attempt: Attempt
+
+
+class Fault(Tagged, frozen=True):
+    """A request that could not be served, as the error that its sender should raise."""
+
+    id: str
+    error: str
+    message: str
+
+    def exception(self) -> KernelOptError:
+        known = {kind.__name__: kind for kind in (InputError, DeviceLost)}
+        return known.get(self.error, KernelOptError)(self.message)
+
+
+class Response(Tagged, Generic[T], frozen=True, tag="Response"):
+    id: str
+    value: T

@@ -1,0 +1,1 @@
+"""Starting Ray, placing actors, and driving a run."""

@@ -1,0 +1,94 @@
+"""Running a job in a child process, clear of the caller's own modules and Ray session."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cluster import loopback
+from cluster.job import Ending, Job
+from kernelopt.errors import InputError, KernelOptError
+from kernelopt.store.run import RunDirectory
+from kernelopt.verify.process import package_path
+
+Listener = Callable[[dict[str, Any]], None]
+_LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
+_STOP_SECONDS = 20
+
+
+def launch(job: Job, lock: int, listener: Listener) -> None:
+    """Returns when the job is done. The child shares the run's lock, and dies if this process does."""
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="ko", dir=parent, ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        (scratch / "job.json").write_bytes(msgspec.json.encode(job))
+        events = _Tail(RunDirectory(Path(job.directory)).events)
+        with (scratch / "driver.log").open("wb") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "cluster.driver", name],
+                cwd=scratch,  # Ray puts this directory on every actor's import path
+                env=loopback.environment(os.environ, scratch) | {"PYTHONPATH": package_path(os.environ)},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+        try:
+            running = True
+            while running:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    running = child.wait(0.1) is None
+                for event in events.read():
+                    listener(event)
+        finally:
+            _stop(child)
+        _raise_if_failed((scratch / "driver.log").read_bytes(), child.returncode)
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    assert child.stdin is not None
+    child.stdin.close()
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_STOP_SECONDS)
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)  # the session is the child's own
+        child.wait()
+
+
+def _raise_if_failed(output: bytes, status: int) -> None:
+    for line in reversed(output.splitlines()):
+        with contextlib.suppress(msgspec.DecodeError):
+            ending = msgspec.json.decode(line, type=Ending)
+            break
+    else:
+        last = output.decode(errors="replace").strip()[-1000:]
+        ending = Ending(KernelOptError.exit_status, f"The driver ended with status {status}. {last}")
+    if ending.exit_status:
+        raise (InputError if ending.exit_status == InputError.exit_status else KernelOptError)(ending.message)
+
+
+class _Tail:
+    """The whole lines that are added to a file from now on."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file.read().split(b"\n")[:-1]:
+                self._offset += len(line) + 1
+                with contextlib.suppress(ValueError):  # the end of a line that a crash cut short
+                    yield json.loads(line)

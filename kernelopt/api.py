@@ -1,0 +1,123 @@
+"""The Python interface."""
+
+import contextlib
+import copy
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from kernelopt.dispatch.internals import pytree
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.errors import InputError, KernelOptWarning
+from kernelopt.isolation import our_packages
+from kernelopt.profile.ceilings import device_name
+from kernelopt.recipe import Recipe
+from kernelopt.result import Result
+from kernelopt.settings import resolve
+from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
+from kernelopt.store.run import RunDirectory
+from kernelopt.workload.live import pack
+from kernelopt.workload.problem import Domain
+
+
+class Optimization:
+    """What `optimize` found. Every field of result.json is an attribute too."""
+
+    def __init__(self, module: torch.nn.Module, result: Result, recipe: Recipe) -> None:
+        self.module = module
+        self._result, self._recipe = result, recipe
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Result.__struct_fields__:
+            return getattr(self._result, name)
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"<Optimization: {self.outcome}, {self.speedup:.2f}x over {self.baseline_mode} on {self.device}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of result.json."""
+        return dict(msgspec.json.decode(msgspec.json.encode(self._result)))
+
+    def save(self, directory: str | Path) -> Path:
+        """Write the artifact, which `kernelopt.load` reads."""
+        write_artifact(Path(directory), self._result, self._recipe)
+        return Path(directory)
+
+
+def optimize(
+    model: torch.nn.Module,
+    example_inputs: Any = None,
+    *,
+    cases: Sequence[Any] | None = None,
+    input_domains: Mapping[int | str, Domain] | None = None,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Optimization:
+    """Search for a faster drop-in replacement for `model`, which is left as it is.
+
+    `example_inputs` is a tensor, a tuple of positional arguments or a dict of keywords; `cases`
+    is a list of such. `settings` are those of the settings file, such as `device` and `effort`.
+    With `out`, the run is kept there, and the same call goes on with it after an interruption.
+    """
+    with our_packages():  # imported here, since `load` needs none of the search
+        from kernelopt import runs
+    from kernelopt.report.progress import Progress
+
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"optimize() takes a torch.nn.Module, not a {type(model).__name__}.")
+    if (example_inputs is None) == (cases is None):
+        raise InputError("Give either example_inputs or cases.")
+    model = getattr(model, "_orig_mod", model)
+    cases = [example_inputs] if cases is None else cases
+    tensors = [leaf for leaf in (*model.parameters(), *pytree.tree_leaves(cases)) if torch.is_tensor(leaf)]
+    home = tensors[0].device.type if tensors else None
+    if isinstance(settings.get("device"), torch.device):
+        settings["device"] = settings["device"].type
+    chosen = resolve(config, **settings)
+    chosen = chosen if chosen.device else resolve(config, **settings | {"device": home})
+    with contextlib.ExitStack() as stack:
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelopt-")))
+        workload = pack(model, cases, input_domains or {}, private)
+        run = RunDirectory(Path(out).absolute() if out else private / "run")
+        result = runs.optimize(run, workload, chosen, True, stack.enter_context(Progress(shown=progress)))
+        manifest, recipe = read_artifact(run.artifact)
+    if home != chosen.device:
+        model = copy.deepcopy(model).to(chosen.device)
+    return Optimization(_module(model, manifest, recipe, strict=False), result, recipe)
+
+
+def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) -> torch.nn.Module:
+    """The optimized module for `model`, sharing its weights. No search runs, and Ray is not imported.
+
+    Edits are applied at the first call. One that does not fit is dropped with a warning, or with
+    `strict` raises StaleEditError. An artifact is Python code: load only those that you trust.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"load() takes the artifact's folder and then a torch.nn.Module, not a {type(model).__name__}."
+        )
+    folder = Path(artifact)
+    if not (folder / MANIFEST).exists() and RunDirectory(folder).artifact.exists():
+        folder = RunDirectory(folder).artifact
+    manifest, recipe = read_artifact(folder)
+    here = {device_name("cpu"), *([device_name("cuda")] if torch.cuda.is_available() else [])}
+    if recipe.edits and (manifest.device not in here or manifest.versions["torch"] != torch.__version__):
+        warnings.warn(
+            f"This artifact was verified and timed on {manifest.device} with torch {manifest.versions['torch']}, "
+            f"which is not what runs here. Its speedup may not hold.",
+            KernelOptWarning,
+            stacklevel=2,
+        )
+    return _module(getattr(model, "_orig_mod", model), manifest, recipe, strict)
+
+
+def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
+    return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict)

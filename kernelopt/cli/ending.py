@@ -1,0 +1,46 @@
+"""How every command ends: its exit status, and errors without a traceback."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+
+import msgspec
+import typer
+
+from kernelopt.errors import KernelOptError, describe
+
+
+class _Signalled(BaseException):
+    pass
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+@contextlib.contextmanager
+def reported(as_json: bool, advice: list[str] | None = None) -> Iterator[None]:
+    """`advice` is what to tell a user whose command a signal stopped."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise _Signalled(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        yield
+        return
+    except _Signalled as signalled:
+        status, message = 128 + signalled.args[0], " ".join(["Stopped.", *(advice or ())])
+    except KernelOptError as error:
+        status, message = error.exit_status, str(error)
+    except typer.Exit:
+        raise
+    except Exception as error:
+        status, message = KernelOptError.exit_status, describe(error)
+    label = {2: "error: ", 4: "internal error: "}.get(status, "")
+    print(label + message, file=sys.stderr)
+    if as_json:
+        print_json({"format_version": 1, "error": message, "exit_status": status})
+    raise typer.Exit(status)

@@ -1,0 +1,35 @@
+"""The options that several commands share. Their values are checked with the settings."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+ModelFile = Annotated[
+    Path,
+    Argument(metavar="FILE", help="Defines Model, get_inputs() and optionally get_init_inputs().", show_default=False),
+]
+Out = Annotated[Path | None, Option(metavar="RUN", help="The run's directory.", show_default="runs/NAME")]
+Resume = Annotated[bool, Option("--resume", help="Go on with --out if it exists.")]
+Device = Annotated[str | None, Option(metavar="cuda|cpu", help="Where to run.", show_default="a GPU if there is one")]
+Effort = Annotated[
+    str | None,
+    Option(metavar="quick|standard|thorough", help="quick leaves out max-autotune.", show_default="standard"),
+]
+Vendor = Annotated[
+    str | None,
+    Option(
+        metavar="keep|tune|replace",
+        help="Leave cuBLAS and cuDNN calls alone, tune them, or also rewrite them.",
+        show_default="replace",
+    ),
+]
+Precision = Annotated[
+    str | None, Option(metavar="default|tf32", help="tf32 allows TF32 matmuls, on both sides.", show_default="default")
+]
+NoRules = Annotated[bool, Option("--no-rules", help="Switch the built-in rules off.")]
+BudgetMinutes = Annotated[float | None, Option(help="Stop searching after this long, then verify the best so far.")]
+Seed = Annotated[int | None, Option(help="For weights and input draws.", show_default="0")]
+CacheDir = Annotated[Path | None, Option(metavar="DIR", help="For compile results.", show_default="~/.cache/kernelopt")]
+Config = Annotated[Path | None, Option(metavar="TOML", help="A settings file. Options override it.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]

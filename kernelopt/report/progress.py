@@ -1,0 +1,66 @@
+"""Live progress on standard error, from a run's events."""
+
+from types import TracebackType
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+Event = dict[str, Any]
+
+
+def _verdict(event: Event) -> str:
+    if event["failed_gate"]:
+        return f"failed gate {event['failed_gate']}: {event['reason'].splitlines()[0][:200]}"
+    return f"{event['speedup']:.2f}x"
+
+
+def line_for(event: Event) -> str | None:
+    """What stays on the screen."""
+    match event["event"]:
+        case "prepared":
+            return f"{event['problem']} on {event['device']}"
+        case "baselines":
+            return "Stock: " + ", ".join(f"{mode} {ms:.3g} ms" for mode, ms in event["ms"].items())
+        case "iteration":
+            return f"Iteration {event['number']}"
+        case "meltdown":
+            return f"  The search is going in circles; barred for now: {', '.join(event['barred'])}"
+        case "candidate":
+            return f"  {event['recipe']}: {_verdict(event)}"
+        case "final":
+            return f"All gates, in fresh workers: {event['recipe']}: {_verdict(event)}"
+    return None
+
+
+def activity_for(event: Event) -> str | None:
+    """What the spinner says."""
+    return {
+        "started": "Running the reference, and testing the check",
+        "prepared": "Compiling and timing",
+        "stock_compiled": f"Compiling and timing the stock modes ({event.get('mode')} is ready)",
+        "iteration": "Profiling the beam",
+        "plan": f"Compiling, checking and timing: {event.get('name')}",
+        "verifying": f"Verifying {event.get('recipe')}",
+    }.get(event["event"])
+
+
+class Progress:
+    def __init__(self, shown: bool = True) -> None:
+        self.console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
+        self._status = self.console.status("Starting workers")
+
+    def __enter__(self) -> "Progress":
+        self._status.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._status.stop()
+
+    def __call__(self, event: Event) -> None:
+        if line := line_for(event):
+            self.console.print(Text(line))
+        if activity := activity_for(event):
+            self._status.update(Text(activity))

@@ -1,0 +1,94 @@
+"""Results as a few lines of text."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kernelopt.agents.diagnosis import Diagnosis
+from kernelopt.recipe import Mode
+from kernelopt.result import Result
+
+_MOST_CALLS = 25
+
+
+def show_fields(console: Console, headline: Text, fields: Iterable[tuple[str, str | None]]) -> None:
+    console.print(headline, soft_wrap=True)
+    for name, value in fields:
+        if value:
+            console.print(Text.assemble((f"  {name:<13}", "dim"), value), soft_wrap=True)
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+
+
+def missing_text(missing: Mapping[Mode, str]) -> str:
+    return "; ".join(f"{mode}: {why}" for mode, why in missing.items())
+
+
+DEGENERATE = "The output ignores the input, so passing the gates says little about this model."
+
+
+def show_result(console: Console, result: Result, run: Path) -> None:
+    won = result.outcome == "optimized"
+    if won:
+        figure = f"{result.speedup:.2f}x{interval_text(result.speedup_interval)}"
+        claim = f"{figure} against {result.baseline_mode}, the fastest stock mode"
+    else:
+        claim = f"no gain over {result.baseline_mode}, the fastest stock mode, which is what the artifact runs"
+    times = f"{result.baseline_ms:.4g} ms" + (f" -> {result.optimized_ms:.4g} ms" if won else "")
+    show_fields(
+        console,
+        Text.assemble((result.outcome, "bold green" if won else "bold yellow"), f": {claim}"),
+        [
+            ("Cause", None if won else f"{result.cause}. {result.reason}"),
+            ("Time", f"{times} on {result.device}"),
+            ("Against", ", ".join(f"{mode} {speedup:.2f}x" for mode, speedup in result.speedup_vs.items())),
+            ("Not timed", missing_text(result.missing_modes)),
+            (
+                "Error ratio",
+                f"{result.error_ratio:.2f} (its error over the reference's own; the limit is 10)" if won else None,
+            ),
+            ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, by {edit.origin})" for edit in result.edits)),
+            ("Warning", DEGENERATE if result.degenerate else None),
+            ("Artifact", str(run / "artifact")),
+        ],
+    )
+
+
+def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("#", justify="right")
+    table.add_column("call", overflow="fold")
+    table.add_column("kind")
+    for heading in ("ms", "share", "floor ms", "MB", "GFLOP"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("tier", no_wrap=True)
+    slowest = sorted(enumerate(diagnosis.calls), key=lambda item: -item[1].ms)[:_MOST_CALLS]
+    for index, call in sorted(slowest, key=lambda item: item[0]):
+        figures = (
+            f"{call.ms:.3g}",
+            f"{call.share:.0%}",
+            f"{call.floor_ms:.3g}",
+            f"{call.bytes / 1e6:.1f}",
+            f"{call.flops / 1e9:.1f}",
+        )
+        table.add_row(str(index), Text(call.name), call.kind, *figures, call.tier)
+    console.print(table if slowest else "torch.compile captures no graph of this model.")
+    hidden = len(diagnosis.calls) - len(slowest)
+    show_fields(
+        console,
+        Text(
+            f"{diagnosis.total_ms:.4g} ms in {len(diagnosis.calls)} calls ({diagnosis.mode} mode) on {diagnosis.device}"
+        ),
+        [
+            ("Not shown", f"the {hidden} quickest calls; --json has all" if hidden else None),
+            ("Vendor share", f"{diagnosis.vendor_share:.0%}"),
+            ("Ceiling", f"{diagnosis.ceiling:.2f}x, if every other call reached its roofline"),
+            ("Memory floor", f"{diagnosis.floor_ms:.3g} ms, to move the inputs, weights and outputs once"),
+            ("Fusible", "; ".join("+".join(map(str, group)) for group in diagnosis.fusible_groups[:_MOST_CALLS])),
+        ],
+    )
