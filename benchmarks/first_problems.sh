@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Four KernelBench problems through the command, one for each kind of result.
+#   benchmarks/first_problems.sh KERNELBENCH_CHECKOUT OUT
+# Commands on one GPU take turns through its leases, so the small problems run beside the large.
+set -uo pipefail
+problems=$1/KernelBench out=$2
+mkdir -p "$out"
+
+optimize() {
+  local name=$1_$2 file=("$problems/level$1/$2"_*.py)
+  python -m kernelopt optimize "${file[0]}" --out "$out/runs/$name" --resume --json "${@:3}" > "$out/$name.json"
+}
+
+optimize 2 14 &
+optimize 2 64 &
+optimize 1 24 --vendor keep
+optimize 1 4
+wait
+python -m benchmarks.reload_artifact "$problems"/level2/64_*.py "$out/runs/2_64" > "$out/2_64_reloaded.json"
