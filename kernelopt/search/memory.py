@@ -29,6 +29,10 @@ def is_instructive(gain: float | None) -> bool:
 
 
 def retain(lessons: Iterable[Lesson], capacity: int = CAPACITY) -> tuple[Lesson, ...]:
-    """The weightiest, and of equals the latest."""
-    latest_first = {lesson.text: lesson for lesson in reversed(list(lessons))}
-    return tuple(sorted(latest_first.values(), key=lambda lesson: -lesson.weight)[:capacity])
+    """The weightiest, and of equals the latest. Oldest first, so that new lessons can be appended."""
+    latest: dict[str, Lesson] = {}
+    for lesson in lessons:
+        latest.pop(lesson.text, None)
+        latest[lesson.text] = lesson
+    kept = sorted(latest.values(), key=lambda lesson: lesson.weight)[::-1][:capacity]
+    return tuple(lesson for lesson in latest.values() if lesson in kept)
