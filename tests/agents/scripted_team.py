@@ -1,0 +1,109 @@
+"""A `Team` with no device: each edit has the gain that its script gives it, and gains multiply."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field
+
+from kernelopt.agents import analyst, summarizer
+from kernelopt.agents.executor import Execution
+from kernelopt.agents.profiler import Profile
+from kernelopt.dispatch.calls import Call, DispatchMap
+from kernelopt.errors import DeviceLost
+from kernelopt.profile.roofline import Hardware
+from kernelopt.recipe import KernelEdit
+from kernelopt.search.plan import Plan
+from kernelopt.verify import speed
+from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.calibration import Prepared
+from kernelopt.verify.gates import Verdict
+from kernelopt.verify.protocol import Draw, Facts, Trials
+
+
+@dataclass
+class Idea:
+    name: str
+    gain: float
+    final_gain: float | None = None  # when timed again, if that differs
+    fails_in: str | None = None  # "search" or "final"
+    hangs: bool = False
+    kernel: str | None = None  # by default, one of its own
+    direction: str = "tiling"
+
+    @property
+    def edit(self):
+        return KernelEdit(self.name, "rule", f"# {self.name}", (self.kernel or self.name,))
+
+
+@dataclass
+class ScriptedTeam:
+    ideas: list[Idea]
+    stock_ms: dict[str, float] = field(default_factory=lambda: {"eager": 20.0, "default": 10.0})
+    call: tuple[str, str] = ("triton", "fused")  # the kind and name of the model's only call
+    floor_ms: int = 0
+    device: str = "GPU A"
+    lost_at: int | None = None  # the request that fails, counted from 0
+    requests: int = 0
+    measured: list[str] = field(default_factory=list)  # the steps that a snapshot should keep
+    situations: list = field(default_factory=list)
+
+    async def _serve(self, step=None):
+        self.requests += 1
+        if self.requests - 1 == self.lost_at:
+            raise DeviceLost("The scripted device has gone.")
+        await asyncio.sleep(0)
+        self.measured += [step] if step else []
+
+    async def hardware(self):
+        await self._serve()
+        versions = {"torch": "2", "triton": "3"}
+        return Hardware("cuda", self.device, 2**30, 1, None, None, None, 1.0, {"float32": 1.0}, versions)
+
+    async def prepare(self, workload, settings):
+        await self._serve("prepare")
+        flags = dict.fromkeys(("has_weights", "finite", "random", "narrow", "all_narrow", "tf32"), False)
+        return Prepared(Facts(("x",), 1, self.floor_ms, 1, 20.0, (), (), **flags), Trials((Draw("as given"),)), 1.0)
+
+    async def survey(self, setup):
+        await self._serve("survey")
+        return Baselines(self.stock_ms, {}, 1.0)
+
+    async def examine(self, setup, examination):
+        recipe, timing = examination.contender.recipe, examination.timing
+        ideas = [idea for idea in self.ideas if idea.edit in recipe.edits]
+        await self._serve(f"{timing} {'+'.join(idea.name for idea in ideas)}")
+        if any(idea.hangs for idea in ideas):
+            await asyncio.Event().wait()
+        if any(idea.fails_in == timing for idea in ideas):
+            return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
+        gain = math.prod((timing == "final" and idea.final_gain) or idea.gain for idea in ideas)
+        timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, [[self.stock_ms[recipe.mode] / gain]] * 3)
+        return Verdict(model_checked=True, error_ratio=1.5, speed=timed, device_seconds=1.0)
+
+    async def profile(self, setup, recipe):
+        await self._serve(f"profile {recipe.label}")
+        call = Call(0, *self.call, (), (), (), (), 10.0, 1, 0)
+        return Profile(DispatchMap((), (call,), {"hash": ""} if call.kind == "triton" else {}), None, 1.0)
+
+    async def analyze(self, setup, profile, ms):
+        await self._serve()
+        return analyst.analyze(setup, profile, ms)
+
+    async def plan(self, situation):
+        await self._serve()
+        self.situations.append(situation)
+        return tuple(
+            Plan(idea.name, "rule", idea.direction, (), "scripted", 10.0, situation.recipe.extended(idea.edit).id)
+            for idea in self.ideas
+            if idea.direction not in situation.barred
+        )
+
+    async def execute(self, situation, plan):
+        await self._serve()
+        return Execution(next(idea.edit for idea in self.ideas if idea.name == plan.name))
+
+    async def summarize(self, attempt):
+        await self._serve()
+        return summarizer.summarize_plainly(attempt)
+
+    async def abandon(self):
+        await self._serve()

@@ -1,0 +1,160 @@
+import asyncio
+from collections import namedtuple
+
+import msgspec
+import pytest
+from structlog.testing import capture_logs
+
+from kernelopt.agents.coordinator import Coordinator
+from kernelopt.agents.steps import Steps
+from kernelopt.errors import DeviceLost
+from kernelopt.recipe import Recipe
+from kernelopt.settings import resolve
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.workload.spec import FileWorkload, SourceFile
+from tests.agents.scripted_team import Idea, ScriptedTeam
+
+WORKLOAD = FileWorkload(SourceFile("net.py", {"net.py": ""}), ".")
+Run = namedtuple("Run", "result recipe stop")
+
+
+@pytest.fixture
+def search(tmp_path):
+    def search(team, snapshot="snapshot", budget_minutes=None, **sizes):
+        settings = resolve(budget_minutes=budget_minutes, search=sizes)
+        steps = Steps(team, Snapshot(tmp_path / snapshot), WORKLOAD, settings)
+        with capture_logs() as events:
+            result, recipe = asyncio.run(Coordinator(steps).optimize())
+        stop = next(event["why"] for event in events if event["event"] == "search_ended")
+        return Run(msgspec.structs.replace(result, wall_seconds=0), recipe, stop)
+
+    return search
+
+
+def steps_of(team, kind):
+    return [step.partition(" ")[2] for step in team.measured if step.startswith(kind)]
+
+
+def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
+    team = ScriptedTeam([Idea("a", 2.0), Idea("b", 1.5), Idea("slow", 0.5)])
+    result, recipe, _ = search(team, iterations=1)
+    assert (result.outcome, result.cause, recipe.label) == ("optimized", None, "default + a + b")
+    assert steps_of(team, "search") == ["a", "b", "slow", "a+b"]
+    assert steps_of(team, "final") == ["a+b"]
+    assert result.speedup_vs == pytest.approx({"default": 3.0, "eager": 6.0})
+    assert (result.baseline_ms, result.optimized_ms) == pytest.approx((10, 10 / 3))
+    assert (result.candidates, result.gpu_seconds) == (4, len(team.measured))
+
+
+def test_a_recipe_reached_by_several_routes_is_measured_once(search):
+    team = ScriptedTeam([Idea("a", 2.0), Idea("b", 1.5, direction="fusion"), Idea("c", 1.2, direction="algebra")])
+    search(team, plans=16, beam=8)
+    assert sorted(steps_of(team, "search")) == ["a", "a+b", "a+b+c", "a+c", "b", "b+c", "c"]
+
+
+def test_the_claimed_speedup_is_the_second_timing_not_the_one_that_won(search):
+    assert search(ScriptedTeam([Idea("a", 2.0, final_gain=1.6)])).result.speedup == pytest.approx(1.6)
+
+
+@pytest.mark.parametrize("flaw", [{"fails_in": "final"}, {"final_gain": 0.8}, {"final_gain": 1.01}])
+def test_the_runner_up_is_delivered_when_the_best_fails_its_final(search, flaw):
+    team = ScriptedTeam([Idea("a", 3.0, kernel="k", **flaw), Idea("b", 2.0, kernel="k"), Idea("c", 1.5, kernel="k")])
+    result, recipe, _ = search(team)
+    assert (result.outcome, result.speedup, recipe.label) == ("optimized", pytest.approx(2.0), "default + b")
+    assert steps_of(team, "final") == ["a", "b"]
+
+
+def test_beating_the_default_mode_is_no_win_when_eager_is_faster_still(search):
+    result, recipe, _ = search(ScriptedTeam([Idea("a", 1.5)], stock_ms={"eager": 5.0, "default": 10.0}))
+    assert (result.outcome, result.baseline_mode, recipe) == ("fallback", "eager", Recipe("eager"))
+    assert result.measured_speedup == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize(
+    ("team", "sizes", "stop", "candidates"),
+    [
+        (ScriptedTeam([Idea(name, 1.5) for name in "abcd"]), {"iterations": 3, "plans": 1}, "iterations", 3),
+        (ScriptedTeam([Idea(name, 1.0) for name in "abcd"]), {"plans": 1}, "no gain", 2),
+        (ScriptedTeam([Idea("a", 2.0)]), {}, "no plans", 1),
+        (ScriptedTeam([Idea("a", 2.0), Idea("b", 2.0)], floor_ms=5), {"plans": 1}, "roofline", 1),
+    ],
+)
+def test_the_search_stops_for_the_right_reason(search, team, sizes, stop, candidates):
+    run = search(team, **sizes)
+    assert (run.stop, run.result.candidates) == (stop, candidates)
+
+
+def test_a_budget_cuts_off_a_slow_candidate_and_still_verifies_the_best_so_far(search, monkeypatch):
+    monkeypatch.setattr(Snapshot, "wall_seconds", 59.0)  # each step has one second, however busy the machine
+    team = ScriptedTeam([Idea("a", 2.0), Idea("slow", 9.0, hangs=True)])
+    result, recipe, stop = search(team, budget_minutes=1)
+    assert (stop, result.outcome, recipe.label) == ("budget", "optimized", "default + a")
+    assert steps_of(team, "final") == ["a"]
+
+
+def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
+    team = ScriptedTeam([Idea("a", 2.0)])
+    result, _, stop = search(team, budget_minutes=1e-9)
+    assert (stop, result.outcome, result.cause, result.candidates) == ("budget", "fallback", "budget", 0)
+    assert search(team, budget_minutes=60).result.outcome == "optimized"
+    assert team.measured.count("survey") == 1
+
+
+@pytest.mark.parametrize(
+    ("team", "outcome", "cause", "words"),
+    [
+        (ScriptedTeam([Idea("a", 1.02)]), "matched", "performance_gate", "measured 1.02x"),
+        (ScriptedTeam([Idea("a", 0.8)]), "fallback", "performance_gate", "measured 0.80x"),
+        (ScriptedTeam([Idea("a", 2, final_gain=1)]), "matched", "performance_gate", "2.00x in the search, but 1.00x"),
+        (ScriptedTeam([Idea("a", 2, final_gain=0.5)]), "fallback", "performance_gate", "but 0.50x"),
+        (ScriptedTeam([Idea("a", 2, fails_in="search")]), "fallback", "correctness", "wrong on negative inputs"),
+        (ScriptedTeam([Idea("a", 2, fails_in="final")]), "fallback", "correctness", "default + a failed gate 3"),
+        (ScriptedTeam([Idea("a", 2)], floor_ms=10), "fallback", "at_roofline", "roofline of 10 ms"),
+        (ScriptedTeam([], call=("vendor", "addmm")), "fallback", "gemm_dominant", "100% of the time"),
+        (ScriptedTeam([], call=("vendor", "convolution")), "fallback", "conv_dominant", "100% of the time"),
+        (ScriptedTeam([], call=("aten", "sort")), "fallback", "no_triton_kernels", "no Triton kernel"),
+        (ScriptedTeam([]), "fallback", "no_plan", "No built-in rule"),
+    ],
+)
+def test_without_a_proven_gain_the_stock_mode_is_delivered_with_the_cause(search, team, outcome, cause, words):
+    result, recipe, _ = search(team)
+    assert (result.outcome, result.cause) == (outcome, cause)
+    assert words in result.reason
+    assert (recipe, result.edits, result.speedup, result.optimized_ms) == (Recipe("default"), (), 1.0, 10.0)
+
+
+def test_a_meltdown_bars_its_direction_for_one_iteration(search):
+    team = ScriptedTeam([Idea(name, 1.1) for name in "abcdefg"])
+    search(team, plans=6, beam=1, iterations=3)
+    assert [situation.barred for situation in team.situations] == [(), ("tiling",), ()]
+
+
+def test_the_planner_gets_the_lessons_of_earlier_iterations(search):
+    team = ScriptedTeam([Idea("fast", 2.0), Idea("same", 1.0), Idea("wrong", 2.0, fails_in="search")])
+    search(team, beam=1, iterations=2)
+    assert [lesson.text for lesson in team.situations[1].lessons] == [
+        "Where scripted, 'fast' made the model 2.00x faster",
+        "Where scripted, 'wrong' failed: It is wrong on negative inputs.",
+    ]
+
+
+def test_resuming_after_a_failure_at_any_request_repeats_no_step_and_ends_alike(search, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _descriptor: None)  # there are hundreds of snapshots
+    ideas = [Idea("a", 2.0), Idea("b", 1.5, fails_in="final"), Idea("c", 1.2, direction="fusion"), Idea("d", 0.7)]
+    sizes = {"plans": 2, "beam": 2, "iterations": 3}
+    whole = ScriptedTeam(ideas)
+    expected = search(whole, **sizes)
+    assert whole.requests > 30
+    for request in range(whole.requests):
+        first, second = ScriptedTeam(ideas, lost_at=request), ScriptedTeam(ideas)
+        with pytest.raises(DeviceLost):
+            search(first, f"lost-{request}", **sizes)
+        assert search(second, f"lost-{request}", **sizes) == expected
+        assert sorted(first.measured + second.measured) == sorted(whole.measured)
+
+
+def test_on_another_model_of_device_everything_is_measured_again(search):
+    here, there = ScriptedTeam([Idea("a", 2.0)]), ScriptedTeam([Idea("a", 1.5)], device="GPU B")
+    search(here)
+    result = search(there).result
+    assert (result.device, result.speedup, there.measured) == ("GPU B", pytest.approx(1.5), here.measured)

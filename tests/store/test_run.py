@@ -1,0 +1,39 @@
+import subprocess
+import sys
+
+import pytest
+
+from kernelopt.errors import InputError
+from kernelopt.store.run import locked, unused_directory
+
+HOLDER = """\
+import pathlib, sys
+from kernelopt.store.run import locked
+with locked(pathlib.Path(sys.argv[1])):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_run_is_locked_for_exactly_as_long_as_its_writer_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelopt.store.run._LOCK_WAITS", 1)
+    command = [sys.executable, "-c", HOLDER, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"held\n"
+        with pytest.raises(InputError, match="Another process is writing"), locked(tmp_path):
+            pass
+        holder.kill()
+    for _ in range(2):
+        with locked(tmp_path):
+            pass
+
+
+def test_a_file_in_place_of_the_folder_is_bad_input(tmp_path):
+    (tmp_path / "run").touch()
+    with pytest.raises(InputError, match="Choose another place"), locked(tmp_path / "run"):
+        pass
+
+
+def test_runs_of_one_model_get_numbered_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [unused_directory("net") for _ in range(3)] == [tmp_path / f"runs/net{end}" for end in ("", "-2", "-3")]

@@ -1,0 +1,54 @@
+import pytest
+
+from kernelopt.dispatch.graph import Graph, Op
+from kernelopt.recipe import DispatchEdit, GraphEdit, KernelEdit, Site
+from kernelopt.verify.static import objection
+
+GRAPHS = [Graph("g", (Op("mm", "aten.mm.default", {}), Op("relu", "aten.relu.default", {})))]
+SOURCE = "import torch\nimport triton.language as tl\n\ndef launch(x):\n    return x\n"
+
+
+def graph_edit(*ops):
+    return GraphEdit("edit", "llm", SOURCE, "launch", (Site("g", ops, ("x",), ops[-1:]),))
+
+
+def kernel_edit(source):
+    return KernelEdit("edit", "llm", source, ("hash",))
+
+
+@pytest.mark.parametrize(
+    ("edit", "allowed"),
+    [
+        (kernel_edit(SOURCE), ["keep", "tune", "replace"]),
+        (graph_edit("relu"), ["keep", "tune", "replace"]),
+        (DispatchEdit("edit", "rule", "cublaslt"), ["tune", "replace"]),
+        (graph_edit("mm", "relu"), ["replace"]),
+    ],
+)
+def test_each_vendor_setting_allows_more_than_the_one_before(edit, allowed):
+    assert [vendor for vendor in ("keep", "tune", "replace") if not objection(edit, GRAPHS, vendor)] == allowed
+
+
+def test_the_vendor_objection_names_the_call_and_the_option():
+    assert objection(graph_edit("mm"), GRAPHS, "keep") == "mm is a vendor call, which --vendor keep leaves as it is."
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def launch(x:\n", "does not parse"),
+        (SOURCE + "\0", "does not parse"),
+        (SOURCE.replace("launch", "run"), "no top-level function `launch`"),
+        ("import numpy as np\n" + SOURCE, "imports numpy."),
+        (SOURCE + "    from scipy.special import erf\n", "imports scipy."),
+        (SOURCE + "torch.backends.cuda.matmul.allow_tf32 = True\n", "Line 6 uses torch.backends"),
+        (SOURCE + "torch.set_float32_matmul_precision('high')\n", "leave global settings alone"),
+    ],
+)
+def test_a_bad_source_is_refused_with_its_cause(source, cause):
+    assert cause in objection(kernel_edit(source), GRAPHS, "replace")
+
+
+@pytest.mark.parametrize("line", ["from torch.backends import cudnn", "from torch import manual_seed"])
+def test_a_global_setting_imported_by_name_is_refused_too(line):
+    assert "leave global settings alone" in (objection(kernel_edit(f"{line}\n{SOURCE}"), GRAPHS, "replace") or "")
