@@ -105,9 +105,12 @@ class Steps:
             if left is not None and left <= 0:
                 raise OutOfBudget
             try:
-                result = await asyncio.wait_for(work(), left)
+                async with asyncio.timeout(left) as limit:
+                    result = await work()
             except TimeoutError:
-                raise OutOfBudget from None
+                if limit.expired():
+                    raise OutOfBudget from None
+                raise
             self.snapshot.put(key, result)
             log.debug("step", key=key)
         self.device_seconds += getattr(result, "device_seconds", 0.0)

@@ -5,6 +5,7 @@ from rich.console import Console
 
 from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
+from kernelopt.cli.verify import verify
 from kernelopt.isolation import our_packages
 from kernelopt.report import terminal
 from kernelopt.report.progress import Progress
@@ -61,6 +62,9 @@ def optimize(
         terminal.show_result(Console(stderr=json, highlight=False), result, run.path)
         if json:
             print_json(result)
+
+
+app.command()(verify)
 
 
 @app.command()

@@ -63,6 +63,8 @@ def current() -> dict[str, Any]:
         "default dtype": torch.get_default_dtype(),
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "autocast": (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
+        "gradient mode": torch.is_grad_enabled(),
+        "active torch modes": (_C._len_torch_function_stack(), _C._len_torch_dispatch_stack()),
         "number of threads": torch.get_num_threads(),
         "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
     }

@@ -38,6 +38,7 @@ def activity_for(event: Event) -> str | None:
     return {
         "started": "Running the reference, and testing the check",
         "prepared": "Compiling and timing",
+        "checked": "Compiling and timing the stock modes",
         "stock_compiled": f"Compiling and timing the stock modes ({event.get('mode')} is ready)",
         "iteration": "Profiling the beam",
         "plan": f"Compiling, checking and timing: {event.get('name')}",

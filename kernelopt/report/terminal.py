@@ -10,6 +10,7 @@ from rich.text import Text
 from kernelopt.agents.diagnosis import Diagnosis
 from kernelopt.recipe import Mode
 from kernelopt.result import Result
+from kernelopt.verify.standalone import Verification
 
 _MOST_CALLS = 25
 
@@ -25,8 +26,13 @@ def interval_text(interval: tuple[float, float] | None) -> str:
     return f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
 
 
+def ratio_text(ratio: float | None) -> str:
+    return f"{ratio:.2f} (its error over the reference's own; the limit is 10)"
+
+
 def missing_text(missing: Mapping[Mode, str]) -> str:
-    return "; ".join(f"{mode}: {why}" for mode, why in missing.items())
+    reasons = {why: [mode for mode in missing if missing[mode] == why] for why in missing.values()}
+    return "; ".join(f"{', '.join(modes)}: {why}" for why, modes in reasons.items())
 
 
 DEGENERATE = "The output ignores the input, so passing the gates says little about this model."
@@ -50,13 +56,28 @@ def show_result(console: Console, result: Result, run: Path) -> None:
             ("Not timed", missing_text(result.missing_modes)),
             (
                 "Error ratio",
-                f"{result.error_ratio:.2f} (its error over the reference's own; the limit is 10)" if won else None,
+                ratio_text(result.error_ratio) if won else None,
             ),
             ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, by {edit.origin})" for edit in result.edits)),
             ("Warning", DEGENERATE if result.degenerate else None),
             ("Artifact", str(run / "artifact")),
         ],
     )
+
+
+def show_verification(console: Console, found: Verification) -> None:
+    verdict = ("correct", "bold green") if found.correct else ("incorrect", "bold red")
+    fields: list[tuple[str, str | None]] = []
+    if found.correct:
+        fields = [
+            ("Speedup", f"{found.speedup:.2f}x{interval_text(found.speedup_interval)}"),
+            ("Time", f"{found.baseline_ms:.4g} ms -> {found.candidate_ms:.4g} ms on {found.device}"),
+            ("Not timed", missing_text(found.missing_modes or {})),
+            ("Error ratio", f"{ratio_text(found.error_ratio)}, over {found.draws} draws"),
+            ("Dropped", "; ".join(found.dropped_draws)),
+            ("Warning", DEGENERATE if found.degenerate else None),
+        ]
+    show_fields(console, Text.assemble(verdict, f": {found.reason}"), fields)
 
 
 def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:

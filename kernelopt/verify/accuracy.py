@@ -1,5 +1,6 @@
 """The error rule: how far from the truth a candidate may be, given how far the reference is."""
 
+import math
 from dataclasses import dataclass
 
 from kernelopt.verify.protocol import Error
@@ -35,7 +36,7 @@ class Tally:
     def ratio(self) -> float:
         """d_opt / d_ref in the max norm. A d_ref too small to set the limit counts as the one that would."""
         reference = max(self._reference[0], self.floor * self.magnitude / FACTOR)
-        return self.candidate.largest / reference if reference else 0.0
+        return self.candidate.largest / reference if reference else math.inf if self.candidate.largest else 0.0
 
     def violation(self) -> str | None:
         largest, rms = self._reference

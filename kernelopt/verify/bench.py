@@ -121,7 +121,7 @@ class Bench:
         if book.booking not in self._bookings:  # released while it waited
             self._bookings[book.booking] = booking
             await self._release(book.booking)
-        elif self._measuring:
+        elif self._measuring and self.kind == "cpu":
             self._pause_others(self._measuring)
 
     async def _release(self, name: str) -> None:
@@ -170,7 +170,7 @@ class Bench:
             held.callback(self._leases.leave, worker)
             await held.enter_async_context(host_lock.holding(self._gpu, exclusive))
             if exclusive:
-                self._pause_others(worker)
+                self._pause_others(worker, hold.purpose)
                 held.callback(self._pause_others, None)
             began = time.time()
             try:
@@ -183,13 +183,16 @@ class Bench:
                 span = {"start": began, "end": time.time()}
                 log.debug("lease", run=owner, device=self.name, mode=hold.mode, purpose=hold.purpose, **span)
 
-    def _pause_others(self, measuring: Worker | None) -> None:
-        """Where the CPU is the device, even compiling would disturb a measurement."""
+    def _pause_others(self, measuring: Worker | None, purpose: str = "") -> None:
+        """Where the CPU is the device, even compiling would disturb a measurement.
+
+        On a GPU only a timed worker's rivals are paused, in case one has left a thread running.
+        """
         self._measuring = measuring
-        for booking in self._bookings.values() if self.kind == "cpu" else ():
+        for booking in self._bookings.values():
+            affected = self.kind == "cpu" or (purpose == "timing" and measuring in booking.workers)
             for worker in booking.workers:
-                if worker is not measuring:
-                    worker.pause(measuring is not None)
+                worker.pause(affected and measuring not in (None, worker))
 
 
 def _overrun(hold: Hold, limits: Limits) -> str:

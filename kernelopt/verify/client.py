@@ -36,7 +36,7 @@ class Setup(Record, frozen=True):
 class WorkerFailed(Exception):
     def __init__(self, failure: p.Failed) -> None:
         super().__init__(failure.reason)
-        self.blame = failure.blame
+        self.blame, self.error_ratio = failure.blame, failure.error_ratio
 
 
 @dataclass

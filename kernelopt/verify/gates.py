@@ -51,6 +51,7 @@ async def examine(client: Client, setup: Setup, examination: Examination) -> Ver
         ours = failure.blame in ("ours", "input")
         reason = f"KernelOpt failed, not the candidate: {failure}" if ours else str(failure)
         run.note(failed_gate=run.gate, reason=reason, our_fault=ours, model_checked=False)
+        run.note(error_ratio=failure.error_ratio)
     run.note(device_seconds=client.device_seconds)
     return run.verdict
 

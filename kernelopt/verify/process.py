@@ -85,7 +85,6 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
     return environment | {
         "PYTHONPATH": package_path(base),
         "PYTHONUNBUFFERED": "1",
-        "PYTHONDONTWRITEBYTECODE": "1",  # nothing is written beside the user's files
         "PYTHONHASHSEED": "0",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check would break CUDA in forked workers
         # glibc adapts these to what a process has freed, so that equal code would time unequally.
@@ -180,8 +179,9 @@ class Worker:
         return left
 
     def pause(self, paused: bool) -> None:
-        self._paused = paused
-        self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
+        if paused != self._paused:
+            self._paused = paused
+            self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def kill(self, why: str = "was stopped") -> None:
         self._why = self._why or why

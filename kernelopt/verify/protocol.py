@@ -126,6 +126,7 @@ class Failed(Tagged, frozen=True):
 
     blame: Literal["candidate", "input", "ours", "memory", "lost"]
     reason: str
+    error_ratio: float | None = None
 
 
 Reply = Done | Measured | Inspected | Answered | Passed | Timed | Batched | Mapped | Failed

@@ -45,6 +45,12 @@ def _source_objection(source: str, entry: str) -> str | None:
     if others := imported_packages(tree) - ALLOWED_IMPORTS:
         return f"The source imports {', '.join(sorted(others))}. Allowed: {', '.join(sorted(ALLOWED_IMPORTS))}."
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and node.attr in _GLOBAL_SETTINGS:
+        if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom) and _GLOBAL_SETTINGS & set(_names(node)):
             return f"Line {node.lineno} uses {ast.unparse(node)}. An edit must leave global settings alone."
     return None
+
+
+def _names(node: ast.Attribute | ast.Import | ast.ImportFrom) -> list[str]:
+    if isinstance(node, ast.Attribute):
+        return [node.attr]
+    return ".".join([getattr(node, "module", None) or "", *(alias.name for alias in node.names)]).split(".")

@@ -19,6 +19,7 @@ import torch
 
 from kernelopt.dispatch.internals import pytree
 from kernelopt.errors import InputError, describe
+from kernelopt.workload.placement import CudaMeansCpu
 from kernelopt.workload.source import missing
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
 
@@ -48,7 +49,8 @@ class Problem:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
                 self._on_host = True
-        return self._placed(self.make_cases())
+        with placement(self.device):
+            return self._placed(self.make_cases())
 
     def _placed(self, cases: list[Any]) -> list[Inputs]:
         # Draws overwrite these, so a tensor that the user's file holds on to must be copied.
@@ -66,6 +68,10 @@ def as_inputs(case: Any) -> Inputs:
     if isinstance(case, Mapping):
         return (), dict(case)
     return (tuple(case) if isinstance(case, list | tuple) else (case,)), {}
+
+
+def placement(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return CudaMeansCpu() if device.type == "cpu" else contextlib.nullcontext()
 
 
 def seed_everything(seed: int) -> None:
@@ -121,6 +127,7 @@ def import_source(source: SourceFile, name: str) -> ModuleType:
             del sys.modules[sibling]
     sys.path.insert(0, str(folder))
     sys.argv = [source.path]
+    sys.dont_write_bytecode |= len(source.texts) > 1  # nothing is written beside the user's files
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = filename = str(folder / source.name)
     text = source.texts[source.name]
@@ -138,7 +145,7 @@ def _holds(file: Path, text: str) -> bool:
 
 def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Problem:
     seed_everything(seed)
-    with blamed(f"Importing {workload.name}"):
+    with blamed(f"Importing {workload.name}"), placement(device):
         namespace = import_source(workload.source, "kernelopt_model")
     for name in ("Model", "get_cases" if hasattr(namespace, "get_cases") else "get_inputs"):
         if not callable(getattr(namespace, name, None)):
@@ -148,7 +155,8 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
         seed_everything(seed)
         arguments: Any = getattr(namespace, "get_init_inputs", list)()
         args, kwargs = as_inputs(() if arguments is None else arguments)
-        model = model_class(*args, **kwargs)
+        with placement(device):
+            model = model_class(*args, **kwargs)
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"it gave a {type(model).__name__}, not a torch.nn.Module")
         return model.to(device).eval()

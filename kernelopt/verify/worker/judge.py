@@ -19,7 +19,7 @@ from kernelopt.verify.worker import conduct
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import Parts, Reference, Runner, observe, once
 from kernelopt.verify.worker.samples import Samples
-from kernelopt.verify.worker.tensors import Rejected, distance, magnitude
+from kernelopt.verify.worker.tensors import Rejected, distance, magnitude, prefixed
 from kernelopt.verify.worker.ties import unexplained
 from kernelopt.workload.problem import Inputs, Problem
 
@@ -118,21 +118,19 @@ class Judge:
         def failing() -> list[str]:
             return [path for path, tally in tallies.items() if tally.violation()]
 
-        try:
+        with prefixed(f"{where}: "):
             for seed in pooled:
                 self._sample(entrant, draw, case, seed, run, watch, tallies)
             if failing() and all(tallies[path].elements < accuracy.FEW_ELEMENTS for path in failing()):
                 for seed in range(pooled[-1] + 1, pooled[0] + accuracy.SEEDS_FOR_FEW):
                     self._sample(entrant, draw, case, seed, run, watch, tallies)
                     pooled.append(seed)
-        except Rejected as rejection:
-            raise Rejected(f"{where}: {rejection}") from None
         if failing() and baseline != "eager":
             for seed in pooled:
                 for path, error in self._baseline_errors(baseline, draw, case, seed).items():
                     tallies[path].baseline += error
         for path in failing():
-            raise Rejected(f"{where}: {path} is wrong: {tallies[path].violation()}")
+            raise Rejected(f"{where}: {path} is wrong: {tallies[path].violation()}", tallies[path].ratio)
         return max((tally.ratio for tally in tallies.values()), default=0.0)
 
     def _sample(

@@ -21,7 +21,7 @@ from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import inspect
-from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned
+from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned, prefixed
 from kernelopt.workload.draws import compact
 from kernelopt.workload.problem import Problem
 
@@ -88,15 +88,11 @@ def _check_graph_edit(region: Region, exact: dict[int, torch.Tensor], device: to
     with link.lease("shared", "verify"):
         judge = Judge(problem, inspect(problem), link)
     entrant = Entrant(replacement(region.edit, region.site), region.original)
-    try:
+    with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. "):
         try:
             return judge.check(entrant, [Draw("signed")]).error_ratio
         except Undefined:
             return judge.check(entrant, [Draw("signed", positive=True)]).error_ratio
-    except Rejected as rejection:
-        raise Rejected(
-            f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. {rejection}"
-        ) from None
 
 
 class _KernelCheck:
@@ -125,28 +121,28 @@ class _KernelCheck:
         name, original = self.seam.name, self.scope[self.seam.name]
         self.scope[name] = self
         try:
-            for seeds, self.against_twin in (
-                (accuracy.SEEDS, False),
-                (accuracy.SEEDS, True),
-                (accuracy.SEEDS_FOR_FEW, True),
-            ):
-                self.tallies.clear()
-                for seed in range(seeds):
-                    with self.link.lease("shared", "verify"), poisoned(device, ()):
-                        run_model(seed)
-                if not self.tallies:
-                    raise Rejected("nothing was compared: the kernels write no buffer that the model reads")
-                failing = {path: tally for path, tally in self.tallies.items() if tally.violation()}
-                if not failing:
-                    return max(tally.ratio for tally in self.tallies.values())
-                if self.against_twin and any(tally.elements >= accuracy.FEW_ELEMENTS for tally in failing.values()):
-                    break
-            path, tally = next(iter(failing.items()))
-            raise Rejected(f"{path} is wrong: {tally.violation()}")
-        except Rejected as rejection:
-            raise Rejected(f"The edit '{self.seam.edit.name}' alone, on signed inputs: {rejection}") from None
+            with prefixed(f"The edit '{self.seam.edit.name}' alone, on signed inputs: "):
+                return self._judge(run_model, device)
         finally:
             self.scope[name] = original
+
+    def _judge(self, run_model: Callable[[int], object], device: torch.device) -> float:
+        """The float64 twin costs a compile and much memory, so it is used only where it can change the verdict."""
+        for seeds, against_twin in ((accuracy.SEEDS, False), (accuracy.SEEDS, True), (accuracy.SEEDS_FOR_FEW, True)):
+            self.against_twin = against_twin
+            self.tallies.clear()
+            for seed in range(seeds):
+                with self.link.lease("shared", "verify"), poisoned(device, ()):
+                    run_model(seed)
+            if not self.tallies:
+                raise Rejected("nothing was compared: the kernels write no buffer that the model reads")
+            failing = {path: tally for path, tally in self.tallies.items() if tally.violation()}
+            if not failing:
+                return max(tally.ratio for tally in self.tallies.values())
+            if against_twin and any(tally.elements >= accuracy.FEW_ELEMENTS for tally in failing.values()):
+                break
+        path, tally = next(iter(failing.items()))
+        raise Rejected(f"{path} is wrong: {tally.violation()}", tally.ratio)
 
     def __call__(self, *arguments: Any) -> None:
         written = {address(arguments[index]) for index in self.written}

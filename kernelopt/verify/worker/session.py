@@ -22,7 +22,7 @@ from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import inspect, restored
 from kernelopt.verify.worker.regions import check_regions
 from kernelopt.verify.worker.stopwatch import Stopwatch
-from kernelopt.verify.worker.tensors import Rejected
+from kernelopt.verify.worker.tensors import Rejected, prefixed
 from kernelopt.workload.problem import load_problem
 
 # A stock mode is dropped only for a grossly wrong result: dropping one weakens the baseline.
@@ -108,7 +108,7 @@ class Session:
             if command.check_against:
                 watch = conduct.Watch(self.problem.device, judge.facts, timing=True)
                 floor = {"floor": _STOCK_FLOOR} if isinstance(self.contender, p.Stock) else {}
-                with _prefixed("While being timed. "):
+                with prefixed("While being timed. "):
                     judge.check_draw(
                         entrant, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], **floor
                     )
@@ -159,7 +159,7 @@ class Session:
             conduct.check_unpatched(self.functions)
             self._release_memory()
         except Rejected as rejection:
-            return p.Failed("candidate", str(rejection))
+            return p.Failed("candidate", str(rejection), rejection.error_ratio)
         except (InputError, Undefined) as error:
             return p.Failed("input", str(error))
         except (torch.OutOfMemoryError, MemoryError) as error:
@@ -174,14 +174,6 @@ class Session:
             with self.link.lease("shared", "free memory"):
                 gc.collect(1)
                 torch.cuda.empty_cache()
-
-
-@contextlib.contextmanager
-def _prefixed(text: str) -> Iterator[None]:
-    try:
-        yield
-    except Rejected as rejection:
-        raise Rejected(text + str(rejection)) from None
 
 
 def serve(connection: socket.socket) -> None:

@@ -20,6 +20,19 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Rejected(Exception):
     """The candidate is at fault. The text is for whoever wrote it."""
 
+    def __init__(self, reason: str, error_ratio: float | None = None) -> None:
+        super().__init__(reason)
+        self.error_ratio = error_ratio
+
+
+@contextlib.contextmanager
+def prefixed(text: str) -> Iterator[None]:
+    """Say where a rejection inside happened."""
+    try:
+        yield
+    except Rejected as rejection:
+        raise Rejected(f"{text}{rejection}", rejection.error_ratio) from None
+
 
 def leaves(value: Any, path: str = "output", depth: int = 0) -> dict[str, Any]:
     """Every part of a result by its path. A container stands as the name of its type."""

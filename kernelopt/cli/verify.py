@@ -1,0 +1,66 @@
+"""`kernelopt verify`. It needs one device and no search, so it starts no Ray."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import structlog
+import typer
+from rich.console import Console
+
+from kernelopt.cli import options as o
+from kernelopt.cli.ending import print_json, reported
+from kernelopt.errors import InputError
+from kernelopt.report import terminal
+from kernelopt.report.progress import Progress
+from kernelopt.settings import resolve
+from kernelopt.verify import devices, standalone
+from kernelopt.verify.bench import Bench
+from kernelopt.verify.client import Client
+from kernelopt.workload.source import may_define, read_source, read_workload
+
+
+def verify(
+    reference: Annotated[Path, typer.Argument(help="Defines Model and get_inputs().", show_default=False)],
+    candidate: Annotated[Path | None, typer.Argument(help="Defines ModelNew.", show_default="REFERENCE")] = None,
+    device: o.Device = None,
+    effort: o.Effort = None,
+    precision: o.Precision = None,
+    seed: o.Seed = None,
+    cache_dir: o.CacheDir = None,
+    config: o.Config = None,
+    json: o.Json = False,
+) -> None:
+    """Run the four gates on anyone's ModelNew. Exits with 1 if it is incorrect."""
+    with reported(json):
+        settings = resolve(config, device=device, effort=effort, precision=precision, seed=seed, cache_dir=cache_dir)
+        workload = read_workload(reference)
+        source = read_source(candidate) if candidate else workload.source
+        if not may_define(source, "ModelNew"):
+            hint = "" if candidate else " Define it there, or name the candidate's file after the reference's."
+            raise InputError(f"{source.name} does not define `ModelNew`.{hint}")
+
+        async def run(client: Client) -> standalone.Verification:
+            setup = await standalone.set_up(client, workload, settings)
+            return await standalone.verify(client, setup, None if source == workload.source else source)
+
+        bench = Bench("device", devices.choose(settings.device), os.environ, settings.cache_dir)
+        try:
+            with Progress() as progress:
+                _send_events_to(progress)
+                verification = asyncio.run(run(Client(bench.perform, workload.name)))
+        finally:
+            bench.close()
+        terminal.show_verification(Console(stderr=json, highlight=False), verification)
+        if json:
+            print_json(verification)
+        raise typer.Exit(0 if verification.correct else 1)
+
+
+def _send_events_to(progress: Progress) -> None:
+    def deliver(_logger: Any, _level: str, event: Any) -> Any:
+        progress(event)
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[deliver])

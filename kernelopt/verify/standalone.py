@@ -1,0 +1,98 @@
+"""`kernelopt verify`: the search's own gates, on a ModelNew from anywhere."""
+
+import msgspec
+import structlog
+
+from kernelopt.errors import KernelOptError
+from kernelopt.recipe import Mode
+from kernelopt.record import Record
+from kernelopt.result import Outcome
+from kernelopt.settings import Settings
+from kernelopt.verify import protocol as p
+from kernelopt.verify.baselines import survey
+from kernelopt.verify.calibration import prepare
+from kernelopt.verify.client import Client, Setup
+from kernelopt.verify.gates import GATE_NAMES, Examination, Verdict, examine
+from kernelopt.workload.spec import SourceFile, Workload
+
+log = structlog.get_logger()
+
+
+class Verification(Record, frozen=True, kw_only=True):
+    """A correct candidate that is slow has no failed gate: `outcome` is the finding of gate 4."""
+
+    format_version: int = 1
+    correct: bool
+    failed_gate: int | None = None
+    reason: str
+    error_ratio: float | None = None
+    outcome: Outcome | None = None
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    batch_speedup: float | None = None
+    baseline_mode: Mode | None = None
+    baseline_ms: float | None = None
+    candidate_ms: float | None = None
+    missing_modes: dict[Mode, str] | None = None
+    draws: int
+    dropped_draws: tuple[str, ...]
+    degenerate: bool
+    device: str
+
+
+async def set_up(client: Client, workload: Workload, settings: Settings) -> Setup:
+    hardware = await client.hardware()
+    if settings.effort == "quick" and hardware.kind == "cpu":  # a C++ compile would take most of the time
+        settings = msgspec.structs.replace(settings, timing=msgspec.structs.replace(settings.timing, modes=("eager",)))
+    log.info("started")
+    prepared = await prepare(client, workload, settings)
+    return Setup(workload, settings, hardware, prepared.facts, prepared.trials)
+
+
+async def verify(client: Client, setup: Setup, candidate: SourceFile | None) -> Verification:
+    """Correctness comes first, so that a wrong candidate costs no baseline compiles."""
+    contender = p.Foreign(candidate)
+    log.info("verifying", recipe="ModelNew")
+    allowance: Mode = "default" if "default" in setup.settings.timing.modes else "eager"
+    checked = await examine(client, setup, Examination(contender, allowance, "none"))
+    if checked.failed_gate:
+        return _rejected(setup, checked)
+    log.info("checked")
+    baselines = await survey(client, setup)
+    timed = await examine(client, setup, Examination(contender, baselines.best, "final", None, checked.known))
+    if timed.failed_gate or not timed.speed:
+        return _rejected(setup, timed)
+    speed = timed.speed
+    pace = "faster than" if speed.wins else "not provably faster than" if speed.passes else "slower than"
+    return Verification(
+        correct=True,
+        reason=f"Correct on every draw, and {pace} {baselines.best}, the fastest stock mode that was timed.",
+        error_ratio=checked.error_ratio,
+        outcome="optimized" if speed.wins else "matched" if speed.passes else "fallback",
+        speedup=speed.speedup,
+        speedup_interval=speed.interval,
+        batch_speedup=speed.batch_speedup,
+        baseline_mode=baselines.best,
+        baseline_ms=speed.baseline_ms,
+        candidate_ms=speed.ms,
+        missing_modes=baselines.missing,
+        draws=len(setup.trials.draws) + len(setup.trials.dropped) - len(checked.dropped),
+        dropped_draws=checked.dropped,
+        degenerate=setup.trials.degenerate,
+        device=setup.hardware.name,
+    )
+
+
+def _rejected(setup: Setup, verdict: Verdict) -> Verification:
+    if verdict.our_fault or not verdict.failed_gate:
+        raise KernelOptError(verdict.reason)
+    return Verification(
+        correct=False,
+        failed_gate=verdict.failed_gate,
+        reason=f"Failed gate {verdict.failed_gate} ({GATE_NAMES[verdict.failed_gate]}). {verdict.reason}",
+        error_ratio=verdict.error_ratio,
+        draws=len(setup.trials.draws),
+        dropped_draws=setup.trials.dropped,
+        degenerate=setup.trials.degenerate,
+        device=setup.hardware.name,
+    )
