@@ -23,12 +23,23 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
         else value
         for value in inputs
     ]
-    functional = torch.func.functionalize(lambda *values: function(*values))
     with mode, torch.no_grad():
-        traced = make_fx(functional, _allow_non_fake_inputs=True)(*fakes)
-    traced.graph.eliminate_dead_code(lambda node: node.is_impure() or is_random(node))
+        traced = _functional(function, fakes)
+        # Composite ops unfold after functionalization, and some write in place: matmul ends in squeeze_.
+        if any(_writes(node) and node.args[0].op != "placeholder" for node in traced.graph.nodes):
+            traced = _functional(traced, fakes)
+    traced.graph.eliminate_dead_code(has_effect)
     traced.recompile()
     return traced
+
+
+def _functional(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
+    functional = torch.func.functionalize(lambda *values: function(*values))
+    return make_fx(functional, _allow_non_fake_inputs=True)(*fakes)
+
+
+def _writes(node: Node) -> bool:
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable and isinstance(node.args[0], Node)
 
 
 def trace_captured(captured: GraphModule, inputs: Sequence[Any]) -> GraphModule:
@@ -51,6 +62,13 @@ def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     return _named_arguments(node).get("dropout_p") != 0
+
+
+def has_effect(node: Node) -> bool:
+    """Like `Node.is_impure`, which takes every op with the random tag for random."""
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        return is_random(node)
+    return bool(node.is_impure())
 
 
 def describe(module: GraphModule, fingerprint: str | None = None) -> Graph:

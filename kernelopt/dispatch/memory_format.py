@@ -28,6 +28,10 @@ def with_memory_format(module: GraphModule, channels_last: bool) -> GraphModule:
     for node in graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
+        elif node.target is aten.native_group_norm.default and node.args[0].meta["val"].is_cuda:
+            # CUDA's kernel takes only contiguous input; the copy that group_norm makes for it was not traced.
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.call_method("contiguous", (node.args[0],)))
     module.recompile()
     values = [node.meta.get("val") if node is not None else None for node in graph.output_node().args[0]]
     layouts = [tensor_type(value) if torch.is_tensor(value) else None for value in values]

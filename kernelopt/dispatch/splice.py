@@ -9,13 +9,14 @@ import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import GraphModule, Node
 
-from kernelopt.dispatch.capture import is_random, tensor_type, trace
+from kernelopt.dispatch.capture import has_effect, tensor_type, trace
 from kernelopt.dispatch.code import load_source, uses_triton
 from kernelopt.dispatch.graph import TensorType
 from kernelopt.recipe import GraphEdit, Site
 from kernelopt.record import digest
 
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
+_SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
 
 class EditError(Exception):
@@ -54,28 +55,44 @@ def splice(module: GraphModule, edit: GraphEdit, site: Site) -> None:
         )
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
     body = trace(lambda *values: _conform(function(*values), wanted), [node.meta["val"] for node in inputs])
+    _copy_views_of_inputs(body)
     with module.graph.inserting_after(region[-1]):
         anchor = module.graph.call_function(operator.pos)
     with module.graph.inserting_before(anchor):
         results = _inline(module, body, inputs, prefix=f"e{digest(site.outputs)[:6]}_")
     for old, new in zip(outputs, results, strict=True):
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user not in region)
+        module.meta.setdefault(_SUCCESSORS, {})[old.name] = new.name
     for node in (anchor, *reversed(region)):
         module.graph.erase_node(node)
     stable_topological_sort(module.graph)
-    module.graph.eliminate_dead_code(lambda node: node.is_impure() or is_random(node))
+    module.graph.eliminate_dead_code(has_effect)
     module.recompile()
 
 
+def input_names(module: GraphModule, site: Site) -> list[str]:
+    """What the site's inputs are called now: an earlier splice may have replaced the ops that gave them."""
+    successors = module.meta.get(_SUCCESSORS, {})
+
+    def current(name: str) -> str:
+        return current(successors[name]) if name in successors else name
+
+    return [current(name) for name in site.inputs]
+
+
 def _locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], list[Node]]:
-    nodes = {node.name: node for node in module.graph.nodes}
-    if missing := [name for name in (*site.ops, *site.inputs, *site.outputs) if name not in nodes]:
+    nodes, reads = {node.name: node for node in module.graph.nodes}, input_names(module, site)
+    if missing := [name for name in (*site.ops, *reads, *site.outputs) if name not in nodes]:
         raise EditError(f"the graph has no op named {', '.join(missing)}")
+    if not site.outputs:
+        raise EditError("the region has no outputs")
+    if foreign := [name for name in site.outputs if name not in site.ops]:
+        raise EditError(f"{', '.join(foreign)} is among the outputs, but not in the region")
     region = [node for name, node in nodes.items() if name in site.ops]
-    inputs, outputs = [nodes[name] for name in site.inputs], [nodes[name] for name in site.outputs]
+    inputs, outputs = [nodes[name] for name in reads], [nodes[name] for name in site.outputs]
     inside = set(region)
     for node in region:
-        if node.op != "call_function" or is_random(node) or node.is_impure():
+        if node.op != "call_function" or has_effect(node):
             raise EditError(f"{node.name} cannot be replaced: it is an input, is random, or writes in place")
         if unlisted := [read.name for read in node.all_input_nodes if read not in (*region, *inputs)]:
             raise EditError(f"the region reads {', '.join(unlisted)}, which is not among its inputs")
@@ -125,12 +142,35 @@ def _opaque(
             in_order(inputs[0].new_empty(like.shape, dtype=getattr(torch, like.dtype)), like) for like in wanted
         )
 
+    def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        # The schema promises fresh results, and so Inductor feels free to overwrite them.
+        tensors = list(inputs)
+        for result in _conform(function(*inputs), wanted):
+            shared = any(result.untyped_storage() is other.untyped_storage() for other in tensors)
+            tensors.append(result.clone() if shared else result)
+        return tensors[arity:]
+
     if not hasattr(torch.ops.kernelopt, name):
         arguments = ", ".join(f"Tensor input{index}" for index in range(arity))
         _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-        _LIBRARY.impl(name, lambda *inputs: _conform(function(*inputs), wanted), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.kernelopt, name).default
+
+
+def _copy_views_of_inputs(body: GraphModule) -> None:
+    """A later write to an input, or by the caller to a result, must not reach the other."""
+    output = body.graph.output_node()
+    results = list(output.args[0])
+    for index, result in enumerate(results):
+        base = result
+        while base.target is operator.getitem or getattr(base.target, "is_view", False):
+            base = base.args[0]
+        if base.op == "placeholder":
+            with body.graph.inserting_before(output):
+                results[index] = body.graph.call_function(torch.ops.aten.clone.default, (result,))
+            results[index].meta["val"] = result.meta["val"].clone()
+    output.args = (results,)
 
 
 def _inline(module: GraphModule, body: GraphModule, inputs: Sequence[Node], prefix: str) -> list[Node]:
@@ -139,7 +179,7 @@ def _inline(module: GraphModule, body: GraphModule, inputs: Sequence[Node], pref
     for node in body.graph.nodes:
         if node.op in ("placeholder", "output"):
             continue
-        if node.is_impure():
+        if has_effect(node):
             raise EditError("the replacement writes to one of its inputs, or draws random numbers")
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         target = node.target

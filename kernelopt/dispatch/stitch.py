@@ -47,11 +47,28 @@ def _needed(wrapper: Wrapper, group: tuple[Launch, ...]) -> frozenset[str]:
     private = {buffer for launch in group[:-1] for buffer in launch.writes}
     private &= {buffer for launch in group[1:] for buffer in launch.reads}
     later = wrapper.launches[wrapper.launches.index(group[-1]) + 1 :]
-    private -= {buffer for launch in later for buffer in launch.reads}
-    for node in ast.walk(wrapper.tree):
-        if isinstance(node, ast.Return) and node.value:
-            private -= {name.id for name in ast.walk(node.value) if isinstance(name, ast.Name)}
-    return frozenset(buffer for launch in group for buffer in launch.writes) - private
+    # A later write under the same name is a partial one, such as a scatter: reuse takes a new name.
+    private -= {buffer for launch in later for buffer in (*launch.reads, *launch.writes)}
+    return frozenset(buffer for launch in group for buffer in launch.writes) - (private - _exposed(wrapper))
+
+
+def _exposed(wrapper: Wrapper) -> set[str]:
+    """Names that more than the launches can see: inputs, results, views, and whatever other code reads."""
+    nodes = [node for function in wrapper.functions for node in ast.walk(function)]
+    deleted = {
+        (node.lineno, buffer_of(name)) for node in nodes if isinstance(node, ast.Delete) for name in node.targets
+    }
+    launches = {launch.statement for launch in wrapper.launches}
+    exposed: set[str] = set()
+    for node in nodes:
+        if not isinstance(node, ast.Assign | ast.Expr | ast.Return) or node in launches or node.value is None:
+            continue
+        origin = buffer_of(node.value)
+        if isinstance(node, ast.Assign) and (node.lineno, origin) in deleted:  # reuse, which launches follow
+            continue
+        names = ast.walk(node if origin else node.value)
+        exposed |= {name.id for name in names if isinstance(name, ast.Name)}
+    return exposed
 
 
 def _replace(seam: Seam) -> None:
@@ -59,7 +76,7 @@ def _replace(seam: Seam) -> None:
     held: list[ast.expr] = []
     for position, launch in enumerate(seam.replaced):
         index = launch.block.index(launch.statement)
-        statements = _own_outputs(launch, held) if held else []
+        statements = _own_outputs(launch, seam.replaced[:position], held) if held else []
         if launch is seam.replaced[-1]:
             call = ast.Call(ast.Name(seam.name), [*held, *launch.call.args], [])
             statements.append(ast.Expr(call))
@@ -71,7 +88,7 @@ def _replace(seam: Seam) -> None:
         launch.block[index : index + 1] = statements
 
 
-def _own_outputs(launch: Launch, held: list[ast.expr]) -> list[ast.stmt]:
+def _own_outputs(launch: Launch, earlier: Sequence[Launch], held: list[ast.expr]) -> list[ast.stmt]:
     """Inductor reuses a dead buffer for a later output. Once fused, that buffer is not yet dead."""
     parameters = launch.kernel.parameters if launch.kernel else ()
     outputs = [
@@ -79,8 +96,11 @@ def _own_outputs(launch: Launch, held: list[ast.expr]) -> list[ast.stmt]:
         for parameter, argument in zip(parameters, launch.call.args, strict=False)
         if parameter.startswith("out_ptr")
     ]
+    # Reuse takes a new name. The same name is the same tensor, updated in place, and must stay so.
+    same = {buffer_of(argument) for member in earlier for argument in member.call.args}
+    reused = [name for name in outputs if name and name not in same]
     others = ", ".join(map(ast.unparse, held))
-    return [ast.parse(f"{name} = kernelopt_apart({name}, {others})").body[0] for name in outputs if name]
+    return [ast.parse(f"{name} = kernelopt_apart({name}, {others})").body[0] for name in reused]
 
 
 def apart(buffer: Any, *others: Any) -> Any:

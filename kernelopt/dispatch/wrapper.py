@@ -48,12 +48,12 @@ class Wrapper:
                         self.kernels[name] = _kernel(name, args[1])
                     elif how.startswith("cpp"):
                         self._native.add(name)
-        functions = [
+        self.functions = [
             node
             for node in ast.walk(self.tree)
             if isinstance(node, ast.FunctionDef) and (node.name == "call" or node.name.startswith("partition_"))
         ]
-        self.launches = [launch for function in functions for launch in self._launches(function.body, {})]
+        self.launches = [launch for function in self.functions for launch in self._launches(function.body, {})]
 
     def _launches(self, block: list[ast.stmt], aliases: dict[str, str]) -> Iterator[Launch]:
         """`aliases` follows renames and views, so that a buffer has one name while it holds one value."""
@@ -77,7 +77,8 @@ class Wrapper:
         kernel = self.kernels.get(name)
         roles = [*(kernel.parameters if kernel else ()), *[""] * len(call.args)]
         passed = [*zip(roles, call.args, strict=False), *((word.arg or "", word.value) for word in call.keywords)]
-        buffers = [(role, buffer) for role, value in passed if role != "stream" and (buffer := buffer_of(value))]
+        items = [(role, item) for role, value in passed for item in getattr(value, "elts", [value])]
+        buffers = [(role, buffer) for role, item in items if role != "stream" and (buffer := buffer_of(item))]
         reads = [aliases.get(buffer, buffer) for role, buffer in buffers if not role.startswith("out")]
         writes = [buffer for role, buffer in buffers if role.startswith(("out", "in_out"))] + targets
         for buffer in writes:

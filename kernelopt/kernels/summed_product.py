@@ -13,9 +13,13 @@ def summed_product(
     dims: list[int],
     scale: float,
     bias_scales: list[float],
+    order: list[int],
     shape: list[int],
 ) -> torch.Tensor:
-    """Sum `scale * (a @ b) + the scaled biases`, viewed as `[*rows, columns]`, over `dims`."""
+    """Sum `scale * (a @ b) + the scaled biases`, viewed as `[*rows, columns]`, over `dims`.
+
+    The dimensions that remain are permuted by `order`, and then given `shape`.
+    """
     dtype, columns = a.dtype, b.shape[1]
     wide = torch.promote_types(dtype, torch.float32)
     row_dims = [dim for dim in dims if dim < len(rows)]
@@ -27,9 +31,9 @@ def summed_product(
         total = (a.to(wide) * b.sum(1, dtype=wide)).sum(-1)
         offsets = [offset.sum() for offset in offsets]
     else:
-        total = (a.to(dtype) @ b).to(wide)
+        total = a @ b.to(wide)  # a sum of many rows can overflow half precision, though their mean does not
     total = total * scale
     repeats = math.prod(rows[dim] for dim in row_dims)
     for offset, factor in zip(offsets, bias_scales, strict=True):
         total = total + offset * (factor * repeats)
-    return total.to(dtype).reshape(shape)
+    return total.to(dtype).permute(order).reshape(shape)

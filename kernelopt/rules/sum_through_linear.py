@@ -1,7 +1,7 @@
 """sum(x @ W + b) = x @ sum(W) + sum(b), and likewise over rows, and for a mean.
 
-Reshapes that keep the last dimension, constant factors and further biases may stand in between.
-Anything else, such as a nonlinearity or a second reader of the product, blocks the rule.
+Reshapes that keep the last dimension, constant factors and further biases may stand in between, and after
+those, transposes. Anything else, such as a nonlinearity or a second reader of the product, blocks the rule.
 """
 
 import math
@@ -11,7 +11,7 @@ from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import GraphEdit, Site
 from kernelopt.rules.proposal import Product, Proposal, Scene, kernel_source, products
 
-_RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "clone", "alias", "detach")
+_RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
 
 
 def propose(scene: Scene) -> Iterator[Proposal]:
@@ -40,12 +40,14 @@ def _match(graph: Graph, product: Product) -> Site | None:
         return None
     chain, scale = [product.op], 1.0
     biases = [(product.bias.name, 1.0)] if product.bias else []
+    # The chain's value is a tensor of `shape`, whose last dimension is the columns, permuted by `axes`.
+    shape, axes = product.op.tensor.shape, [0, 1]
     while (op := graph.sole_user(chain[-1])) and op.type and op.type.dtype == kind:
         value = chain[-1]
         chain.append(op)
         if op.kind in ("sum", "mean"):
-            shape = value.tensor.shape
-            dims = sorted(dim % len(shape) for dim in op.args.get("dim") or range(len(shape)))
+            dims = sorted(axes[dim] for dim in op.args.get("dim") or range(len(shape)))
+            kept = [axis for axis in axes if axis not in dims]
             count = math.prod(shape[dim] for dim in dims)
             share = 1 / count if op.kind == "mean" else 1
             constants = {
@@ -53,6 +55,7 @@ def _match(graph: Graph, product: Product) -> Site | None:
                 "dims": dims,
                 "scale": scale * share,
                 "bias_scales": [factor * share for _, factor in biases],
+                "order": [sorted(kept).index(axis) for axis in kept],
                 "shape": list(op.type.shape),
             }
             inputs = (product.a.name, product.b.name, *(name for name, _ in biases))
@@ -61,16 +64,30 @@ def _match(graph: Graph, product: Product) -> Site | None:
                 if count > 1
                 else None
             )
-        if op.type.shape[-1:] != (columns,) or op.type.numel != value.tensor.numel:
-            return None
+        if permutation := _permutation(op):
+            axes = [axes[dim] for dim in permutation]
+            continue
+        transposed = axes != sorted(axes)
+        if op.type.shape != value.tensor.shape:
+            if transposed or op.type.shape[-1:] != (columns,) or op.type.numel != value.tensor.numel:
+                return None
+            shape, axes = op.type.shape, list(range(len(op.type.shape)))
         if (factor := _factor(op)) is not None:
             scale *= factor
             biases = [(name, old * factor) for name, old in biases]
-        elif bias := _added_bias(graph, op, value, columns):
+        elif not transposed and (bias := _added_bias(graph, op, value, columns)):
             biases.append(bias)
         elif op.kind not in _RESHAPES:
             return None
     return None
+
+
+def _permutation(op: Op) -> list[int] | None:
+    dims = list(range(len(op.tensor.shape)))
+    if op.kind == "transpose":
+        first, second = op.args["dim0"], op.args["dim1"]
+        dims[first], dims[second] = dims[second], dims[first]
+    return {"t": dims[::-1], "transpose": dims, "permute": op.args.get("dims")}.get(op.kind)
 
 
 def _factor(op: Op) -> float | None:

@@ -1,0 +1,172 @@
+import copy
+import inspect
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from kernelopt.dispatch import flags
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.errors import KernelOptWarning, StaleEditError
+from kernelopt.recipe import KernelEdit, Recipe
+from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, setting, site_of
+
+pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 3)
+        self.register_buffer("shift", torch.randn(3))
+        self.eval()
+
+    def forward(self, x):
+        return (self.linear(x) + self.shift).sin()
+
+    def with_cosine(self, x):
+        return (self.linear(x) + self.shift).cos()
+
+
+class Broken(nn.Module):
+    def forward(self, x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y.sin()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 4)
+
+
+@pytest.fixture
+def model():
+    return Net()
+
+
+@pytest.fixture
+def cosine(model, x):
+    return edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"), name="cosine")
+
+
+@pytest.fixture
+def module(model, cosine, x):
+    return loaded(model, [cosine], x)
+
+
+def test_the_module_has_the_class_keys_and_signature_of_the_model(model, module):
+    assert type(module) is Net
+    assert list(module.state_dict()) == ["shift", "linear.weight", "linear.bias"]
+    assert inspect.signature(module.forward) == inspect.signature(model.forward)
+
+
+def test_the_callers_model_is_untouched(model, cosine, x):
+    expected, attributes = model(x), dict(vars(model))
+    assert_close(loaded(model, [cosine], x)(x), model.with_cosine(x))
+    assert vars(model) == attributes
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_are_live_after_load_state_dict(module, x, assign):
+    module(x)
+    other = Net()
+    module.load_state_dict(other.state_dict(), assign=assign)
+    assert_close(module(x), other.with_cosine(x))
+
+
+def test_a_deep_copy_keeps_the_edit_and_has_weights_of_its_own(module, x):
+    expected = module(x)
+    twin, other = copy.deepcopy(module), Net()
+    twin.load_state_dict(other.state_dict())
+    assert_close(twin(x), other.with_cosine(x))
+    assert_close(module(x), expected)
+
+
+def test_other_shapes_take_the_stock_path_with_one_warning(model, module, x):
+    with pytest.warns(KernelOptWarning, match="differ in shape") as caught:
+        for other in (torch.randn(5, 4), torch.randn(5, 4), torch.randn(7, 4), torch.randn(4, 2).t()):
+            assert_close(module(other), model(other))
+    assert len(caught) == 1
+    assert_close(module(x), model.with_cosine(x))
+
+
+def test_training_mode_takes_the_stock_path_until_eval(model, module, x):
+    with pytest.warns(KernelOptWarning, match="training mode"):
+        assert_close(module.train()(x), model(x))
+    assert_close(module.eval()(x), model.with_cosine(x))
+
+
+def test_gradients_come_from_the_stock_model(model, module, x):
+    with torch.enable_grad(), pytest.warns(KernelOptWarning, match="gradients are on"):
+        ours, stock = (torch.autograd.grad(net(x).sum(), model.linear.weight) for net in (module, model))
+    assert_close(ours, stock)
+
+
+def test_the_edit_runs_under_inference_mode(model, module, x):
+    with torch.inference_mode():
+        assert_close(module(x.clone()), model.with_cosine(x))
+
+
+def test_a_dozen_recipes_on_one_forward_each_run_their_own_edit(x):
+    model = Broken().eval()
+    site = site_of(graphs_of(model, x)[1], "sin")
+    modules = [loaded(model, [edit_of(f"lambda x: x * {factor}", site)], x) for factor in range(12)]
+    for _ in range(2):
+        assert_close([module(x) for module in modules], [(x + 1) * factor for factor in range(12)])
+
+
+def test_a_call_at_another_shape_first_does_not_make_the_graph_symbolic(x):
+    model = Broken().eval()
+    edit = edit_of("torch.cos", site_of(graphs_of(model, x)[1], "sin"))
+    module = optimized_module(model, Recipe("eager", (edit,)))
+    assert_close(module(torch.ones(5, 4)), torch.full((5, 4), 2.0).sin())
+    assert module.forward.edits_that_ran() == set()
+    assert_close(module(x), (x + 1).cos())
+    assert module.forward.edits_that_ran() == {edit.id}
+
+
+@pytest.fixture(params=["another graph", "does not fit", "another kernel"])
+def stale(request, model, x):
+    if request.param == "another kernel":
+        return KernelEdit("stale", "llm", "", ("0" * 16,))
+    if request.param == "another graph":
+        return edit_of("torch.cos", site_of(graphs_of(Function(torch.sin), x)[0], "sin"), name="stale")
+    return edit_of("lambda x: x[0]", site_of(graphs_of(model, x)[0], "sin"), name="stale")
+
+
+def test_an_edit_that_did_not_run_raises_on_every_strict_call(model, stale, x):
+    module = loaded(model, [stale], x)
+    for _ in range(2):
+        with pytest.raises(StaleEditError, match="do not apply: stale"):
+            module(x)
+
+
+def test_an_edit_that_did_not_run_warns_once_and_leaves_the_stock_result(model, stale, x):
+    module = loaded(model, [stale], x, strict=False)
+    with pytest.warns(KernelOptWarning, match="do not apply: stale") as caught:
+        assert_close([module(x), module(x)], [model(x)] * 2)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_vendor_flags_are_set_only_round_the_call(x, fails):
+    seen = []
+
+    def look(x):
+        seen.append((torch.backends.cudnn.benchmark, flags.allows_tf32("matmul")))
+        return x[len(x)] if fails else x
+
+    before = flags.current()
+    module = optimized_module(Function(look), Recipe("eager", (setting("cudnn_benchmark"),)), "tf32")
+    assert flags.current() == before
+    for _ in range(2):
+        if fails:
+            with pytest.raises(IndexError):
+                module(x)
+        else:
+            module(x)
+        assert flags.current() == before
+    assert seen == [(True, True)] * 2

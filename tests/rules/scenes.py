@@ -1,0 +1,19 @@
+"""What a rule sees, built by hand."""
+
+from kernelopt.dispatch.calls import Call, DispatchMap
+from kernelopt.profile.roofline import Hardware
+from kernelopt.recipe import Recipe
+from kernelopt.rules.proposal import Scene
+
+# Round figures of the order of an H100's.
+GPU = Hardware(
+    "cuda", "GPU", 80 << 30, 132, (9, 0), 50 << 20, 227 << 10, 3e9, {"float32": 5e10, "tf32": 3e11, "half": 6e11}, {}
+)
+
+
+def call(name, ms, kind="vendor", arguments=(), moved=0, flops=0, kernel=None):
+    return Call(0, kind, name, (), (), (), arguments, ms, moved, flops, kernel)
+
+
+def scene(graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default"):
+    return Scene(Recipe(mode, edits), ms, DispatchMap(tuple(graphs), tuple(calls), kernels or {}), hardware, precision)

@@ -1,0 +1,128 @@
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from kernelopt.dispatch.graph import Graph, Op, TensorType
+from kernelopt.rules import catalog, cuda_graph, long_row, memory_format, two_term_matmul, vendor_settings
+from tests.dispatch.replay import setting
+from tests.rules.scenes import GPU, call, scene
+
+CPU = replace(GPU, kind="cpu", capability=None)
+FIRST = TensorType((8, 3, 4, 4), (48, 16, 4, 1), "float32", "cuda")
+LAST = replace(FIRST, strides=(48, 1, 12, 3))
+SHORT_SOFTMAX = (Path(__file__).parents[1] / "recorded" / "kernels" / "softmax.txt").read_text()
+LONG_SOFTMAX = SHORT_SOFTMAX.replace("301", "65536")
+
+
+def settings(rule, view):
+    return [proposal.edit.setting for proposal in rule.propose(view)]
+
+
+def linear(size=4096, dtype="float32", device="cuda", alpha=1):
+    kind = TensorType((size, size), (size, 1), dtype, device)
+    arguments = {"self": {"ref": "bias"}, "mat1": {"ref": "x"}, "mat2": {"ref": "w"}, "alpha": alpha, "beta": 1}
+    inputs = [Op(name, "input", {}, kind) for name in ("bias", "x", "w")]
+    return Graph("print", (*inputs, Op("addmm", "aten.addmm.default", arguments, kind)))
+
+
+def convolution(kind, **options):
+    graph = Graph("print", (Op("convolution", "aten.convolution.default", {}, kind),))
+    return scene([graph], [call("convolution", 1.0, arguments=(kind,))], **options)
+
+
+def reduction(source, ms=2.0, **options):
+    return scene(
+        calls=[call("softmax", ms, "triton", moved=3 * 10**9, kernel="hash")], kernels={"hash": source}, **options
+    )
+
+
+def test_a_cuda_graph_is_proposed_for_the_time_that_kernels_leave_idle():
+    (proposal,) = cuda_graph.propose(scene(calls=[call("mm", 0.203)]))
+    assert proposal.edit.setting == "cuda_graph"
+    assert proposal.saving_ms == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    "options", [{"ms": 0.21}, {"hardware": CPU}, {"mode": "reduce-overhead", "edits": (setting("cublaslt"),)}]
+)
+def test_no_cuda_graph_for_a_busy_device_a_cpu_or_a_recorded_recipe(options):
+    assert settings(cuda_graph, scene(calls=[call("mm", 0.203)], **options)) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "expected"),
+    [
+        (FIRST, "default", ["channels_last"]),
+        (LAST, "default", ["contiguous"]),
+        (LAST, "eager", ["channels_last"]),
+        (TensorType((8, 3, 4), (12, 4, 1), "float32", "cuda"), "default", []),
+    ],
+)
+def test_image_convolutions_are_offered_the_format_that_they_do_not_have(kind, mode, expected):
+    assert settings(memory_format, convolution(kind, mode=mode)) == expected
+
+
+@pytest.mark.parametrize(
+    ("made", "hardware", "expected"),
+    [
+        (call("convolution", 1.0), GPU, ["cudnn_benchmark"]),
+        (call("addmm", 1.0), GPU, ["cublaslt"]),
+        (call("addmm", 1.0, flops=6 * 10**10), GPU, []),
+        (call("triton_poi_fused_addmm_convolution_0", 1.0, "triton"), GPU, []),
+        (call("addmm", 1.0), CPU, []),
+    ],
+)
+def test_vendor_settings_are_for_gpu_library_calls_above_their_roofline(made, hardware, expected):
+    assert settings(vendor_settings, scene(calls=[made], hardware=hardware)) == expected
+
+
+@pytest.mark.parametrize(("shared_kib", "block_k"), [(227, 64), (99, 32)])
+def test_a_large_fp32_product_is_split_with_tiles_that_fit(shared_kib, block_k):
+    hardware = replace(GPU, shared_memory_bytes=shared_kib << 10)
+    (proposal,) = two_term_matmul.propose(scene([linear()], hardware=hardware))
+    (site,) = proposal.edit.sites
+    assert (site.graph, site.inputs, site.outputs) == ("print", ("x", "w", "bias"), ("addmm",))
+    assert site.constants == {"block_k": block_k}
+    assert proposal.saving_ms == pytest.approx(1.71, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(scene([linear(size=256)]), id="small"),
+        pytest.param(scene([linear(dtype="float16")]), id="half"),
+        pytest.param(scene([linear(dtype="float64")]), id="double"),
+        pytest.param(scene([linear(device="cpu")]), id="on the host"),
+        pytest.param(scene([linear(alpha=2)]), id="scaled"),
+        pytest.param(scene([linear()], precision="tf32"), id="tf32 allowed"),
+        pytest.param(scene([linear()], hardware=replace(GPU, capability=(7, 5))), id="old GPU"),
+    ],
+)
+def test_other_products_are_not_split(view):
+    assert list(two_term_matmul.propose(view)) == []
+
+
+def test_a_long_row_gets_distinct_launches_best_guess_first():
+    proposals = list(long_row.propose(reduction(LONG_SOFTMAX)))
+    assert [proposal.saving_ms for proposal in proposals] == pytest.approx([1, 0.9, 0.81])
+    assert {proposal.edit.kernels for proposal in proposals} == {("hash",)}
+    assert len({proposal.edit.id for proposal in proposals}) == 3
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(reduction(SHORT_SOFTMAX), id="short row"),
+        pytest.param(reduction(LONG_SOFTMAX, ms=1.0), id="at the roofline"),
+        pytest.param(reduction(LONG_SOFTMAX, hardware=replace(GPU, multiprocessors=4)), id="row not resident"),
+    ],
+)
+def test_other_reductions_are_left_alone(view):
+    assert list(long_row.propose(view)) == []
+
+
+def test_the_catalog_gathers_the_proposals_of_every_rule():
+    directions = {proposal.direction for proposal in catalog.proposals(convolution(FIRST, ms=2.0))}
+    assert directions == {"cuda_graph", "memory_format", "vendor_settings"}
+    assert list(catalog.proposals(scene(hardware=CPU))) == []
