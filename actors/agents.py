@@ -29,7 +29,7 @@ class ProfilerAgent(Actor):
     accepts = m.ProfileRecipe
 
     async def serve(self, request: m.ProfileRecipe) -> object:
-        profile = await profiler.profile(client_for(request), request.setup, request.recipe)
+        profile = await profiler.profile(client_for(request), request.setup, request.recipe, request.counters)
         log.info("profiled", recipe=request.recipe.label, calls=len(profile.dispatch.calls), problem=profile.problem)
         return profile
 

@@ -68,8 +68,8 @@ class RemoteTeam:
     async def examine(self, setup: Setup, examination: Examination) -> Verdict:
         return await ask("Verifier", m.Examine(setup, examination, **self._about), Verdict)
 
-    async def profile(self, setup: Setup, recipe: Recipe) -> Profile:
-        return await ask("ProfilerAgent", m.ProfileRecipe(setup, recipe, **self._about), Profile)
+    async def profile(self, setup: Setup, recipe: Recipe, counters: bool) -> Profile:
+        return await ask("ProfilerAgent", m.ProfileRecipe(setup, recipe, counters, **self._about), Profile)
 
     async def analyze(self, setup: Setup, profile: Profile, ms: float) -> Analysis:
         return await ask("StrategyAnalyst", m.Analyze(setup, profile, ms, **self._about), Analysis)

@@ -55,6 +55,7 @@ class Examine(Request, frozen=True):
 class ProfileRecipe(Request, frozen=True):
     setup: Setup
     recipe: Recipe
+    counters: bool
 
 
 class Analyze(Request, frozen=True):

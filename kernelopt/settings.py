@@ -23,6 +23,7 @@ class Search(Record, frozen=True):
     iterations: Annotated[int, Meta(ge=1, le=100)] = 5
     plans: Annotated[int, Meta(ge=1, le=256)] = 4
     beam: Annotated[int, Meta(ge=1, le=256)] = 4
+    ncu: bool = True  # hardware counters, for an LLM and for `kernelopt profile`
 
 
 class Limits(Record, frozen=True):

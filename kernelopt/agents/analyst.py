@@ -4,6 +4,7 @@ from typing import Literal
 
 from kernelopt.agents.profiler import Profile
 from kernelopt.dispatch.calls import Call
+from kernelopt.profile.ncu import Counters
 from kernelopt.profile.roofline import Hardware, is_convolution, is_gemm
 from kernelopt.recipe import Precision
 from kernelopt.record import Record
@@ -40,7 +41,8 @@ def analyze(setup: Setup, profile: Profile, ms: float) -> Analysis:
     findings = []
     for index, call in enumerate(calls):
         floor = min(hardware.floor_ms(call, precision), call.ms)
-        findings.append(Finding(index, tier(call, hardware, precision), call.ms / total, floor, call.ms - floor))
+        level = tier(call, hardware, precision, next(iter(profile.counters_of(index)), None))
+        findings.append(Finding(index, level, call.ms / total, floor, call.ms - floor))
     at_best = sum(
         call.ms if call.kind == "vendor" else finding.floor_ms for call, finding in zip(calls, findings, strict=True)
     )
@@ -58,10 +60,14 @@ def analyze(setup: Setup, profile: Profile, ms: float) -> Analysis:
     )
 
 
-def tier(call: Call, hardware: Hardware, precision: Precision) -> Tier:
+def tier(call: Call, hardware: Hardware, precision: Precision, counters: Counters | None = None) -> Tier:
+    """Counters say how busy a unit is, and the roofline how much of that work was needed."""
     memory, compute = hardware.memory_ms(call.bytes) / call.ms, hardware.compute_ms(call, precision) / call.ms
-    if max(memory, compute) > NEAR_OPTIMAL:
+    busy_memory, busy_compute = (counters.memory / 100, counters.compute / 100) if counters else (memory, compute)
+    if not call.flops:  # only products have a count, so elsewhere the counters are all there is
+        compute = busy_compute
+    if min(memory, busy_memory) > NEAR_OPTIMAL or min(compute, busy_compute) > NEAR_OPTIMAL:
         return "near-optimal"
-    if max(memory, compute) < _BUSY:
+    if max(busy_memory, busy_compute) < _BUSY:
         return "underutilized"
-    return "memory-bound" if memory >= compute else "compute-bound"
+    return "memory-bound" if busy_memory >= busy_compute else "compute-bound"

@@ -42,7 +42,7 @@ class Coordinator:
         log.info("search_ended", why=stop, tried=len(self.verdicts))
         await self.team.abandon()
         finals = await self._finals()
-        profile, analysis = await self.steps.study(root.recipe, self._ms(root), budgeted=False)
+        profile, analysis = await self.steps.study(root.recipe, self._ms(root), counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.verdicts.items()]
         return conclude(self.steps, Findings(searched, finals, profile, analysis, stop == "budget"))
 
@@ -84,7 +84,7 @@ class Coordinator:
         if barred := meltdown.barred(self.directions):
             log.info("meltdown", barred=barred)
             self.directions.clear()  # a bar lasts one iteration
-        studies = await together(*(self.steps.study(node.recipe, self._ms(node)) for node in nodes))
+        studies = await together(*(self.steps.study(node.recipe, self._ms(node), counters=False) for node in nodes))
         return {
             node: Situation(self.steps.setup, node.recipe, self._ms(node), profile, analysis, self.lessons, barred)
             for node, (profile, analysis) in zip(nodes, studies, strict=True)

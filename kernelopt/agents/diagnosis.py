@@ -4,6 +4,7 @@ from kernelopt.agents.analyst import Tier
 from kernelopt.agents.steps import Steps
 from kernelopt.dispatch.wrapper import CallKind
 from kernelopt.errors import InputError
+from kernelopt.profile.ncu import Counters
 from kernelopt.recipe import Mode, Recipe
 from kernelopt.record import Record
 
@@ -20,6 +21,7 @@ class CallReport(Record, frozen=True):
     flops: int
     floor_ms: float
     tier: Tier
+    ncu: tuple[Counters, ...]
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):
@@ -33,11 +35,12 @@ class Diagnosis(Record, frozen=True, kw_only=True):
     ceiling: float
     calls: tuple[CallReport, ...]  # in the order in which they run
     fusible_groups: tuple[tuple[int, ...], ...]
+    ncu_problem: str | None
 
 
 async def diagnose(steps: Steps) -> Diagnosis:
     await steps.begin()
-    profile, analysis = await steps.study(Recipe("default"), None, budgeted=False)
+    profile, analysis = await steps.study(Recipe("default"), None, counters=True, budgeted=False)
     if profile.problem:
         raise InputError(f"{steps.workload.name} does not compile: {profile.problem.splitlines()[0]}")
     findings = {finding.call: finding for finding in analysis.findings}
@@ -54,6 +57,7 @@ async def diagnose(steps: Steps) -> Diagnosis:
             call.flops,
             findings[index].floor_ms,
             findings[index].tier,
+            tuple(profile.counters_of(index)),
         )
         for index, call in enumerate(profile.dispatch.calls)
     ]
@@ -67,4 +71,5 @@ async def diagnose(steps: Steps) -> Diagnosis:
         ceiling=analysis.ceiling,
         calls=tuple(calls),
         fusible_groups=tuple(profile.dispatch.fusible_groups()),
+        ncu_problem=profile.no_counters,
     )

@@ -1,16 +1,29 @@
 """The profiler agent: it measures where a recipe's time goes."""
 
 from kernelopt.dispatch.calls import DispatchMap
+from kernelopt.profile.ncu import Counters
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Recipe
 from kernelopt.record import Record
+from kernelopt.settings import Vendor
 from kernelopt.verify import protocol as p
 from kernelopt.verify.client import Client, Setup, WorkerFailed
+
+_MOST_CALLS = 3
+_LEAST_SHARE = 0.1
 
 
 class Profile(Record, frozen=True):
     dispatch: DispatchMap
     problem: str | None = None  # why the map is empty, where the model could not be mapped
     device_seconds: float = 0.0
+    counters: tuple[Counters, ...] = ()
+    no_counters: str | None = None  # why, where they were asked for
+
+    def counters_of(self, call: int) -> list[Counters]:
+        """The kernels that a call launches, the slowest first."""
+        name = self.dispatch.calls[call].name
+        own = (item for item in self.counters if item.call == call or (item.call is None and item.kernel == name))
+        return sorted(own, key=lambda item: -item.ms)
 
 
 def mappable(recipe: Recipe) -> Recipe:
@@ -19,12 +32,33 @@ def mappable(recipe: Recipe) -> Recipe:
     return Recipe(mode, tuple(edit for edit in recipe.edits if edit is not recipe.dispatch("cuda_graph")))
 
 
-async def profile(client: Client, setup: Setup, recipe: Recipe) -> Profile:
-    async def attempt() -> DispatchMap:
+def worth_counting(dispatch: DispatchMap, vendor: Vendor) -> tuple[int, ...]:
+    """The few calls that hold most of the time that an edit may touch. Counters cost seconds a launch."""
+    open_calls = {index: call for index, call in enumerate(dispatch.calls) if call.kind != "vendor" or vendor != "keep"}
+    total = sum(call.ms for call in open_calls.values())
+    slowest: dict[object, int] = {}
+    for index, call in sorted(open_calls.items(), key=lambda item: -item[1].ms):
+        if not slowest or call.ms >= _LEAST_SHARE * total:
+            slowest.setdefault((call.kernel or call.name, call.arguments), index)  # repeated layers count once
+    return tuple(slowest.values())[:_MOST_CALLS]
+
+
+async def profile(client: Client, setup: Setup, recipe: Recipe, counters: bool) -> Profile:
+    """Without counters, or where they cannot be had, the timings and the roofline stand alone."""
+
+    async def attempt() -> tuple[DispatchMap, p.Counted]:
         async with client.workers_for(1, setup) as (worker,):
-            return (await worker.ask(p.MapDispatch(recipe), p.Mapped)).dispatch
+            dispatch = (await worker.ask(p.MapDispatch(recipe), p.Mapped)).dispatch
+            calls = worth_counting(dispatch, setup.settings.vendor)
+            if not (counters and calls and setup.hardware.kind == "cuda"):
+                return dispatch, p.Counted((), None)
+            try:
+                return dispatch, await worker.ask(p.Count(recipe, calls), p.Counted)
+            except WorkerFailed as failure:
+                return dispatch, p.Counted((), f"ncu failed: {failure}")
 
     try:
-        return Profile(await client.with_room(attempt), None, client.device_seconds)
+        dispatch, counted = await client.with_room(attempt)
     except WorkerFailed as failure:
         return Profile(DispatchMap((), (), {}), str(failure), client.device_seconds)
+    return Profile(dispatch, None, client.device_seconds, counted.counters, counted.problem)

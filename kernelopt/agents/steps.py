@@ -40,6 +40,7 @@ class Steps:
         self.team, self.snapshot, self.workload, self.settings = team, snapshot, workload, settings
         self.device_seconds = 0.0
         self._scope = ""
+        self._has_counters = True
         self._known: p.KnownErrors = {}
         self._running: dict[str, asyncio.Task[Any]] = {}
 
@@ -66,12 +67,17 @@ class Steps:
         self.baselines = await self.once("baselines", Baselines, lambda: self.team.survey(self.setup), budgeted=False)
         log.info("baselines", ms=self.baselines.ms, best=self.baselines.best, missing=self.baselines.missing)
 
-    async def study(self, recipe: Recipe, ms: float | None, budgeted: bool = True) -> tuple[Profile, Analysis]:
+    async def study(
+        self, recipe: Recipe, ms: float | None, counters: bool, budgeted: bool = True
+    ) -> tuple[Profile, Analysis]:
         """With no time for the whole call, the sum of its calls stands in."""
-        mapped = mappable(recipe)
+        mapped, counters = mappable(recipe), counters and self.settings.search.ncu and self._has_counters
         profile = await self.once(
-            f"profile/{mapped.id}", Profile, lambda: self.team.profile(self.setup, mapped), budgeted
+            f"profile/{mapped.id}", Profile, lambda: self.team.profile(self.setup, mapped, counters), budgeted
         )
+        if profile.no_counters and self._has_counters:  # said once, and not tried again
+            self._has_counters = False
+            log.warning("no_counters", why=profile.no_counters)
         return profile, await self.team.analyze(self.setup, profile, ms or profile.dispatch.ms)
 
     async def examine(self, recipe: Recipe, timing: Literal["search", "final"], model_gate_above: float) -> Verdict:

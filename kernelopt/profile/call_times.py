@@ -15,6 +15,7 @@ from kernelopt.dispatch.capture import tensor_type
 from kernelopt.dispatch.internals import idle, pytree
 from kernelopt.dispatch.phases import Phase
 from kernelopt.dispatch.wrapper import Wrapper
+from kernelopt.profile.ncu import RANGE
 
 REPEATS = 5
 # GPU cycles to idle before each call, so that the host's launch time stays outside the events.
@@ -104,3 +105,23 @@ def dispatch_map(
             )
     graphs = {program.graph.fingerprint: program.graph for program in programs if program.graph}
     return DispatchMap(tuple(graphs.values()), tuple(calls), sources)
+
+
+def expose_calls(
+    programs: Sequence[Program], run_model: Callable[[], object], calls: Sequence[int], timing: Phase
+) -> None:
+    """Switch an attached profiler on round one warm launch of each of these calls of the dispatch map."""
+    seen: set[_Place] = set()
+    chosen: dict[_Place, int] = {}
+
+    def probe(program: int, launch: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        seen.add((program, launch))
+        if (call := chosen.pop((program, launch), None)) is None:
+            return function(*args, **kwargs)
+        with timing(), torch.cuda.profiler.profile(), torch.cuda.nvtx.range(f"{RANGE}{call}_"):
+            return function(*args, **kwargs)
+
+    with probed(programs, probe):
+        run_model()
+        chosen.update((place, call) for call, place in enumerate(sorted(seen)) if call in calls)
+        run_model()

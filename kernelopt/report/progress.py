@@ -24,6 +24,8 @@ def line_for(event: Event) -> str | None:
             return "Stock: " + ", ".join(f"{mode} {ms:.3g} ms" for mode, ms in event["ms"].items())
         case "iteration":
             return f"Iteration {event['number']}"
+        case "no_counters":
+            return f"Going on with timings and the roofline alone: {event['why']}"
         case "meltdown":
             return f"  The search is going in circles; barred for now: {', '.join(event['barred'])}"
         case "candidate":

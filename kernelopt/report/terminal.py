@@ -99,6 +99,9 @@ def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
         )
         table.add_row(str(index), Text(call.name), call.kind, *figures, call.tier)
     console.print(table if slowest else "torch.compile captures no graph of this model.")
+    for index, call in enumerate(diagnosis.calls):
+        for counters in call.ncu:
+            console.print(Text(f"\nNsight Compute, call {index}: {counters}"))
     hidden = len(diagnosis.calls) - len(slowest)
     show_fields(
         console,

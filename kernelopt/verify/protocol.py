@@ -3,6 +3,7 @@
 from typing import Literal
 
 from kernelopt.dispatch.calls import DispatchMap
+from kernelopt.profile.ncu import Counters
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import Mode, Precision, Recipe
 from kernelopt.record import Record, Tagged
@@ -121,6 +122,11 @@ class Mapped(Tagged, frozen=True):
     dispatch: DispatchMap
 
 
+class Counted(Tagged, frozen=True):
+    counters: tuple[Counters, ...]
+    problem: str | None  # why there are none
+
+
 class Failed(Tagged, frozen=True):
     """`lost` is a worker that died or was killed: it cannot say whose fault that was."""
 
@@ -129,7 +135,7 @@ class Failed(Tagged, frozen=True):
     error_ratio: float | None = None
 
 
-Reply = Done | Measured | Inspected | Answered | Passed | Timed | Batched | Mapped | Failed
+Reply = Done | Measured | Inspected | Answered | Passed | Timed | Batched | Mapped | Counted | Failed
 
 
 class Measure(Tagged, frozen=True):
@@ -194,6 +200,14 @@ class MapDispatch(Tagged, frozen=True):
     recipe: Recipe
 
 
+class Count(Tagged, frozen=True):
+    """Hardware counters for some calls of the dispatch map."""
+
+    recipe: Recipe
+    calls: tuple[int, ...]
+    watched: bool = False  # this worker is the one that ncu started
+
+
 Command = (
     Measure
     | Load
@@ -206,6 +220,7 @@ Command = (
     | TimeRound
     | TimeBatch
     | MapDispatch
+    | Count
 )
 
 

@@ -79,7 +79,7 @@ class ScriptedTeam:
         timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, [[self.stock_ms[recipe.mode] / gain]] * 3)
         return Verdict(model_checked=True, error_ratio=1.5, speed=timed, device_seconds=1.0)
 
-    async def profile(self, setup, recipe):
+    async def profile(self, setup, recipe, counters):
         await self._serve(f"profile {recipe.label}")
         call = Call(0, *self.call, (), (), (), (), 10.0, 1, 0)
         return Profile(DispatchMap((), (call,), {"hash": ""} if call.kind == "triton" else {}), None, 1.0)

@@ -1,15 +1,17 @@
 """A worker's end of its connection: commands in, replies out, and leases on the device."""
 
 import contextlib
+import io
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import torch
 
 from kernelopt.dispatch.internals import synchronize
-from kernelopt.verify.protocol import Command, Hold, LeaseMode, Reply, Tick
+from kernelopt.verify.protocol import Command, Failed, Hold, LeaseMode, Reply, Tick
 
 
 class Link:
@@ -18,13 +20,27 @@ class Link:
         self._held = Hold("none", "")
 
     def receive(self) -> Command | None:
-        header = self._stream.read(8)
-        return msgspec.msgpack.decode(self._stream.read(int.from_bytes(header)), type=Command) if header else None
+        command: Command | None = _read(self._stream, Command)
+        return command
 
     def send(self, message: Reply | Hold | Tick) -> None:
-        payload = msgspec.msgpack.encode(message)
-        self._stream.write(len(payload).to_bytes(8) + payload)
-        self._stream.flush()
+        _write(self._stream, message)
+
+    def delegate(self, connection: socket.socket, commands: Sequence[Command]) -> Failed | None:
+        """Play the host to another worker, and pass its requests for leases on as our own."""
+        with connection.makefile("rwb") as stream:
+            try:
+                for command in commands:
+                    _write(stream, command)
+                    while isinstance(message := _read(stream, Reply | Hold), Hold):
+                        self._exchange(message)
+                        stream.write(b"\0")
+                        stream.flush()
+                    if message is None or isinstance(message, Failed):
+                        return message or Failed("lost", "the profiled process ended early")
+            finally:
+                self._exchange(Hold("none", ""))
+        return None
 
     def tick(self) -> None:
         synchronize()
@@ -58,3 +74,14 @@ class Link:
 
 def _recording_graph() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _read(stream: io.BufferedRWPair, kind: Any) -> Any:
+    header = stream.read(8)
+    return msgspec.msgpack.decode(stream.read(int.from_bytes(header)), type=kind) if header else None
+
+
+def _write(stream: io.BufferedRWPair, message: object) -> None:
+    payload = msgspec.msgpack.encode(message)
+    stream.write(len(payload).to_bytes(8) + payload)
+    stream.flush()

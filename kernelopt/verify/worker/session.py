@@ -5,18 +5,20 @@ import functools
 import gc
 import socket
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from kernelopt.dispatch import phases
+from kernelopt.dispatch.backend import Program
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, describe
-from kernelopt.profile.call_times import dispatch_map
+from kernelopt.profile.call_times import dispatch_map, expose_calls
 from kernelopt.profile.ceilings import measure_hardware
+from kernelopt.recipe import Recipe
 from kernelopt.verify import protocol as p
-from kernelopt.verify.worker import conduct, entrants
+from kernelopt.verify.worker import conduct, counting, entrants
 from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import inspect, restored
@@ -49,7 +51,7 @@ class Session:
 
     @handle.register
     def _load(self, command: p.Load) -> p.Reply:
-        self.precision = command.precision
+        self.load = command
         with self.link.lease("shared", "load"):
             if command.device == "cuda":
                 torch.cuda.set_per_process_memory_fraction(command.memory_fraction)
@@ -80,7 +82,7 @@ class Session:
         if isinstance(command.contender, p.Foreign):
             self.functions = conduct.library_functions()
         with self.link.lease("shared", "first call"):
-            self.entrant = entrants.build(command.contender, self.judge, self.precision)
+            self.entrant = entrants.build(command.contender, self.judge, self.load.precision)
         return p.Done()
 
     @handle.register
@@ -138,7 +140,21 @@ class Session:
 
     @handle.register
     def _map_dispatch(self, command: p.MapDispatch) -> p.Reply:
-        module = optimized_module(self.problem.model, command.recipe, self.precision)
+        with self._running(command.recipe) as (programs, run_model, timing):
+            return p.Mapped(dispatch_map(programs, run_model, self.problem.device.type == "cuda", timing))
+
+    @handle.register
+    def _count(self, command: p.Count) -> p.Reply:
+        if not command.watched:
+            return counting.count(self.link, [self.load, p.Count(command.recipe, command.calls, watched=True)])
+        with self._running(command.recipe) as (programs, run_model, timing):
+            expose_calls(programs, run_model, command.calls, timing)
+        return p.Done()
+
+    @contextlib.contextmanager
+    def _running(self, recipe: Recipe) -> Iterator[tuple[list[Program], Callable[[], None], phases.Phase]]:
+        """The recipe's compiled programs, a way to run every case, and the lease for measuring."""
+        module = optimized_module(self.problem.model, recipe, self.load.precision)
 
         def run_model() -> None:
             for args, kwargs in cases:
@@ -147,10 +163,7 @@ class Session:
         with self.link.lease("shared", "first call"):
             cases = [self.judge.samples.inputs(_AS_GIVEN, case, 0) for case in range(len(self.judge.facts.signatures))]
             run_model()
-            timing = functools.partial(self.link.lease, "exclusive", "profile")
-            return p.Mapped(
-                dispatch_map(module.forward.backend.programs, run_model, self.problem.device.type == "cuda", timing)
-            )
+            yield module.forward.backend.programs, run_model, functools.partial(self.link.lease, "exclusive", "profile")
 
     def answer(self, command: p.Command) -> p.Reply:
         try:
