@@ -18,7 +18,7 @@ from kernelopt.dispatch import capture
 from kernelopt.dispatch.code import load_source
 from kernelopt.dispatch.graph import Graph
 from kernelopt.dispatch.memory_format import convolutions, with_memory_format
-from kernelopt.dispatch.splice import extract, splice
+from kernelopt.dispatch.splice import extract, input_names, splice
 from kernelopt.dispatch.stitch import Seam, apart, instrument, stitch
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe, Site
 
@@ -168,8 +168,9 @@ def _region(aten: GraphModule, edit: GraphEdit, site: Site) -> Region:
     copies: dict[torch.fx.Node, torch.fx.Node] = {}
     graph.graph_copy(aten.graph, copies)
     nodes = {node.name: node for node in copies}
-    graph.output([copies[nodes[name]] for name in site.inputs])
+    names = input_names(aten, site)
+    graph.output([copies[nodes[name]] for name in names])
     before = GraphModule(aten, graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     before.recompile()
-    return Region(edit, site, original, before, [nodes[name].meta["val"] for name in site.inputs])
+    return Region(edit, site, original, before, [nodes[name].meta["val"] for name in names])

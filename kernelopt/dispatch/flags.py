@@ -37,6 +37,7 @@ def wanted_by(recipe: Recipe, precision: Precision) -> dict[str, Any]:
 @contextlib.contextmanager
 def applied(wanted: Mapping[str, Any]) -> Iterator[None]:
     changed = {name: old for name, value in wanted.items() if (old := _SETTABLE[name][0]()) != value}
+    precision = _C._get_fp32_precision_getter("cuda", "matmul")
     try:
         for name in changed:
             _SETTABLE[name][1](wanted[name])
@@ -44,6 +45,8 @@ def applied(wanted: Mapping[str, Any]) -> Iterator[None]:
     finally:
         for name, old in changed.items():
             _SETTABLE[name][1](old)
+        if "cuda.matmul.allow_tf32" in changed:
+            _C._set_fp32_precision_setter("cuda", "matmul", precision)
 
 
 def current() -> dict[str, Any]:

@@ -169,7 +169,7 @@ class Forward:
             except Exception as error:
                 self.graph_failure = describe(error, 300)
         self._seen.add(signature)
-        if self._seen == self._signatures:
+        if self._seen == self._signatures and self.backend.failure is None:
             ran = self.edits_that_ran()
             if dropped := [edit.name for edit in self.recipe.edits if edit.id not in ran]:
                 self._drop(dropped, "the code that they change is not in this model, on this device and torch")
