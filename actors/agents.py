@@ -4,6 +4,7 @@ import structlog
 
 from actors import messages as m
 from actors.device import client_for
+from actors.gateway import llm_for
 from actors.mailbox import Actor
 from kernelopt.agents import analyst, executor, planner, profiler, summarizer
 from kernelopt.verify import baselines, calibration, gates
@@ -44,9 +45,11 @@ class StrategyAnalyst(Actor):
 
 
 class Planner(Actor):
-    accepts = m.MakePlans
+    accepts = m.MakePlans | m.Advise
 
-    async def serve(self, request: m.MakePlans) -> object:
+    async def serve(self, request: m.MakePlans | m.Advise) -> object:
+        if isinstance(request, m.Advise):
+            return await planner.plan_with_llm(llm_for(request), request.situation, request.count)
         plans = planner.plan_from_rules(request.situation)
         log.debug("planned", plans=[plan.name for plan in plans])
         return plans
@@ -56,7 +59,7 @@ class Executor(Actor):
     accepts = m.Execute
 
     async def serve(self, request: m.Execute) -> object:
-        execution = executor.execute_rule(request.situation, request.plan)
+        execution = await executor.execute(llm_for(request), request.situation, request.plan, request.corrections)
         log.debug("executed", plan=request.plan.name, problem=execution.problem)
         return execution
 
@@ -65,7 +68,7 @@ class Summarizer(Actor):
     accepts = m.Summarize
 
     async def serve(self, request: m.Summarize) -> object:
-        lesson = summarizer.summarize_plainly(request.attempt)
+        lesson = await summarizer.summarize(llm_for(request), request.attempt)
         log.debug("lesson", text=lesson.text)
         return lesson
 

@@ -1,5 +1,6 @@
 """The Coordinator actor: one for each problem, on the node that holds the run's directory."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from kernelopt.agents import coordinator
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.diagnosis import diagnose
 from kernelopt.agents.executor import Execution
+from kernelopt.agents.llm.exchange import Correction
+from kernelopt.agents.planner import Advice
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.steps import Steps
 from kernelopt.agents.summarizer import Attempt
+from kernelopt.errors import InputError
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import Recipe
 from kernelopt.search.memory import Lesson
@@ -46,6 +50,8 @@ class Coordinator(Actor):
             write_artifact(run.artifact, result, recipe)
             write_json(run.result, result)
         finally:
+            with contextlib.suppress(InputError):  # the error that led here says more
+                steps.snapshot.save()  # for its count of wall time
             await recorder.flush()
 
 
@@ -53,8 +59,13 @@ class RemoteTeam:
     """The `Team` protocol, as messages to actors."""
 
     def __init__(self, request: m.Solve) -> None:
-        self._about: dict[str, Any] = {"run": request.run, "device": request.device}
+        self._about: dict[str, Any] = {"run": request.run, "device": request.device, "directory": request.directory}
+        self._uses_llm = request.settings.llm.is_on
         self._device = client_for(request)
+
+    async def check_llm(self) -> None:
+        if self._uses_llm:
+            await ask("Gateway", m.CheckLlm(**self._about), type(None))
 
     async def hardware(self) -> Hardware:
         return await self._device.hardware()
@@ -77,8 +88,11 @@ class RemoteTeam:
     async def plan(self, situation: Situation) -> tuple[Plan, ...]:
         return await ask("Planner", m.MakePlans(situation, **self._about), tuple[Plan, ...])
 
-    async def execute(self, situation: Situation, plan: Plan) -> Execution:
-        return await ask("Executor", m.Execute(situation, plan, **self._about), Execution)
+    async def advise(self, situation: Situation, count: int) -> Advice:
+        return await ask("Planner", m.Advise(situation, count, **self._about), Advice)
+
+    async def execute(self, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
+        return await ask("Executor", m.Execute(situation, plan, corrections, **self._about), Execution)
 
     async def summarize(self, attempt: Attempt) -> Lesson:
         return await ask("Summarizer", m.Summarize(attempt, **self._about), Lesson)

@@ -5,10 +5,11 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
+from kernelopt.agents.llm.exchange import Correction, Prompt
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.summarizer import Attempt
-from kernelopt.errors import DeviceLost, InputError, KernelOptError
+from kernelopt.errors import AwaitingRelay, DeviceLost, InputError, KernelOptError
 from kernelopt.recipe import Recipe
 from kernelopt.record import Tagged
 from kernelopt.search.plan import Plan
@@ -25,11 +26,11 @@ class Request(Tagged, frozen=True, kw_only=True):
     id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex[:12])
     run: str  # the problem that it is about
     device: str = ""  # the name of that problem's Device actor
+    directory: str = ""  # that problem's run directory, on the driver's node
 
 
 class Solve(Request, frozen=True):
     task: Literal["optimize", "profile"]
-    directory: str
     workload: Workload
     settings: Settings
 
@@ -68,9 +69,23 @@ class MakePlans(Request, frozen=True):
     situation: Situation
 
 
+class Advise(Request, frozen=True):
+    situation: Situation
+    count: int
+
+
 class Execute(Request, frozen=True):
     situation: Situation
     plan: Plan
+    corrections: tuple[Correction, ...]
+
+
+class CheckLlm(Request, frozen=True):
+    pass
+
+
+class Complete(Request, frozen=True):
+    prompt: Prompt
 
 
 class Summarize(Request, frozen=True):
@@ -85,7 +100,7 @@ class Fault(Tagged, frozen=True):
     message: str
 
     def exception(self) -> KernelOptError:
-        known = {kind.__name__: kind for kind in (InputError, DeviceLost)}
+        known = {kind.__name__: kind for kind in (InputError, DeviceLost, AwaitingRelay)}
         return known.get(self.error, KernelOptError)(self.message)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import structlog
 
-from kernelopt.settings import resolve
+from kernelopt.config import resolve
 from kernelopt.verify import devices, standalone
 from kernelopt.verify import protocol as p
 from kernelopt.verify.bench import Bench

@@ -17,6 +17,7 @@ from actors import recorder
 from actors.agents import AGENTS
 from actors.coordinator import Coordinator
 from actors.device import Device
+from actors.gateway import Gateway
 from actors.mailbox import ask
 from actors.messages import Solve
 from cluster import loopback
@@ -61,7 +62,11 @@ async def solve(job: Job, kind: DeviceKind) -> None:
         place(Coordinator, "Coordinator"),
         *(place(agent, agent.__name__, **concurrent) for agent in AGENTS),
     ]
-    request = Solve(job.task, job.directory, job.workload, job.settings, run=job.workload.name, device="device-0")
+    if job.settings.llm.is_on:
+        held.append(place(Gateway, "Gateway", msgspec.msgpack.encode(job.settings), **concurrent))
+    request = Solve(
+        job.task, job.workload, job.settings, directory=job.directory, run=job.workload.name, device="device-0"
+    )
     await ask("Coordinator", request, type(None))
     del held
 

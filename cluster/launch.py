@@ -15,7 +15,7 @@ import msgspec
 
 from cluster import loopback
 from cluster.job import Ending, Job
-from kernelopt.errors import InputError, KernelOptError
+from kernelopt.errors import AwaitingRelay, InputError, KernelOptError
 from kernelopt.store.run import RunDirectory
 from kernelopt.verify.process import package_path
 
@@ -75,7 +75,8 @@ def _raise_if_failed(output: bytes, status: int) -> None:
         last = output.decode(errors="replace").strip()[-1000:]
         ending = Ending(KernelOptError.exit_status, f"The driver ended with status {status}. {last}")
     if ending.exit_status:
-        raise (InputError if ending.exit_status == InputError.exit_status else KernelOptError)(ending.message)
+        kinds = {kind.exit_status: kind for kind in (InputError, AwaitingRelay)}
+        raise kinds.get(ending.exit_status, KernelOptError)(ending.message)
 
 
 class _Tail:

@@ -2,12 +2,21 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kernelopt.errors import InputError, KernelOptError, KernelOptWarning, StaleEditError
+from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, KernelOptWarning, StaleEditError
 
 if TYPE_CHECKING:
     from kernelopt.api import Optimization, load, optimize
 
-__all__ = ["InputError", "KernelOptError", "KernelOptWarning", "Optimization", "StaleEditError", "load", "optimize"]
+__all__ = [
+    "AwaitingRelay",
+    "InputError",
+    "KernelOptError",
+    "KernelOptWarning",
+    "Optimization",
+    "StaleEditError",
+    "load",
+    "optimize",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import torch
 
+from kernelopt.config import resolve
 from kernelopt.dispatch.internals import pytree
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, KernelOptWarning
@@ -18,7 +19,6 @@ from kernelopt.isolation import our_packages
 from kernelopt.profile.ceilings import device_name
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
-from kernelopt.settings import resolve
 from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.workload.live import pack

@@ -19,6 +19,20 @@ class StaleEditError(KernelOptError):
     exit_status = 2
 
 
+class RunBusy(InputError):
+    """Another process is writing the run."""
+
+
+class Paused(KernelOptError):
+    """One line of work cannot go on for now. The others can."""
+
+    exit_status = 3
+
+
+class AwaitingRelay(Paused):
+    """A relayed request has no answer yet."""
+
+
 class DeviceLost(KernelOptError):
     """A device, or the actor that owned it, went away in the middle of a step."""
 

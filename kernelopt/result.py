@@ -31,10 +31,15 @@ class CaseResult(Record, frozen=True):
     speedup: float
 
 
-class LlmUsage(Record, frozen=True):
+class RoleUsage(Record, frozen=True):
     calls: int = 0
     tokens: int = 0
-    dollars: float = 0.0
+    dollars: float | None = 0.0  # None for a model whose price is not known
+
+
+class LlmUsage(RoleUsage, frozen=True):
+    by_role: dict[str, RoleUsage] = {}  # noqa: RUF012
+    failures: dict[str, int] = {}  # noqa: RUF012 (requests that got no usable reply, by kind)
 
 
 class Result(Record, frozen=True, kw_only=True):

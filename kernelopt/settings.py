@@ -1,15 +1,11 @@
-"""Every setting, with its default and its limits, and how they are read from TOML."""
+"""Every setting, with its default and its limits."""
 
-import difflib
-import tomllib
-from collections.abc import Mapping
+import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
-from kernelopt.errors import InputError
 from kernelopt.recipe import Mode, Precision
 from kernelopt.record import Record
 
@@ -17,12 +13,16 @@ DeviceKind = Literal["cuda", "cpu"]
 Effort = Literal["quick", "standard", "thorough"]
 Vendor = Literal["keep", "tune", "replace"]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Price = Annotated[float, Meta(ge=0)]
+_PRICES = {"claude-sonnet-5-6": (2.0, 10.0), "claude-opus-5-6": (4.0, 20.0), "claude-sonnet-4-6": (3.0, 15.0)}
 
 
 class Search(Record, frozen=True):
     iterations: Annotated[int, Meta(ge=1, le=100)] = 5
     plans: Annotated[int, Meta(ge=1, le=256)] = 4
     beam: Annotated[int, Meta(ge=1, le=256)] = 4
+    retries: Annotated[int, Meta(ge=0, le=16)] = 4
+    dispatch_aware: bool = True  # whether an LLM sees the dispatch map and Inductor's kernels
     ncu: bool = True  # hardware counters, for an LLM and for `kernelopt profile`
 
 
@@ -47,6 +47,46 @@ class Timing(Record, frozen=True):
     final_rounds: Annotated[int, Meta(ge=3, le=100)] = 10
 
 
+class Llm(Record, frozen=True):
+    provider: Literal["builtin", "anthropic", "vertex", "bedrock", "relay"] = "builtin"
+    model: str = "claude-sonnet-5-6"
+    planner_model: str | None = None
+    executor_model: str | None = None
+    summarizer_model: str | None = None
+    base_url: Annotated[str, Meta(pattern="^https?://")] | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] = 32_000
+    concurrency: Annotated[int, Meta(ge=1, le=1024)] = 32
+    tries: Annotated[int, Meta(ge=1, le=20)] = 5
+    retry_seconds: Positive = 2  # before the second try; it doubles
+    timeout_seconds: Positive = 600  # of silence
+    relay_wait: Annotated[float, Meta(ge=0, le=1e6)] = 0  # minutes
+    guidelines: bool = True
+    prices: dict[str, tuple[Price, Price]] = {}  # noqa: RUF012 (dollars for a million tokens in, and out)
+
+    @property
+    def is_on(self) -> bool:
+        return self.provider != "builtin"
+
+    def model_for(self, role: str) -> str:
+        return getattr(self, f"{role}_model") or self.model
+
+    def price_of(self, model: str) -> tuple[float, float] | None:
+        """Clouds add prefixes and dates to a model's name."""
+        return self.prices.get(model) or next((price for name, price in _PRICES.items() if name in model), None)
+
+
+class Gates(Record, frozen=True):
+    """Only for reproducing the paper and its ablations."""
+
+    accuracy: Literal["strict", "paper"] = "strict"
+    performance: bool = True
+
+    @property
+    def least_speedup(self) -> float:
+        return 1.01 if self.accuracy == "paper" else 1.03
+
+
 class Settings(Record, frozen=True):
     device: DeviceKind | None = None  # a GPU if there is one
     effort: Effort = "standard"
@@ -55,99 +95,15 @@ class Settings(Record, frozen=True):
     rules: bool = True
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     budget_minutes: Positive | None = None
+    budget_usd: Positive | None = None
+    memory: str | None = None  # "off", "run" or a folder; by default, one in the cache
     cache_dir: str | None = None
+    llm: Llm = Llm()
+    gates: Gates = Gates()
     search: Search = Search()
     limits: Limits = Limits()
     timing: Timing = Timing()
 
 
-# How each effort differs from the defaults above.
-_EFFORTS: dict[str, dict[str, Any]] = {
-    "quick": {
-        "search": {"iterations": 2},
-        "limits": {"compile_seconds": 180},
-        "timing": {"modes": ["eager", "default", "reduce-overhead"], "rounds": 3, "final_rounds": 6},
-    },
-    "thorough": {
-        "search": {"iterations": 10, "plans": 8, "beam": 8},
-        "limits": {"compile_seconds": 1800, "run_seconds": 300},
-        "timing": {"rounds": 8, "final_rounds": 20},
-    },
-}
-MAX_CONFIG_BYTES = 2**20
-
-
-def resolve(config: str | Path | None = None, **overrides: Any) -> Settings:
-    """The effort's defaults, then the TOML file, then those overrides that are not None."""
-    chosen = _merge(_read_toml(Path(config)) if config else {}, overrides)
-    _reject_unknown(chosen, Settings)
-    try:
-        settings = msgspec.convert(_merge(_EFFORTS.get(str(chosen.get("effort")), {}), chosen), Settings)
-    except msgspec.ValidationError as error:
-        raise InputError(_explain(error)) from None
-    if settings.cache_dir:
-        cache_dir = Path(settings.cache_dir).expanduser().absolute()
-        return msgspec.structs.replace(settings, cache_dir=str(cache_dir))
-    return settings
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is over the limit of 1 MiB for a settings file.")
-        data = path.read_bytes()
-        # Windows PowerShell writes UTF-16 when output is redirected to a file.
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads("\n".join(data.decode(encoding).splitlines()))
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
-
-
-def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in over.items():
-        if isinstance(value, Mapping) and isinstance(merged.get(key, {}), Mapping):
-            merged[key] = _merge(merged.get(key, {}), value)
-        elif value is not None:
-            merged[key] = str(value) if isinstance(value, Path) else value
-    return merged
-
-
-def _fields(table: type[Record], prefix: str = "") -> dict[str, Any]:
-    """The type of every setting and table, by dotted name."""
-    found: dict[str, Any] = {}
-    for field in msgspec.structs.fields(table):
-        found[prefix + field.name] = field.type
-        if isinstance(field.default, Record):
-            found |= _fields(field.type, f"{prefix}{field.name}.")
-    return found
-
-
-def _reject_unknown(values: Mapping[str, Any], table: type[Record], prefix: str = "") -> None:
-    fields = {field.name: field for field in msgspec.structs.fields(table)}
-    for key, value in values.items():
-        if key not in fields:
-            by_leaf = {name.rpartition(".")[2]: name for name in _fields(Settings)}
-            by_leaf |= {name: prefix + name for name in fields}
-            nearest = difflib.get_close_matches(key, by_leaf, n=1, cutoff=0)[0]
-            raise InputError(f"Unknown setting '{prefix}{key}'. Did you mean '{by_leaf[nearest]}'?")
-        if isinstance(value, Mapping) and isinstance(fields[key].default, Record):
-            _reject_unknown(value, fields[key].type, f"{prefix}{key}.")
-
-
-def _explain(error: msgspec.ValidationError) -> str:
-    problem, _, where = str(error).partition(" - at `$.")
-    name = where.removesuffix("`").partition("[")[0]
-    choices = _choices(_fields(Settings).get(name))
-    hint = f" Choose from: {', '.join(choices)}." if choices else ""
-    return f"Bad value for the setting '{name}': {problem}.{hint}"
-
-
-def _choices(annotation: Any) -> list[str]:
-    if isinstance(annotation, str):
-        return [annotation]
-    return [choice for argument in getattr(annotation, "__args__", ()) for choice in _choices(argument)]
+def cache_root(cache_dir: str | None) -> Path:
+    return Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelopt"))

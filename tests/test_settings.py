@@ -2,8 +2,9 @@ import math
 
 import pytest
 
+from kernelopt.config import resolve
 from kernelopt.errors import InputError
-from kernelopt.settings import Search, resolve
+from kernelopt.settings import Search
 
 
 @pytest.fixture

@@ -1,14 +1,17 @@
 """From what a search found to its outcome, and the measured cause where there is no gain."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.llm.accounts import usage_of
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.steps import Steps
 from kernelopt.recipe import Recipe
-from kernelopt.result import CaseResult, Cause, EditSummary, Outcome, Result
+from kernelopt.result import CaseResult, Cause, EditSummary, LlmUsage, Outcome, Result
+from kernelopt.settings import Gates
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.speed import MARGIN, Speed
 
@@ -39,14 +42,21 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     retimed = {recipe.id for recipe, _ in findings.finals}
     sound = finals or _sound([entry for entry in findings.searched if entry[0].id not in retimed])
     best, verdict, speed = sound[0] if sound else (None, Verdict(), None)
+    gates = setup.settings.gates
     outcome: Outcome = "fallback"
-    if finals and speed and speed.passes:
-        outcome = "optimized" if speed.wins else "matched"
-    won = speed if outcome == "optimized" else None
+    if finals and speed and (speed.passes or not gates.performance):
+        outcome = "optimized" if speed.wins_by(gates.least_speedup) else "matched"
+    # The paper delivers, and counts, whatever passes its gates.
+    as_in_paper = outcome == "matched" and gates != Gates()
+    won = speed if outcome == "optimized" or as_in_paper else None
+    usage = usage_of(steps.snapshot.path.parent, setup.settings.llm)
     delivered = best if won and best else Recipe(baselines.best)
     speedup = won.speedup if won else 1.0
     baseline_ms = won.baseline_ms if won else baselines.ms[baselines.best]
-    cause, reason = (None, f"{delivered.label} passed all four gates.") if won else _cause(findings, speed)
+    cause, reason = (
+        (None, f"{delivered.label} passed the gates.") if outcome == "optimized" else _cause(findings, speed)
+    )
+    reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage))
     signatures = setup.facts.signatures
     if won:
         cases = [
@@ -56,10 +66,11 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     else:
         ms = baseline_ms if len(signatures) == 1 else None
         cases = [CaseResult(name, ms, ms, 1.0) for name in signatures]
+    memory = setup.settings.memory if setup.settings.memory in ("off", "run") else "lasting"  # no path is published
     result = Result(
         problem=setup.workload.name,
         outcome=outcome,
-        verified=True,
+        verified=gates.performance,
         cause=cause,
         reason=reason,
         speedup=speedup,
@@ -82,13 +93,24 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
         device=setup.hardware.name,
         versions=setup.hardware.versions,
         settings=msgspec.to_builtins(
-            msgspec.structs.replace(setup.settings, device=setup.hardware.kind, cache_dir=None)
+            msgspec.structs.replace(setup.settings, device=setup.hardware.kind, cache_dir=None, memory=memory)
         ),
         source_hash=setup.workload.hash,
         gpu_seconds=steps.device_seconds if setup.hardware.kind == "cuda" else None,
         wall_seconds=steps.snapshot.wall_seconds,
+        llm=usage,
     )
     return result, delivered
+
+
+def _caveats(gates: Gates, usage: LlmUsage) -> Iterator[str]:
+    if gates.accuracy == "paper":
+        yield "Accuracy was checked as in the paper, which lets lower precision through."
+    if not gates.performance:
+        yield "The performance gate was off, so the result is unverified."
+    if usage.failures:
+        counts = ", ".join(f"{kind} {count}" for kind, count in usage.failures.items())
+        yield f"Some LLM requests got no usable reply: {counts}."
 
 
 def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
@@ -120,4 +142,4 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
             "no_triton_kernels",
             f"The compiled model has no Triton kernel to edit{why}, and no graph rule applies.",
         )
-    return "no_plan", "No built-in rule applies to this model."
+    return "no_plan", "No plan led to an edit. Where no built-in rule applies, an LLM may find one (--llm)."

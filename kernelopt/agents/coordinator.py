@@ -1,26 +1,31 @@
 """The Coordinator: one problem's search, from its baselines to a verified result."""
 
+from collections import Counter
+from itertools import cycle, islice
 from typing import Literal
 
 import structlog
 
 from kernelopt.agents.conclusion import Findings, conclude
-from kernelopt.agents.executor import Execution
+from kernelopt.agents.learning import Learning
+from kernelopt.agents.llm.exchange import OUT_OF_MONEY
+from kernelopt.agents.pursuit import Try, announce, pursue
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.steps import OutOfBudget, Steps
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
-from kernelopt.search import beam, meltdown, memory
-from kernelopt.search.memory import Lesson
+from kernelopt.search import beam, meltdown
 from kernelopt.search.plan import Direction, Plan
 from kernelopt.search.tree import Node, Tree
-from kernelopt.verify.client import together
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.speed import MARGIN
+from kernelopt.waiting import settled
 
 log = structlog.get_logger()
 Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget"]
+Situations = dict[Node, Situation]
+Plans = list[tuple[Node, Plan]]
 PATIENCE = 2  # iterations without a gain
 FINALISTS = 3
 
@@ -29,22 +34,30 @@ class Coordinator:
     def __init__(self, steps: Steps) -> None:
         self.steps, self.team, self.settings = steps, steps.team, steps.settings
         self.tree = Tree()
+        self.learning = Learning(steps)
         self.verdicts: dict[str, Verdict] = {}
+        self.contracts: dict[str, str] = {}
         self.directions: list[Direction] = []
-        self.lessons: tuple[Lesson, ...] = ()
-        self.out_of_budget = False
+        self.out_of_money = False
 
     async def optimize(self) -> tuple[Result, Recipe]:
+        await self.team.check_llm()
         await self.steps.begin()
         await self.steps.survey()
         root = self._plant()
-        stop = await self._search()
+        try:
+            stop = await self._search()
+        except OutOfBudget:
+            stop = "budget"
         log.info("search_ended", why=stop, tried=len(self.verdicts))
+        self.learning.persist()
         await self.team.abandon()
         finals = await self._finals()
         profile, analysis = await self.steps.study(root.recipe, self._ms(root), counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.verdicts.items()]
-        return conclude(self.steps, Findings(searched, finals, profile, analysis, stop == "budget"))
+        return conclude(
+            self.steps, Findings(searched, finals, profile, analysis, stop == "budget" or self.out_of_money)
+        )
 
     def _plant(self) -> Node:
         """The default mode compiles soonest, so a faster mode is a second root only if clearly faster."""
@@ -62,87 +75,113 @@ class Coordinator:
         for iteration in range(1, self.settings.search.iterations + 1):
             best = self.tree.best()
             log.info("iteration", number=iteration, best=best.score)
-            try:
-                situations = await self._study(beam.select(self.tree, self.settings.search.beam))
-                if best in situations and situations[best].analysis.at_roofline:
-                    return "roofline"
-                plans = await self._plan(situations, best)
-            except OutOfBudget:
-                return "budget"
-            if not plans and not situations[next(iter(situations))].barred:
+            situations = await self._study(beam.select(self.tree, self.settings.search.beam), iteration)
+            if best in situations and situations[best].analysis.at_roofline:
+                return "roofline"
+            by_rules, by_llm = await settled(self._rule_plans(situations, best), self._llm_plans(situations))
+            plans = by_rules + by_llm
+            log.debug("planning_ended", plans=len(plans))
+            if not plans and not next(iter(situations.values())).barred:
                 return "no plans"
-            self.directions += [plan.direction for _, plan in plans]
             await self._grow(plans, situations, max(best.score, 1.0))
-            if self.out_of_budget:
-                return "budget"
             stalled = 0 if self.tree.best().gains_on(best) else stalled + 1
             if stalled == PATIENCE:
                 return "no gain"
         return "iterations"
 
-    async def _study(self, nodes: list[Node]) -> dict[Node, Situation]:
+    async def _study(self, nodes: list[Node], iteration: int) -> Situations:
         if barred := meltdown.barred(self.directions):
             log.info("meltdown", barred=barred)
             self.directions.clear()  # a bar lasts one iteration
-        studies = await together(*(self.steps.study(node.recipe, self._ms(node), counters=False) for node in nodes))
+        # Only an LLM reads counters, and only for the recipes that it gets to plan on.
+        counted = self.settings.search.plans if self.settings.llm.is_on else 0
+        studies = await settled(
+            *(self.steps.study(node.recipe, self._ms(node), rank < counted) for rank, node in enumerate(nodes))
+        )
+        await self.learning.recall(studies[0][0].dispatch)
+        log.debug("planning_began", beam=len(nodes))
         return {
-            node: Situation(self.steps.setup, node.recipe, self._ms(node), profile, analysis, self.lessons, barred)
+            node: Situation(
+                self.steps.setup,
+                node.recipe,
+                self._ms(node),
+                profile,
+                analysis,
+                self.learning.lessons,
+                barred,
+                iteration,
+                self.learning.history,
+                {edit.id: self.contracts[edit.id] for edit in node.recipe.edits if edit.id in self.contracts},
+            )
             for node, (profile, analysis) in zip(nodes, studies, strict=True)
         }
 
-    async def _plan(self, situations: dict[Node, Situation], best: Node) -> list[tuple[Node, Plan]]:
-        """The most promising plans over the whole beam, of those that could give a new best."""
-        offers = await together(*map(self.team.plan, situations.values()))
+    async def _rule_plans(self, situations: Situations, best: Node) -> Plans:
+        """The most promising over the whole beam, of those that could give a new best."""
+        offers = await settled(*map(self.team.plan, situations.values())) if self.settings.rules else []
         fresh = {
             plan.recipe: (node, plan)
-            for node, plans in reversed(list(zip(situations, offers, strict=True)))
+            for node, plans in reversed(list(zip(situations, offers, strict=False)))
             for plan in plans
             if plan.recipe not in self.tree.nodes and node.score * plan.predicted_gain > best.score
         }
-        chosen = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)[
-            : self.settings.search.plans
-        ]
-        for node, plan in chosen:
-            node.expansions += 1
-            log.info("plan", name=plan.name, on=node.recipe.label, direction=plan.direction, evidence=plan.evidence)
-        return chosen
+        ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
+        return ranked[: self.settings.search.plans]
 
-    async def _grow(self, plans: list[tuple[Node, Plan]], situations: dict[Node, Situation], bar: float) -> None:
-        """Results join the tree in the order of their plans, so that a resumed run decides alike."""
-        tries = await together(*(self._pursue(situations[node], plan, bar) for node, plan in plans))
-        attempts = []
-        for (parent, plan), tried in zip(plans, tries, strict=True):
-            if tried is None:
-                continue
-            execution, verdict = tried
-            gain = None
-            if execution.edit and verdict:
-                child = self._record(parent, parent.recipe.extended(execution.edit), verdict)
+    async def _llm_plans(self, situations: Situations) -> Plans:
+        """The iteration's plans are dealt round the beam, with one call for each recipe."""
+        if not self.settings.llm.is_on or self.out_of_money:
+            return []
+        quotas = Counter(islice(cycle(situations), self.settings.search.plans))
+        advice = await settled(
+            *(self.steps.within_budget(self.team.advise(situations[node], count)) for node, count in quotas.items())
+        )
+        self.out_of_money |= any(item.failure in OUT_OF_MONEY for item in advice)
+        return [(node, plan) for node, item in zip(quotas, advice, strict=True) for plan in item.plans]
+
+    async def _grow(self, plans: Plans, situations: Situations, bar: float) -> None:
+        for node, plan in plans:
+            node.expansions += 1
+            self.directions.append(plan.direction)
+            log.info("plan", name=plan.name, on=node.recipe.label, direction=plan.direction, evidence=plan.evidence)
+        tries: list[list[Try]] = [[] for _ in plans]
+        try:
+            await settled(
+                *(
+                    pursue(self.steps, situations[node], plan, bar, own)
+                    for (node, plan), own in zip(plans, tries, strict=True)
+                )
+            )
+        finally:
+            # Results join the tree in the order of their plans, so that a resumed run decides alike.
+            attempts = [
+                self._adopt(node, situations[node], plan, own)
+                for (node, plan), own in zip(plans, tries, strict=True)
+                if own
+            ]
+        last = next(iter(situations.values())).iteration == self.settings.search.iterations
+        await settled(self._combine(), self.learning.learn([attempt for attempt in attempts if attempt], last))
+
+    def _adopt(self, parent: Node, situation: Situation, plan: Plan, tries: list[Try]) -> Attempt | None:
+        """None where no model answered, which says nothing about the plan."""
+        gain = None
+        for tried in tries:
+            self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
+            if (edit := tried.execution.edit) and tried.verdict:
+                child = self._record(parent, parent.recipe.extended(edit), tried.verdict)
                 gain = child.speedup and child.speedup / parent.score
-            if memory.is_instructive(gain):
-                attempts.append(Attempt(plan, execution.edit, gain, verdict.reason if verdict else execution.problem))
-        self.lessons = memory.retain([*self.lessons, *await together(*map(self.team.summarize, attempts))])
+                self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
+        if not (answered := [tried for tried in tries if not tried.execution.failure]):
+            return None
+        execution = answered[-1].execution
+        return Attempt(plan, execution.edit, gain, answered[-1].problem, situation.iteration, execution.contract)
+
+    async def _combine(self) -> None:
         if combination := self.tree.combination():
             parent, recipe = combination
-            if verdict := await self._examine(recipe, max(parent.score, 1.0)):
-                self._record(parent, recipe, verdict)
-
-    async def _pursue(self, situation: Situation, plan: Plan, bar: float) -> tuple[Execution, Verdict | None] | None:
-        """None where the budget ran out first."""
-        execution = await self.team.execute(situation, plan)
-        if execution.edit is None:
-            return execution, None
-        verdict = await self._examine(situation.recipe.extended(execution.edit), bar)
-        return (execution, verdict) if verdict else None
-
-    async def _examine(self, recipe: Recipe, bar: float) -> Verdict | None:
-        try:
-            verdict = await self.steps.examine(recipe, "search", bar)
-        except OutOfBudget:
-            self.out_of_budget = True
-            return None
-        _announce("candidate", recipe, verdict)
-        return verdict
+            verdict = await self.steps.examine(recipe, "search", max(parent.score, 1.0))
+            announce("candidate", recipe, verdict)
+            self._record(parent, recipe, verdict)
 
     def _record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
         self.verdicts[recipe.id] = verdict
@@ -152,27 +191,18 @@ class Coordinator:
 
     async def _finals(self) -> list[tuple[Recipe, Verdict]]:
         """All four gates again in fresh workers, so that picking the best does not inflate its figure."""
+        gates = self.settings.gates
         finals: list[tuple[Recipe, Verdict]] = []
+        worth_it = 1 / MARGIN if gates.performance else 0.0
         for node in self.tree.finalists()[:FINALISTS]:
-            passed = any(not verdict.failed_gate and verdict.speed and verdict.speed.passes for _, verdict in finals)
-            if node.score < (MARGIN if passed else 1 / MARGIN):
+            if node.score < worth_it:
                 break
             log.info("verifying", recipe=node.recipe.label)
             verdict = await self.steps.examine(node.recipe, "final", 0.0)
-            _announce("final", node.recipe, verdict)
+            announce("final", node.recipe, verdict)
             finals.append((node.recipe, verdict))
-            if not verdict.failed_gate and verdict.speed and verdict.speed.wins:
-                break
+            if verdict.speed and not verdict.failed_gate:
+                if verdict.speed.wins_by(gates.least_speedup) or not gates.performance:
+                    break
+                worth_it = gates.least_speedup if verdict.speed.passes else worth_it
         return finals
-
-
-def _announce(event: str, recipe: Recipe, verdict: Verdict) -> None:
-    speedup = verdict.speed.speedup if verdict.speed else None
-    log.info(
-        event,
-        recipe=recipe.label,
-        id=recipe.id,
-        speedup=speedup,
-        failed_gate=verdict.failed_gate,
-        reason=verdict.reason,
-    )

@@ -1,18 +1,66 @@
 """The executor: it turns one plan into an edit."""
 
+from kernelopt.agents.briefing import about, render
+from kernelopt.agents.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, Reply, parse, schema_of
 from kernelopt.agents.situation import Situation
-from kernelopt.recipe import Edit
-from kernelopt.record import Record
+from kernelopt.agents.targets import resolve
+from kernelopt.recipe import DispatchEdit, Edit
+from kernelopt.record import Record, digest
 from kernelopt.search.plan import Plan
+from kernelopt.verify import static
 
 
 class Execution(Record, frozen=True):
     edit: Edit | None
     problem: str = ""  # why there is none
+    reply: Reply | None = None  # where a model answered, and so can be corrected
+    contract: str = ""
+    failure: Failure | None = None  # of the service
 
 
-def execute_rule(situation: Situation, plan: Plan) -> Execution:
+async def execute(ask: Ask, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
+    if plan.origin == "rule":
+        return _execute_rule(situation, plan)
+    return await _execute_with_llm(ask, situation, plan, corrections)
+
+
+def _execute_rule(situation: Situation, plan: Plan) -> Execution:
     for proposal in situation.proposals():
         if situation.recipe.extended(proposal.edit).id == plan.recipe:
             return Execution(proposal.edit)
     return Execution(None, "No rule gives this edit.")
+
+
+class _Code(Record, frozen=True, kw_only=True):
+    notes: str = ""
+    source: str
+
+
+async def _execute_with_llm(
+    ask: Ask, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]
+) -> Execution:
+    """The model writes only the source. Where that goes, and what it must match, is decided here."""
+    target = resolve(situation, plan)
+    if isinstance(target.blank, DispatchEdit):
+        return Execution(target.blank)
+    known = about(situation)
+    system = render("executor_system", **known, imports=sorted(static.ALLOWED_IMPORTS - {"__future__"}))
+    request = render(
+        "executor_request",
+        **known,
+        plan=plan,
+        contract=target.contract,
+        previous=target.previous,
+        counters=target.counters,
+    )
+    name = f"{situation.iteration}-code-{digest(situation.recipe.id, plan)[:8]}"
+    reply = await ask(Prompt(name, "executor", system, request, schema_of(_Code), corrections))
+    if reply.failure not in (None, "cut_off"):
+        return Execution(None, f"No code was written: {reply.detail}.", failure=reply.failure)
+    try:
+        edit = target.edit(parse(reply, _Code).source)
+    except Malformed as error:
+        return Execution(None, str(error), reply)
+    if objection := static.objection(edit, situation.profile.dispatch.graphs, situation.setup.settings.vendor):
+        return Execution(None, objection, reply)
+    return Execution(edit, "", reply, target.contract)

@@ -1,10 +1,29 @@
 """The planner: what to try next on one recipe."""
 
-from kernelopt.agents.situation import Situation
-from kernelopt.recipe import DispatchEdit, Edit, GraphEdit
-from kernelopt.search.plan import Plan
+from typing import Annotated
 
+import msgspec
+import structlog
+from msgspec import Meta
+
+from kernelopt.agents.briefing import about, render
+from kernelopt.agents.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, parse, schema_of
+from kernelopt.agents.situation import Situation
+from kernelopt.agents.targets import BadTarget, resolve
+from kernelopt.recipe import DispatchEdit, Edit, GraphEdit
+from kernelopt.record import Record
+from kernelopt.search.plan import Direction, Kind, Plan
+
+log = structlog.get_logger()
 _LEAST_GAIN = 1.02
+_CORRECTIONS = 2
+_DIRECTIONS: dict[str, Direction] = {
+    "channels_last": "memory_format",
+    "contiguous": "memory_format",
+    "cudnn_benchmark": "vendor_settings",
+    "cublaslt": "vendor_settings",
+    "cuda_graph": "cuda_graph",
+}
 
 
 def plan_from_rules(situation: Situation) -> tuple[Plan, ...]:
@@ -23,3 +42,88 @@ def _target(edit: Edit) -> tuple[str, ...]:
     if isinstance(edit, GraphEdit):
         return tuple(name for site in edit.sites for name in site.ops)
     return (edit.setting,) if isinstance(edit, DispatchEdit) else edit.kernels
+
+
+class _Idea(Record, frozen=True):
+    name: Annotated[str, Meta(description="A few words.")]
+    kind: Kind
+    target: list[str | int]
+    direction: Direction
+    approach: Annotated[str, Meta(description="What the executor is to do, exactly.")]
+    evidence: str
+    predicted_gain: float
+    graph: int = 0
+
+
+class _Ideas(Record, frozen=True):
+    plans: list[_Idea]
+
+
+class Advice(Record, frozen=True):
+    plans: tuple[Plan, ...]
+    failure: Failure | None = None
+
+
+async def plan_with_llm(ask: Ask, situation: Situation, count: int) -> Advice:
+    """Plans that are barred, or that name no real target, are dropped. If all are, the planner is told why."""
+    known = about(situation)
+    name = f"{situation.iteration}-plan-{situation.recipe.id[:8]}"
+    prompt = Prompt(
+        name,
+        "planner",
+        render("planner_system", **known),
+        render("planner_request", **known, count=count),
+        schema_of(_Ideas),
+    )
+    while True:
+        reply = await ask(prompt)
+        if reply.failure not in (None, "cut_off"):
+            return Advice((), reply.failure)
+        try:
+            plans, objections = _sift(parse(reply, _Ideas).plans, situation)
+        except Malformed as error:
+            plans, objections = [], [str(error)]
+        if objections:
+            log.info("plans_refused", why=objections)
+        if (
+            plans
+            or not objections
+            or len(prompt.corrections) == min(situation.setup.settings.search.retries, _CORRECTIONS)
+        ):
+            return Advice(tuple(plans[:count]))
+        prompt = msgspec.structs.replace(
+            prompt, corrections=(*prompt.corrections, Correction(reply, "\n".join(objections)))
+        )
+
+
+def _sift(ideas: list[_Idea], situation: Situation) -> tuple[list[Plan], list[str]]:
+    plans, objections = [], []
+    for idea in ideas:
+        name = " ".join("".join(filter(str.isprintable, idea.name)).split())[:60] or idea.direction
+        # The setting of a dispatch plan settles its direction, whatever the planner calls it.
+        direction = (
+            _DIRECTIONS.get(str(idea.target[0]), idea.direction)
+            if idea.kind == "dispatch" and idea.target
+            else idea.direction
+        )
+        plan = Plan(
+            name,
+            "llm",
+            direction,
+            tuple(map(str, idea.target)),
+            idea.evidence,
+            idea.predicted_gain,
+            None,
+            idea.kind,
+            idea.graph,
+            idea.approach,
+        )
+        try:
+            if direction in situation.barred:
+                raise BadTarget(f"The direction {direction} is barred in this iteration.")
+            resolve(situation, plan)
+        except BadTarget as error:
+            objections.append(f"'{name}': {error}")
+        else:
+            plans.append(plan)
+    return plans, objections

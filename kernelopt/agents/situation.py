@@ -20,6 +20,9 @@ class Situation(Record, frozen=True):
     analysis: Analysis
     lessons: tuple[Lesson, ...] = ()
     barred: tuple[Direction, ...] = ()
+    iteration: int = 1
+    history: tuple[str, ...] = ()  # a line for each plan tried so far
+    contracts: dict[str, str] = {}  # noqa: RUF012 (what each LLM edit had to meet, by its id)
 
     def proposals(self) -> list[Proposal]:
         """What the built-in rules would try here, within the vendor setting."""

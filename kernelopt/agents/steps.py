@@ -5,6 +5,7 @@ at once, so the same decisions follow, up to the first step that it does not hol
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ import structlog
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile, mappable
 from kernelopt.agents.team import Team
+from kernelopt.errors import Paused
 from kernelopt.recipe import Recipe
 from kernelopt.record import digest
 from kernelopt.settings import Settings
@@ -26,10 +28,12 @@ from kernelopt.workload.spec import Workload
 
 log = structlog.get_logger()
 T = TypeVar("T")
+LATEST_HARDWARE = "hardware"
+_REPLAY_SECONDS = 5.0
 
 
-class OutOfBudget(Exception):
-    pass
+class OutOfBudget(Paused):
+    """The time budget is spent."""
 
 
 class Steps:
@@ -46,6 +50,7 @@ class Steps:
 
     async def begin(self) -> None:
         hardware = await self.team.hardware()
+        self.snapshot.put(LATEST_HARDWARE, hardware)
         # Measurements hold for one model of device and one compiler. Elsewhere they are taken again.
         self._scope = digest(hardware.name, hardware.versions["torch"], hardware.versions["triton"])
         hardware = await self.once("hardware", type(hardware), lambda: asyncio.sleep(0, hardware), budgeted=False)
@@ -106,18 +111,24 @@ class Steps:
     async def _do(self, key: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool) -> T:
         result = self.snapshot.get(key, kind)
         if result is None:
-            minutes = self.settings.budget_minutes if budgeted else None
-            left = None if minutes is None else minutes * 60 - self.snapshot.wall_seconds
-            if left is not None and left <= 0:
+            if budgeted and self._seconds_left() <= 0:
                 raise OutOfBudget
-            try:
-                async with asyncio.timeout(left) as limit:
-                    result = await work()
-            except TimeoutError:
-                if limit.expired():
-                    raise OutOfBudget from None
-                raise
+            result = await (self.within_budget(work()) if budgeted else work())
             self.snapshot.put(key, result)
             log.debug("step", key=key)
         self.device_seconds += getattr(result, "device_seconds", 0.0)
         return result
+
+    def _seconds_left(self) -> float:
+        return (self.settings.budget_minutes or math.inf) * 60 - self.snapshot.wall_seconds
+
+    async def within_budget(self, work: Awaitable[T]) -> T:
+        """With no time left there is still a moment for what is stored, which a resumed run must see again."""
+        left = self._seconds_left()
+        try:
+            async with asyncio.timeout(None if left == math.inf else left if left > 0 else _REPLAY_SECONDS) as limit:
+                return await work
+        except TimeoutError:
+            if limit.expired():
+                raise OutOfBudget from None
+            raise

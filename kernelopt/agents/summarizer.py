@@ -1,9 +1,13 @@
 """The summarizer: it turns an attempt into a lesson."""
 
+from kernelopt.agents.briefing import render
+from kernelopt.agents.llm.exchange import Ask, Malformed, Prompt, parse, schema_of
 from kernelopt.recipe import Edit
-from kernelopt.record import Record
+from kernelopt.record import Record, digest
 from kernelopt.search.memory import Lesson
 from kernelopt.search.plan import Plan
+
+_MOST_CHARACTERS = 600
 
 
 class Attempt(Record, frozen=True):
@@ -11,12 +15,38 @@ class Attempt(Record, frozen=True):
     edit: Edit | None
     gain: float | None  # over the parent; None for a failure
     reason: str  # why it failed
+    iteration: int = 1
+    before: str = ""  # the code that it replaced
+
+    @property
+    def line(self) -> str:
+        if self.gain is None:
+            return f"'{self.plan.name}' failed: {self.reason.partition(chr(10))[0][:200]}"
+        pace = f"{self.gain:.2f}x faster" if self.gain > 1 else f"{1 / self.gain:.2f}x slower"
+        return f"'{self.plan.name}' made the model {pace}"
+
+
+async def summarize(ask: Ask, attempt: Attempt) -> Lesson:
+    return summarize_plainly(attempt) if attempt.plan.origin == "rule" else await _summarize_with_llm(ask, attempt)
 
 
 def summarize_plainly(attempt: Attempt) -> Lesson:
-    plan, gain = attempt.plan, attempt.gain
-    if gain is None:
-        result = f"failed: {attempt.reason.partition(chr(10))[0][:200]}"
-    else:
-        result = f"made the model {gain:.2f}x faster" if gain > 1 else f"made the model {1 / gain:.2f}x slower"
-    return Lesson(f"Where {plan.evidence}, '{plan.name}' {result}", plan.direction, gain)
+    return Lesson(f"Where {attempt.plan.evidence[:200]}, {attempt.line}", attempt.plan.direction, attempt.gain)
+
+
+class _Lesson(Record, frozen=True):
+    lesson: str
+
+
+async def _summarize_with_llm(ask: Ask, attempt: Attempt) -> Lesson:
+    """The measured figure is added by us, and stands alone if the model gives no lesson."""
+    request = render("summarizer_request", attempt=attempt, source=getattr(attempt.edit, "source", None))
+    name = f"{attempt.iteration}-lesson-{digest(attempt.plan, attempt.edit, attempt.gain and attempt.gain > 1)[:8]}"
+    reply = await ask(Prompt(name, "summarizer", render("summarizer_system"), request, schema_of(_Lesson)))
+    try:
+        text = " ".join(parse(reply, _Lesson).lesson.split())[:_MOST_CHARACTERS]
+    except Malformed:
+        return summarize_plainly(attempt)
+    return Lesson(
+        f"{text} [{'failed' if attempt.gain is None else f'{attempt.gain:.2f}x'}]", attempt.plan.direction, attempt.gain
+    )

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.executor import Execution
+from kernelopt.agents.llm.exchange import Correction
+from kernelopt.agents.planner import Advice
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.summarizer import Attempt
@@ -20,6 +22,8 @@ from kernelopt.workload.spec import Workload
 
 
 class Team(Protocol):
+    async def check_llm(self) -> None: ...
+
     async def hardware(self) -> Hardware: ...
 
     async def prepare(self, workload: Workload, settings: Settings) -> Prepared: ...
@@ -34,7 +38,9 @@ class Team(Protocol):
 
     async def plan(self, situation: Situation) -> tuple[Plan, ...]: ...
 
-    async def execute(self, situation: Situation, plan: Plan) -> Execution: ...
+    async def advise(self, situation: Situation, count: int) -> Advice: ...
+
+    async def execute(self, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]) -> Execution: ...
 
     async def summarize(self, attempt: Attempt) -> Lesson: ...
 

@@ -33,3 +33,21 @@ Seed = Annotated[int | None, Option(help="For weights and input draws.", show_de
 CacheDir = Annotated[Path | None, Option(metavar="DIR", help="For compile results.", show_default="~/.cache/kernelopt")]
 Config = Annotated[Path | None, Option(metavar="TOML", help="A settings file. Options override it.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's directory.", show_default=False)]
+Llm = Annotated[
+    str | None,
+    Option(
+        metavar="builtin|anthropic|vertex|bedrock|relay",
+        help="An LLM costs money, and is sent your model's source.",
+        show_default="builtin",
+    ),
+]
+LlmModel = Annotated[str | None, Option(metavar="MODEL", help="For every role.", show_default="claude-sonnet-5-6")]
+LlmBaseUrl = Annotated[str | None, Option(metavar="URL", help="Any server that speaks the Messages protocol.")]
+RelayWait = Annotated[
+    float | None, Option(metavar="MINUTES", help="Poll for each relayed answer this long before exiting.")
+]
+BudgetUsd = Annotated[float | None, Option(help="Never spend more on an LLM for one problem.")]
+Memory = Annotated[
+    str | None, Option(metavar="off|run|DIR", help="Where an LLM's lessons last.", show_default="in the cache")
+]

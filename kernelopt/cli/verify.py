@@ -3,18 +3,17 @@
 import asyncio
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import structlog
 import typer
 from rich.console import Console
 
 from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
+from kernelopt.config import resolve
 from kernelopt.errors import InputError
 from kernelopt.report import terminal
-from kernelopt.report.progress import Progress
-from kernelopt.settings import resolve
+from kernelopt.report.progress import Progress, send_events_to
 from kernelopt.verify import devices, standalone
 from kernelopt.verify.bench import Bench
 from kernelopt.verify.client import Client
@@ -48,7 +47,7 @@ def verify(
         bench = Bench("device", devices.choose(settings.device), os.environ, settings.cache_dir)
         try:
             with Progress() as progress:
-                _send_events_to(progress)
+                send_events_to(progress)
                 verification = asyncio.run(run(Client(bench.perform, workload.name)))
         finally:
             bench.close()
@@ -56,11 +55,3 @@ def verify(
         if json:
             print_json(verification)
         raise typer.Exit(0 if verification.correct else 1)
-
-
-def _send_events_to(progress: Progress) -> None:
-    def deliver(_logger: Any, _level: str, event: Any) -> Any:
-        progress(event)
-        raise structlog.DropEvent
-
-    structlog.configure(processors=[deliver])

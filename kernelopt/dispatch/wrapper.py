@@ -124,13 +124,21 @@ def _is_view(value: ast.expr) -> bool:
     return not isinstance(value, ast.Call) or ast.unparse(value.func) in _VIEWS
 
 
+def _functions(kernel_source: str) -> tuple[list[ast.FunctionDef], ast.FunctionDef]:
+    """All of them, and the kernel itself, which has Inductor's heuristics as a second decorator."""
+    functions = [node for node in ast.parse(kernel_source).body if isinstance(node, ast.FunctionDef)]
+    return functions, next((function for function in functions if len(function.decorator_list) > 1), functions[-1])
+
+
+def parameters_of(kernel_source: str) -> tuple[str, ...]:
+    return tuple(argument.arg for argument in _functions(kernel_source)[1].args.args)
+
+
 def _kernel(name: str, definition: ast.Constant) -> Kernel:
     source = str(definition.value)
-    functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
-    entry = next((function for function in functions if len(function.decorator_list) > 1), functions[-1])
-    parameters = tuple(argument.arg for argument in entry.args.args)
+    functions, entry = _functions(source)
     bodies = [ast.unparse(statement) for function in functions for statement in function.body]
-    return Kernel(name, source, definition, parameters, digest(bodies, _signature(entry)))
+    return Kernel(name, source, definition, parameters_of(source), digest(bodies, _signature(entry)))
 
 
 def _signature(function: ast.FunctionDef) -> str:

@@ -1,8 +1,10 @@
 """Live progress on standard error, from a run's events."""
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+import structlog
 from rich.console import Console
 from rich.text import Text
 
@@ -26,6 +28,12 @@ def line_for(event: Event) -> str | None:
             return f"Iteration {event['number']}"
         case "no_counters":
             return f"Going on with timings and the roofline alone: {event['why']}"
+        case "llm" if event["failure"]:
+            return f"  The {event['role']} got no usable reply ({event['failure']}): {event['detail']}"
+        case "no_edit":
+            return f"  {event['plan']}: {event['why'][:200]}"
+        case "memory_unusable":
+            return f"Memory: {event['why']}"
         case "meltdown":
             return f"  The search is going in circles; barred for now: {', '.join(event['barred'])}"
         case "candidate":
@@ -43,9 +51,20 @@ def activity_for(event: Event) -> str | None:
         "checked": "Compiling and timing the stock modes",
         "stock_compiled": f"Compiling and timing the stock modes ({event.get('mode')} is ready)",
         "iteration": "Profiling the beam",
+        "planning_began": "Planning",
         "plan": f"Compiling, checking and timing: {event.get('name')}",
         "verifying": f"Verifying {event.get('recipe')}",
     }.get(event["event"])
+
+
+def send_events_to(listener: Callable[[Event], None]) -> None:
+    """For a command that does its work in its own process."""
+
+    def deliver(_logger: Any, _level: str, event: Any) -> Any:
+        listener(event)
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[deliver])
 
 
 class Progress:

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from kernelopt.agents.diagnosis import Diagnosis
 from kernelopt.recipe import Mode
-from kernelopt.result import Result
+from kernelopt.result import LlmUsage, Result
+from kernelopt.settings import Gates
 from kernelopt.verify.standalone import Verification
 
 _MOST_CALLS = 25
+_STRICT = msgspec.to_builtins(Gates())
 
 
 def show_fields(console: Console, headline: Text, fields: Iterable[tuple[str, str | None]]) -> None:
@@ -38,11 +41,20 @@ def missing_text(missing: Mapping[Mode, str]) -> str:
 DEGENERATE = "The output ignores the input, so passing the gates says little about this model."
 
 
+def _spending(usage: LlmUsage) -> str | None:
+    cost = "price unknown" if usage.dollars is None else f"${usage.dollars:.2f}"
+    return (
+        f"{usage.calls} calls" + (f", {usage.tokens:,} tokens, {cost}" if usage.tokens else "") if usage.calls else None
+    )
+
+
 def show_result(console: Console, result: Result, run: Path) -> None:
     won = result.outcome == "optimized"
     if won:
         figure = f"{result.speedup:.2f}x{interval_text(result.speedup_interval)}"
         claim = f"{figure} against {result.baseline_mode}, the fastest stock mode"
+    elif result.edits:
+        claim = f"{result.speedup:.2f}x against {result.baseline_mode}, which is no proven gain"
     else:
         claim = f"no gain over {result.baseline_mode}, the fastest stock mode, which is what the artifact runs"
     times = f"{result.baseline_ms:.4g} ms" + (f" -> {result.optimized_ms:.4g} ms" if won else "")
@@ -59,6 +71,8 @@ def show_result(console: Console, result: Result, run: Path) -> None:
                 ratio_text(result.error_ratio) if won else None,
             ),
             ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, by {edit.origin})" for edit in result.edits)),
+            ("LLM", _spending(result.llm)),
+            ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),
             ("Warning", DEGENERATE if result.degenerate else None),
             ("Artifact", str(run / "artifact")),
         ],

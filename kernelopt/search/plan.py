@@ -21,13 +21,17 @@ Direction = Literal[
     "vendor_settings",
     "cuda_graph",
 ]
+Kind = Literal["graph", "kernel", "dispatch", "revise"]
 
 
 class Plan(Record, frozen=True):
     name: str
     origin: Origin
     direction: Direction
-    target: tuple[str, ...]  # op names, kernel hashes or a dispatch setting
+    target: tuple[str, ...]  # op names, kernels or calls, an edit's number, or a dispatch setting
     evidence: str
     predicted_gain: float  # the whole model's speedup over the recipe that the plan is for
     recipe: str | None = None  # the id of the recipe that a rule will give
+    kind: Kind = "graph"  # this and the rest are an LLM's: a rule makes its own edit
+    graph: int = 0
+    approach: str = ""

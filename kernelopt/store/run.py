@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.errors import InputError
+from kernelopt.errors import InputError, RunBusy
 from kernelopt.record import Record
 from kernelopt.result import Result
 from kernelopt.settings import Settings
@@ -76,7 +76,7 @@ def unused_directory(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[int]:
+def locked(folder: Path, patient: bool = True) -> Iterator[int]:
     """The kernel drops this lock when its last holder ends, so a dead run never blocks."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -84,13 +84,13 @@ def locked(folder: Path) -> Iterator[int]:
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place with --out.") from None
     try:
-        for waits_left in reversed(range(_LOCK_WAITS)):
+        for waits_left in reversed(range(_LOCK_WAITS if patient else 1)):
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
                 if not waits_left:
-                    raise InputError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
+                    raise RunBusy(f"Another process is writing {folder}. Wait for it, or stop it.") from None
                 time.sleep(0.25)
         yield descriptor
     finally:

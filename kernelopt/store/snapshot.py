@@ -22,7 +22,7 @@ class _Stored(Record, frozen=True):
 
 class Snapshot:
     def __init__(self, path: Path) -> None:
-        self._path, self._opened = path, time.monotonic()
+        self.path, self._opened = path, time.monotonic()
         self._steps: dict[str, msgspec.Raw] = {}
         self._earlier_seconds = 0.0
         if path.exists():
@@ -51,4 +51,4 @@ class Snapshot:
 
     def save(self) -> None:
         stored = _Stored(FORMAT_VERSION, self.wall_seconds, digest(self._steps), self._steps)
-        write_bytes(self._path, msgspec.json.encode(stored))
+        write_bytes(self.path, msgspec.json.encode(stored))

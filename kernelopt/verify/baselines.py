@@ -9,8 +9,9 @@ from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode
 from kernelopt.record import Record
 from kernelopt.settings import Timing
 from kernelopt.verify import protocol as p
-from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed, together
+from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed
 from kernelopt.verify.speed import typical_ms
+from kernelopt.waiting import together
 
 log = structlog.get_logger()
 

@@ -15,6 +15,7 @@ from kernelopt.record import Record
 from kernelopt.settings import Settings
 from kernelopt.verify import protocol as p
 from kernelopt.verify.bench import Answer, Ask, Book, Describe, Operation, Release
+from kernelopt.waiting import together
 from kernelopt.workload.spec import Workload
 
 R = TypeVar("R")
@@ -63,7 +64,13 @@ class Client:
         run_seconds = settings.limits.run_seconds + (round(_DEADLINE_CALLS * facts.eager_ms / 1000) if facts else 0)
         limits = msgspec.structs.replace(settings.limits, run_seconds=run_seconds)
         load = p.Load(
-            workload, hardware.kind, settings.seed, settings.precision, reserved / hardware.memory_bytes, facts
+            workload,
+            hardware.kind,
+            settings.seed,
+            settings.precision,
+            reserved / hardware.memory_bytes,
+            facts,
+            settings.gates.accuracy == "paper",
         )
         booking = uuid.uuid4().hex
         try:
@@ -115,14 +122,3 @@ class Handle:
         if not isinstance(answer.reply, expected):
             raise WorkerFailed(p.Failed("lost", "The process answered out of turn."))
         return answer.reply
-
-
-async def together(*jobs: Awaitable[R]) -> list[R]:
-    """Like gather, but the first failure cancels the rest and is raised as it is."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

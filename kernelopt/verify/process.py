@@ -18,7 +18,7 @@ import psutil
 
 from kernelopt.errors import KernelOptError
 from kernelopt.isolation import ROOT
-from kernelopt.settings import DeviceKind, Limits
+from kernelopt.settings import DeviceKind, Limits, cache_root
 from kernelopt.verify.protocol import Command, Hold, Reply, Tick
 
 # Workers run code that nobody has read, so they get only the variables that compilers and torch need.
@@ -75,7 +75,7 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
         if (name in _KEPT or name.startswith(_KEPT_PREFIXES)) and not any(word in name for word in _SECRET_WORDS)
     }
     environment.pop("TRITON_INTERPRET", None)  # the interpreter is never timed
-    cache = Path(cache_dir or Path(base.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelopt")
+    cache = cache_root(cache_dir)
     if cache_dir or "TORCHINDUCTOR_CACHE_DIR" not in environment:
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     environment.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))

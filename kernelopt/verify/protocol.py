@@ -149,6 +149,7 @@ class Load(Tagged, frozen=True):
     precision: Precision
     memory_fraction: float
     facts: Facts | None = None
+    paper: bool = False  # use the paper's accuracy checks in place of ours
 
 
 class Inspect(Tagged, frozen=True):

@@ -38,7 +38,10 @@ class Speed(Record, frozen=True):
 
     @property
     def wins(self) -> bool:
-        return self.passes and self.speedup > MARGIN and self.interval[0] > 1
+        return self.wins_by(MARGIN)
+
+    def wins_by(self, least_speedup: float) -> bool:
+        return self.passes and self.speedup > least_speedup and self.interval[0] > 1
 
 
 def typical_ms(rounds: Rounds) -> float:

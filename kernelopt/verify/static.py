@@ -24,6 +24,12 @@ _GLOBAL_SETTINGS = frozenset(
 
 
 def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str | None:
+    if (refusal := vendor_objection(edit, graphs, vendor)) or isinstance(edit, DispatchEdit):
+        return refusal
+    return _source_objection(edit.source, edit.entry if isinstance(edit, GraphEdit) else "launch")
+
+
+def vendor_objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str | None:
     if isinstance(edit, DispatchEdit):
         return "--vendor keep allows no dispatch edits." if vendor == "keep" else None
     if isinstance(edit, GraphEdit) and vendor != "replace":
@@ -32,7 +38,7 @@ def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str | None
             for op in graph.ops:
                 if op.is_vendor and (graph.fingerprint, op.name) in replaced:
                     return f"{op.name} is a vendor call, which --vendor {vendor} leaves as it is."
-    return _source_objection(edit.source, edit.entry if isinstance(edit, GraphEdit) else "launch")
+    return None
 
 
 def _source_objection(source: str, entry: str) -> str | None:

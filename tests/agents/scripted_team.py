@@ -53,6 +53,9 @@ class ScriptedTeam:
         await asyncio.sleep(0)
         self.measured += [step] if step else []
 
+    async def check_llm(self):
+        pass
+
     async def hardware(self):
         await self._serve()
         versions = {"torch": "2", "triton": "3"}
@@ -97,7 +100,7 @@ class ScriptedTeam:
             if idea.direction not in situation.barred
         )
 
-    async def execute(self, situation, plan):
+    async def execute(self, situation, plan, corrections):
         await self._serve()
         return Execution(next(idea.edit for idea in self.ideas if idea.name == plan.name))
 

@@ -7,9 +7,9 @@ from structlog.testing import capture_logs
 
 from kernelopt.agents.coordinator import Coordinator
 from kernelopt.agents.steps import Steps
+from kernelopt.config import resolve
 from kernelopt.errors import DeviceLost
 from kernelopt.recipe import Recipe
-from kernelopt.settings import resolve
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import FileWorkload, SourceFile
 from tests.agents.scripted_team import Idea, ScriptedTeam
@@ -113,7 +113,7 @@ def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
         (ScriptedTeam([], call=("vendor", "addmm")), "fallback", "gemm_dominant", "100% of the time"),
         (ScriptedTeam([], call=("vendor", "convolution")), "fallback", "conv_dominant", "100% of the time"),
         (ScriptedTeam([], call=("aten", "sort")), "fallback", "no_triton_kernels", "no Triton kernel"),
-        (ScriptedTeam([]), "fallback", "no_plan", "No built-in rule"),
+        (ScriptedTeam([]), "fallback", "no_plan", "no built-in rule"),
     ],
 )
 def test_without_a_proven_gain_the_stock_mode_is_delivered_with_the_cause(search, team, outcome, cause, words):
@@ -134,7 +134,7 @@ def test_the_planner_gets_the_lessons_of_earlier_iterations(search):
     search(team, beam=1, iterations=2)
     assert [lesson.text for lesson in team.situations[1].lessons] == [
         "Where scripted, 'fast' made the model 2.00x faster",
-        "Where scripted, 'wrong' failed: It is wrong on negative inputs.",
+        "Where scripted, 'wrong' failed: It failed gate 3 (model level). It is wrong on negative inputs.",
     ]
 
 

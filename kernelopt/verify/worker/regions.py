@@ -17,6 +17,7 @@ from kernelopt.record import digest
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
 from kernelopt.verify.protocol import Draw
+from kernelopt.verify.worker import paper
 from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
 from kernelopt.verify.worker.link import Link
@@ -30,7 +31,7 @@ _CLOSE_TO_STOCK = accuracy.FLOOR / 2
 
 
 def check_regions(
-    programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link
+    programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link, as_in_paper: bool
 ) -> float:
     """`run_model(seed)` makes one call, with no CUDA graph, on signed inputs. Returns the worst error ratio."""
     ratios, seen = [0.0], set()
@@ -40,12 +41,16 @@ def check_regions(
             key = digest(region.edit.id, region.site.constants, types, region.original.code)
             if key not in seen:
                 seen.add(key)
-                ratios.append(_check_graph_edit(region, _exact_inputs(program, region, run_model, link), device, link))
+                ratios.append(
+                    _check_graph_edit(
+                        region, _exact_inputs(program, region, run_model, link), device, link, as_in_paper
+                    )
+                )
         checked = set()
         for seam in program.seams:
             if seam.edit.id not in checked:
                 checked.add(seam.edit.id)
-                ratios.append(_KernelCheck(program, seam, link).run(run_model, device))
+                ratios.append(_KernelCheck(program, seam, link, as_in_paper).run(run_model, device))
     return max(ratios)
 
 
@@ -74,7 +79,9 @@ def _exact_inputs(
     return found
 
 
-def _check_graph_edit(region: Region, exact: dict[int, torch.Tensor], device: torch.device, link: Link) -> float:
+def _check_graph_edit(
+    region: Region, exact: dict[int, torch.Tensor], device: torch.device, link: Link, as_in_paper: bool
+) -> float:
     def make(index: int, like: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
         own = compact(tensor)
@@ -89,6 +96,8 @@ def _check_graph_edit(region: Region, exact: dict[int, torch.Tensor], device: to
         judge = Judge(problem, inspect(problem), link)
     entrant = Entrant(replacement(region.edit, region.site), region.original)
     with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. "):
+        if as_in_paper:
+            return paper.check(judge, entrant, Draw("signed", positive=True), whole_model=False).error_ratio
         try:
             return judge.check(entrant, [Draw("signed")]).error_ratio
         except Undefined:
@@ -98,7 +107,8 @@ def _check_graph_edit(region: Region, exact: dict[int, torch.Tensor], device: to
 class _KernelCheck:
     """Stands in the wrapper in the edit's place, and so sees the buffers that the model really passes."""
 
-    def __init__(self, program: Program, seam: Seam, link: Link) -> None:
+    def __init__(self, program: Program, seam: Seam, link: Link, as_in_paper: bool) -> None:
+        self.as_in_paper = as_in_paper
         self.scope, self.seam, self.link = vars(program.module), seam, link
         self.kernels = [launch.kernel for launch in seam.replaced if launch.kernel]
         slots = [
@@ -177,6 +187,10 @@ class _KernelCheck:
 
     def _compare(self, path: str, edited: torch.Tensor, stock: torch.Tensor, truth: torch.Tensor) -> None:
         tally = self.tallies[path]
+        if self.as_in_paper:
+            if not paper.is_close(edited, stock, paper.REGION_TOLERANCE):
+                raise Rejected(f"{path} is not close to the stock kernel's.")
+            return
         if not stock.is_floating_point():
             if count := int(((edited != stock) & (edited != truth)).sum()):
                 raise Rejected(f"{path} differs from the stock kernel's at {count} of {stock.numel()} positions.")

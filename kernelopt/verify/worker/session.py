@@ -18,7 +18,7 @@ from kernelopt.profile.call_times import dispatch_map, expose_calls
 from kernelopt.profile.ceilings import measure_hardware
 from kernelopt.recipe import Recipe
 from kernelopt.verify import protocol as p
-from kernelopt.verify.worker import conduct, counting, entrants
+from kernelopt.verify.worker import conduct, counting, entrants, paper
 from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import inspect, restored
@@ -90,14 +90,18 @@ class Session:
         forward = self.entrant.module.forward
 
         def run_model(seed: int) -> None:
-            args, kwargs = self.judge.samples.inputs(command.draw, 0, seed)
+            args, kwargs = self.judge.samples.inputs(_AS_GIVEN if self.load.paper else command.draw, 0, seed)
             with restored(self.entrant.module, self.judge.facts.changed_state):
                 forward.call_unrecorded(*args, **kwargs)
 
-        return p.Passed(check_regions(forward.backend.programs, run_model, self.problem.device, self.link), (), {})
+        return p.Passed(
+            check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper), (), {}
+        )
 
     @handle.register
     def _check_model(self, command: p.CheckModel) -> p.Reply:
+        if self.load.paper:
+            return paper.check(self.judge, self.entrant, _AS_GIVEN, whole_model=True)
         self.judge.known |= command.known
         return self.judge.check(self.entrant, command.draws, command.baseline)
 
@@ -109,7 +113,7 @@ class Session:
         for case in range(len(judge.facts.signatures)):
             if command.check_against:
                 watch = conduct.Watch(self.problem.device, judge.facts, timing=True)
-                floor = {"floor": _STOCK_FLOOR} if isinstance(self.contender, p.Stock) else {}
+                floor = {"floor": _STOCK_FLOOR} if isinstance(self.contender, p.Stock) or self.load.paper else {}
                 with prefixed("While being timed. "):
                     judge.check_draw(
                         entrant, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], **floor

@@ -1,0 +1,58 @@
+"""What a search knows from its own attempts, and from earlier runs."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelopt.agents.steps import Steps
+from kernelopt.agents.summarizer import Attempt
+from kernelopt.dispatch.calls import DispatchMap
+from kernelopt.search import memory
+from kernelopt.search.memory import Lesson
+from kernelopt.settings import cache_root
+from kernelopt.store import experience
+from kernelopt.waiting import settled
+
+_HISTORY = 24
+_BOOKKEEPING = {"input", "weight", "output", "constant", "getitem", "view", "_unsafe_view", "t", "clone", "expand"}
+
+
+class Learning:
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.mode = steps, steps.settings.memory
+        self.history: tuple[str, ...] = ()
+        self._own: tuple[Lesson, ...] = ()
+        self._recalled: tuple[Lesson, ...] = ()
+        self._pattern: set[str] | None = None
+        # Only an LLM reads lessons, so without one none is kept beyond the run.
+        lasting = steps.settings.llm.is_on and self.mode not in ("off", "run")
+        self._folder = Path(self.mode or cache_root(steps.settings.cache_dir) / "memory") if lasting else None
+
+    @property
+    def lessons(self) -> tuple[Lesson, ...]:
+        return tuple(dict.fromkeys((*self._recalled, *self._own)))
+
+    async def recall(self, stock: DispatchMap) -> None:
+        if self._folder and self._pattern is None:
+            self._pattern = {op.kind for graph in stock.graphs for op in graph.ops} - _BOOKKEEPING
+            arguments = (self._folder, self.steps.setup.hardware.name, self._pattern)
+            # A step of its own, so that a resumed run is not changed by what other runs have learnt since.
+            self._recalled = await self.steps.once(
+                "recall", tuple[Lesson, ...], lambda: asyncio.to_thread(experience.recall, *arguments), budgeted=False
+            )
+
+    async def learn(self, attempts: Sequence[Attempt], last: bool) -> None:
+        """After the `last` iteration, a lesson is worth its price only if it outlives the run."""
+        if self.mode == "off":
+            return
+        self.history = (*self.history, *(attempt.line for attempt in attempts))[-_HISTORY:]
+        if not last or self._folder:
+            instructive = [attempt for attempt in attempts if memory.is_instructive(attempt.gain)]
+            lessons = await settled(
+                *(self.steps.within_budget(self.steps.team.summarize(attempt)) for attempt in instructive)
+            )
+            self._own = memory.retain([*self._own, *lessons])
+
+    def persist(self) -> None:
+        if self._folder and self._pattern:
+            experience.remember(self._folder, self.steps.setup.hardware.name, self._pattern, self._own)

@@ -1,0 +1,1 @@
+"""Reaching a language model: providers, the relay, the budget and the transcript."""

@@ -1,0 +1,63 @@
+"""`kernelopt relay`: answering a run's requests away from its device."""
+
+import contextlib
+from dataclasses import dataclass
+
+import msgspec
+
+from kernelopt.agents.coordinator import Coordinator
+from kernelopt.agents.llm import relay
+from kernelopt.agents.llm.exchange import FINAL, Prompt
+from kernelopt.agents.llm.gateway import Gateway
+from kernelopt.agents.llm.transcript import Transcript
+from kernelopt.agents.offline import OfflineTeam
+from kernelopt.agents.steps import LATEST_HARDWARE, Steps
+from kernelopt.errors import Paused, RunBusy
+from kernelopt.profile.roofline import Hardware
+from kernelopt.settings import Settings
+from kernelopt.store.files import write_bytes
+from kernelopt.store.run import RunDirectory, locked
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.waiting import together
+
+
+@dataclass(frozen=True)
+class Relayed:
+    answered: int
+    waiting: list[Prompt]
+    why: str  # the service gave no answer, if it did not
+
+
+def waiting(run: RunDirectory) -> list[Prompt]:
+    entries = (entry for entry in Transcript(run.path).entries() if not entry.reply or entry.reply.failure not in FINAL)
+    return [entry.prompt for entry in entries if relay.read_answer(run.path, entry.prompt) is None]
+
+
+async def answer_requests(run: RunDirectory, gateway: Gateway) -> Relayed:
+    """An answer often leads to more requests, as a plan does to its code. Those are answered too."""
+    await gateway.check()
+    answered = 0
+    while True:
+        await _advance(run)
+        prompts = waiting(run)
+        if not prompts or gateway.llm.provider == "relay":
+            return Relayed(answered, prompts, "")
+        replies = await together(*(gateway.ask(run.path, prompt) for prompt in prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            if reply.failure is None:
+                write_bytes(relay.answer_path(run.path, prompt), reply.text.encode())
+        answered += sum(reply.failure in FINAL for reply in replies)
+        if failed := [reply for reply in replies if reply.failure not in FINAL]:
+            return Relayed(answered, waiting(run), failed[0].detail)
+
+
+async def _advance(run: RunDirectory) -> None:
+    """Go through the search on stored steps alone. A run that is polling for answers does so itself."""
+    order = run.read_order()
+    settings: Settings = msgspec.structs.replace(
+        order.settings, llm=msgspec.structs.replace(order.settings.llm, relay_wait=0)
+    )
+    with contextlib.suppress(RunBusy, Paused), locked(run.path, patient=False):
+        snapshot = Snapshot(run.snapshot)
+        team = OfflineTeam(run.path, Gateway(settings), snapshot.get(LATEST_HARDWARE, Hardware))
+        await Coordinator(Steps(team, snapshot, order.workload, settings)).optimize()

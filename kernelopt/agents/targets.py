@@ -1,0 +1,141 @@
+"""From a plan's target to the exact contract that its code must meet, and from that code to an edit."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import msgspec
+
+from kernelopt.agents.briefing import about, ops_named, render
+from kernelopt.agents.situation import Situation
+from kernelopt.dispatch.calls import Call
+from kernelopt.dispatch.graph import Graph
+from kernelopt.dispatch.wrapper import parameters_of
+from kernelopt.profile.ncu import Counters
+from kernelopt.recipe import DispatchEdit, DispatchSetting, Edit, GraphEdit, KernelEdit, Site
+from kernelopt.search.plan import Plan
+from kernelopt.verify import static
+
+
+class BadTarget(Exception):
+    """The text is for the planner."""
+
+
+@dataclass(frozen=True)
+class Target:
+    blank: Edit  # complete but for its source
+    contract: str = ""
+    previous: str = ""  # the source that it revises
+    counters: tuple[Counters, ...] = ()
+
+    def edit(self, source: str) -> Edit:
+        return msgspec.structs.replace(self.blank, source=source)
+
+
+def resolve(situation: Situation, plan: Plan) -> Target:
+    target = {"graph": _region, "kernel": _kernels, "dispatch": _setting, "revise": _revision}[plan.kind](
+        situation, plan
+    )
+    if objection := static.vendor_objection(
+        target.blank, situation.profile.dispatch.graphs, situation.setup.settings.vendor
+    ):
+        raise BadTarget(objection)
+    return target
+
+
+def _numbers(plan: Plan, count: int, what: str) -> list[int]:
+    if not plan.target or not all(item.isdecimal() and int(item) < count for item in plan.target):
+        raise BadTarget(f"The target must be {what} numbers, below {count}.")
+    return sorted({int(item) for item in plan.target})
+
+
+def _setting(situation: Situation, plan: Plan) -> Target:
+    if len(plan.target) != 1 or plan.target[0] not in get_args(DispatchSetting):
+        raise BadTarget(f"The target must be one of {', '.join(get_args(DispatchSetting))}.")
+    setting: Any = plan.target[0]
+    if situation.setup.hardware.kind != "cuda" and setting not in ("channels_last", "contiguous"):
+        raise BadTarget(f"{setting} needs a GPU.")
+    return Target(DispatchEdit(plan.name, "llm", setting))
+
+
+def _revision(situation: Situation, plan: Plan) -> Target:
+    edit = situation.recipe.edits[_numbers(plan, len(situation.recipe.edits), "edit")[0]]
+    if isinstance(edit, DispatchEdit):
+        raise BadTarget("A dispatch edit has no code to revise.")
+    entry = edit.entry if isinstance(edit, GraphEdit) else "launch"
+    contract = situation.contracts.get(edit.id, f"Keep the signature and the results of `{entry}`.")
+    blank = msgspec.structs.replace(edit, name=plan.name, origin="llm")
+    return Target(blank, contract, edit.source, situation.profile.counters)
+
+
+def _region(situation: Situation, plan: Plan) -> Target:
+    graphs = situation.profile.dispatch.graphs
+    if not 0 <= plan.graph < len(graphs):
+        raise BadTarget(f"There is no graph {plan.graph}.")
+    graph = graphs[plan.graph]
+    if unknown := [name for name in plan.target if name not in graph.by_name]:
+        raise BadTarget(f"Graph {plan.graph} has no op named {', '.join(unknown)}.")
+    names = _closed(graph, {name for name in plan.target if graph.by_name[name].operands and name != "output"})
+    inputs, outputs = graph.boundary(names)
+    if not inputs or not outputs or not all(op.type for op in ops_named(graph, (*inputs, *outputs))):
+        raise BadTarget("A region must read tensors and give tensors.")
+    region = [op for op in graph.ops if op.name in names]
+    site = Site(graph.fingerprint, tuple(op.name for op in region), inputs, outputs)
+    contract = render(
+        "graph_contract", region=region, inputs=ops_named(graph, inputs), outputs=ops_named(graph, outputs)
+    )
+    return Target(GraphEdit(plan.name, "llm", "", "replacement", (site,)), contract, "", situation.profile.counters)
+
+
+def _closed(graph: Graph, names: set[str]) -> set[str]:
+    """With both ends of each tuple, and every op that lies between two of them."""
+    for op in graph.of_kind("getitem"):
+        names |= set(op.operands) if op.name in names else set()
+    names |= {op.name for op in graph.of_kind("getitem") if names.issuperset(op.operands)}
+    after, before = set(names), set(names)
+    for op in graph.ops:
+        after |= {op.name} if after.intersection(op.operands) else set()
+    for op in reversed(graph.ops):
+        before |= set(op.operands) if op.name in before else set()
+    return after & before
+
+
+def _kernels(situation: Situation, plan: Plan) -> Target:
+    dispatch = situation.profile.dispatch
+    if not situation.setup.settings.search.dispatch_aware:
+        raise BadTarget("There are no kernel plans in this run.")
+    numbers = _numbers(plan, len(dispatch.calls), "call")
+    calls = [dispatch.calls[number] for number in numbers]
+    if others := [
+        f"call {number} is {call.kind}" for number, call in zip(numbers, calls, strict=True) if not call.kernel
+    ]:
+        raise BadTarget(f"Only Triton calls can be the target of a kernel plan, and {others[0]}.")
+    if numbers[-1] - numbers[0] >= len(numbers) or calls[0].program != calls[-1].program:
+        raise BadTarget("The calls of a kernel plan must be consecutive.")
+    later = {buffer for call in dispatch.calls[numbers[-1] + 1 :] for buffer in call.reads}
+    contract = render(
+        "kernel_contract",
+        **about(situation),
+        calls=calls,
+        arguments=[
+            argument
+            for place, call in enumerate(calls)
+            for argument in _arguments(call, dispatch.kernel_sources, f"k{place}_" * (len(calls) > 1))
+        ],
+        read_later=sorted(later & {buffer for call in calls for buffer in call.writes}),
+    )
+    counters = tuple(launch for number in numbers for launch in situation.profile.counters_of(number))
+    return Target(KernelEdit(plan.name, "llm", "", tuple(call.kernel or "" for call in calls)), contract, "", counters)
+
+
+def _arguments(call: Call, sources: dict[str, str], prefix: str) -> list[dict[str, Any]]:
+    """A template's launch passes its grid after the kernel's own parameters."""
+    names = [*parameters_of(sources[call.kernel or ""]), *(f"grid{axis}" for axis in range(len(call.arguments)))]
+    reads, writes = list(call.reads), list(call.writes)
+    described = []
+    for name, value in zip(names, call.arguments, strict=False):
+        read = reads.pop(0) if name.startswith("in_") and reads else None
+        written = writes.pop(0) if "out_ptr" in name and writes else None
+        described.append(
+            {"name": prefix + name, "value": value, "buffer": " -> ".join(dict.fromkeys(filter(None, (read, written))))}
+        )
+    return described

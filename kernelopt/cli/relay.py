@@ -1,0 +1,54 @@
+"""`kernelopt relay`. It needs no device, and so no Ray."""
+
+import asyncio
+from typing import Annotated
+
+import typer
+
+from kernelopt.agents.llm.gateway import Gateway
+from kernelopt.agents.llm.relay import request_path
+from kernelopt.agents.relaying import answer_requests
+from kernelopt.cli import options as o
+from kernelopt.cli.ending import print_json, reported
+from kernelopt.config import resolve
+from kernelopt.errors import AwaitingRelay, InputError
+from kernelopt.report.progress import send_events_to
+from kernelopt.store.run import RunDirectory
+
+_PROVIDER = "Who answers. With relay, nobody is called: answers that you wrote are read, and lead to the next requests."
+
+
+def relay(
+    run: o.Run,
+    llm: Annotated[str, typer.Option(metavar="anthropic|vertex|bedrock|relay", help=_PROVIDER)] = "anthropic",
+    llm_model: o.LlmModel = None,
+    llm_base_url: o.LlmBaseUrl = None,
+    budget_usd: o.BudgetUsd = None,
+    config: o.Config = None,
+    json: o.Json = False,
+) -> None:
+    """Answer the requests of a run made with --llm relay, from a machine that has a network."""
+    with reported(json):
+        directory = RunDirectory(run.absolute())
+        started = directory.read_order().settings
+        if started.llm.provider != "relay" or llm == "builtin":
+            raise InputError(
+                "Only a run that was started with --llm relay has requests, and only an LLM can answer them."
+            )
+        settings = resolve(
+            config, started, llm=llm, llm_model=llm_model, llm_base_url=llm_base_url, budget_usd=budget_usd
+        )
+        send_events_to(lambda event: None)
+        relayed = asyncio.run(answer_requests(directory, Gateway(settings)))
+        waiting = [str(request_path(run, prompt)) for prompt in relayed.waiting]
+        lines = [f"Answered {relayed.answered} requests."] if llm != "relay" else []
+        lines += [f"No more could be answered: {relayed.why}."] if relayed.why else []
+        lines += (
+            ["These wait for an answer:", *waiting]
+            if waiting
+            else [f"Go on, on the device's machine: kernelopt resume {run}"]
+        )
+        typer.echo("\n".join(lines), err=json)
+        if json:
+            print_json({"format_version": 1, "answered": relayed.answered, "waiting": waiting})
+        raise typer.Exit(AwaitingRelay.exit_status if waiting else 0)
