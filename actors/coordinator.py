@@ -41,9 +41,10 @@ class Coordinator(Actor):
 
     async def serve(self, request: m.Solve) -> None:
         run = RunDirectory(Path(request.directory))
-        steps = Steps(RemoteTeam(request), Snapshot(run.snapshot), request.workload, request.settings)
+        order = run.read_order()
+        steps = Steps(RemoteTeam(request), Snapshot(run.snapshot), order.workload, order.settings)
         try:
-            if request.task == "profile":
+            if request.only_profile:
                 write_json(run.result, await diagnose(steps))
                 return
             result, recipe = await coordinator.Coordinator(steps).optimize()
@@ -60,12 +61,7 @@ class RemoteTeam:
 
     def __init__(self, request: m.Solve) -> None:
         self._about: dict[str, Any] = {"run": request.run, "device": request.device, "directory": request.directory}
-        self._uses_llm = request.settings.llm.is_on
         self._device = client_for(request)
-
-    async def check_llm(self) -> None:
-        if self._uses_llm:
-            await ask("Gateway", m.CheckLlm(**self._about), type(None))
 
     async def hardware(self) -> Hardware:
         return await self._device.hardware()

@@ -2,11 +2,14 @@
 
 import os
 
+import ray
+
 from actors.mailbox import Actor, ask
 from actors.messages import Request, UseDevice
 from kernelopt.settings import DeviceKind
 from kernelopt.verify.bench import Answer, Bench, Operation
 from kernelopt.verify.client import Client
+from kernelopt.verify.process import usable_cores
 
 
 class Device(Actor):
@@ -14,7 +17,13 @@ class Device(Actor):
 
     def __init__(self, name: str, kind: DeviceKind, cache_dir: str | None) -> None:
         super().__init__()
-        self._bench = Bench(name, kind, os.environ, cache_dir)
+        self._bench = self.make_bench(name, kind, cache_dir)
+
+    def make_bench(self, name: str, kind: DeviceKind, cache_dir: str | None) -> Bench:
+        """The GPUs of a node share its cores."""
+        here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+        sharers = max(int(here["Resources"].get("GPU", 1)), 1) if kind == "cuda" else 1
+        return Bench(name, kind, os.environ, cache_dir, cores=usable_cores() // sharers)
 
     async def serve(self, request: UseDevice) -> Answer:
         return await self._bench.perform(request.operation)

@@ -1,5 +1,7 @@
 """The Gateway actor: the agents' one way to a language model."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -7,16 +9,36 @@ import msgspec
 from actors.mailbox import Actor, ask
 from actors.messages import CheckLlm, Complete, Request
 from kernelopt.agents.llm import gateway
+from kernelopt.agents.llm.accounts import usage_of
 from kernelopt.agents.llm.exchange import Ask, Prompt, Reply
+from kernelopt.agents.llm.purse import Purse
+from kernelopt.record import Record
 from kernelopt.settings import Settings
+
+_PROVIDERS = ("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
+
+
+class GatewayOrder(Record, frozen=True):
+    settings: Settings
+    variables: dict[str, str]
+    total_budget_usd: float | None
+    spent_usd: float  # on other problems than `runs`
+    runs: tuple[str, ...]
+
+
+def provider_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name.upper().startswith(_PROVIDERS)}
 
 
 class Gateway(Actor):
     accepts = CheckLlm | Complete
 
-    def __init__(self, settings: bytes) -> None:
+    def __init__(self, order_file: str) -> None:
         super().__init__()
-        self._gateway = gateway.Gateway(msgspec.msgpack.decode(settings, type=Settings))
+        order = msgspec.json.decode(Path(order_file).read_bytes(), type=GatewayOrder)
+        os.environ.update(order.variables)  # in a joined cluster, an actor has the node's environment
+        stored = (usage_of(Path(run), order.settings.llm).dollars or 0 for run in order.runs if order.total_budget_usd)
+        self._gateway = gateway.Gateway(order.settings, Purse(order.total_budget_usd, order.spent_usd + sum(stored)))
 
     async def serve(self, request: CheckLlm | Complete) -> Reply | None:
         if isinstance(request, Complete):

@@ -1,5 +1,6 @@
 """Sending a request to a named actor, and serving one."""
 
+import asyncio
 import os
 import traceback
 from typing import Any, ClassVar, TypeVar
@@ -10,7 +11,7 @@ import structlog
 
 from actors import USERS_OWN, recorder
 from actors.messages import Fault, Request, Response
-from kernelopt.errors import DeviceLost, KernelOptError, describe
+from kernelopt.errors import ActorLost, DeviceLost, KernelOptError, describe
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -23,8 +24,8 @@ async def ask(actor: str, request: Request, answer: type[T]) -> T:
             _handles[actor] = ray.get_actor(actor)
         payload = await _handles[actor].handle.remote(msgspec.msgpack.encode(request))
     except (ValueError, ray.exceptions.RayActorError) as error:
-        _handles.pop(actor, None)
-        lost = DeviceLost if actor == request.device else KernelOptError
+        forget(actor)
+        lost = DeviceLost if actor == request.device else ActorLost
         raise lost(f"The actor {actor} has gone ({type(error).__name__}).") from None
     response = msgspec.msgpack.decode(payload, type=Response[answer] | Fault)  # type: ignore[valid-type]
     if response.id != request.id:
@@ -33,6 +34,10 @@ async def ask(actor: str, request: Request, answer: type[T]) -> T:
         raise response.exception()
     value: T = response.value
     return value
+
+
+def forget(actor: str) -> None:
+    _handles.pop(actor, None)
 
 
 class Actor:
@@ -48,6 +53,10 @@ class Actor:
             os.environ["OMP_NUM_THREADS"] = threads
         recorder.connect(type(self).__name__)
         log.debug("actor_started", pid=os.getpid())
+
+    async def live(self) -> None:
+        """Never returns, so that its caller learns when this actor dies."""
+        await asyncio.Event().wait()
 
     async def serve(self, request: Any) -> object:
         raise NotImplementedError

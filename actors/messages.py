@@ -1,7 +1,7 @@
 """Everything that actors say to each other. It travels as msgpack, and is validated on receipt."""
 
 import uuid
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -9,7 +9,7 @@ from kernelopt.agents.llm.exchange import Correction, Prompt
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.summarizer import Attempt
-from kernelopt.errors import AwaitingRelay, DeviceLost, InputError, KernelOptError
+from kernelopt.errors import ActorLost, AwaitingRelay, DeviceLost, InputError, KernelOptError, StorageError
 from kernelopt.recipe import Recipe
 from kernelopt.record import Tagged
 from kernelopt.search.plan import Plan
@@ -30,9 +30,9 @@ class Request(Tagged, frozen=True, kw_only=True):
 
 
 class Solve(Request, frozen=True):
-    task: Literal["optimize", "profile"]
-    workload: Workload
-    settings: Settings
+    """Carry out the order that is in the run's directory."""
+
+    only_profile: bool
 
 
 class UseDevice(Request, frozen=True):
@@ -100,7 +100,7 @@ class Fault(Tagged, frozen=True):
     message: str
 
     def exception(self) -> KernelOptError:
-        known = {kind.__name__: kind for kind in (InputError, DeviceLost, AwaitingRelay)}
+        known = {kind.__name__: kind for kind in (InputError, StorageError, ActorLost, DeviceLost, AwaitingRelay)}
         return known.get(self.error, KernelOptError)(self.message)
 
 

@@ -1,4 +1,4 @@
-"""The process that starts Ray, places the actors and sees a job through. `launch` starts it."""
+"""The process that starts or joins Ray, places the actors and sees a job through. `launch` starts it."""
 
 import asyncio
 import os
@@ -11,64 +11,79 @@ from typing import Any
 
 import msgspec
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import recorder
 from actors.agents import AGENTS
-from actors.coordinator import Coordinator
 from actors.device import Device
-from actors.gateway import Gateway
+from actors.gateway import Gateway, GatewayOrder, provider_variables
 from actors.mailbox import ask
-from actors.messages import Solve
+from actors.messages import CheckLlm
 from cluster import loopback
+from cluster.campaign import Campaign
 from cluster.job import Ending, Job
-from kernelopt.errors import KernelOptError, describe
+from cluster.placement import CONCURRENT, Devices, gpus, place
+from kernelopt.errors import InputError, KernelOptError, describe
 from kernelopt.settings import DeviceKind
 from kernelopt.store.run import RunDirectory
 from kernelopt.verify import devices
 from kernelopt.verify.process import usable_cores
 
-_OBJECT_STORE_BYTES = 2**27  # only text travels
-_CONCURRENT_REQUESTS = 10_000
+_OBJECT_STORE_BYTES = 2**28  # only text travels
 
 
-def start_ray(scratch: Path, kind: DeviceKind) -> None:
+def start_ray(job: Job, scratch: Path) -> DeviceKind:
     if not loopback.is_set(os.environ):
         raise KernelOptError("The driver was started without the settings that keep Ray on loopback.")
+    kind = devices.choose(job.settings.device)
     ray.init(
         address="local",
         include_dashboard=False,
         _node_ip_address=loopback.ADDRESS,
         _temp_dir=str(scratch),
         num_cpus=min(usable_cores(), 8),  # actors claim none; this sets how many processes start at once
-        num_gpus=1 if kind == "cuda" else 0,
+        num_gpus=devices.gpu_count() if kind == "cuda" else 0,
         object_store_memory=_OBJECT_STORE_BYTES,
         log_to_driver=False,
     )
+    return kind
 
 
-def place(actor: type, name: str, *arguments: Any, **options: Any) -> Any:
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    options = {"num_cpus": 0, "scheduling_strategy": here, **options}
-    return ray.remote(actor).options(name=name, **options).remote(*arguments)
+def join_ray(job: Job) -> DeviceKind:
+    try:
+        ray.init(address=job.ray_address, log_to_driver=False)
+    except Exception as error:
+        why = describe(error, 300).splitlines()[0]
+        raise InputError(
+            f"Cannot join Ray at {job.ray_address}: {why}. Run this on one of the cluster's nodes."
+        ) from None
+    return job.settings.device or ("cuda" if gpus() else "cpu")
 
 
-async def solve(job: Job, kind: DeviceKind) -> None:
+async def drive(job: Job, kind: DeviceKind, scratch: Path, device_actor: type) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)  # type: ignore[union-attr]
-    concurrent = {"max_concurrency": _CONCURRENT_REQUESTS}
-    held = [  # an actor lives as long as its handle
-        place(recorder.Recorder, recorder.NAME, str(RunDirectory(Path(job.directory)).events)),
-        place(Device, "device-0", "device-0", kind, job.settings.cache_dir, num_gpus=int(kind == "cuda"), **concurrent),
-        place(Coordinator, "Coordinator"),
-        *(place(agent, agent.__name__, **concurrent) for agent in AGENTS),
-    ]
+    lasting: dict[str, Any] = {"max_restarts": -1}
+    held = [place(recorder.Recorder, recorder.NAME, str(RunDirectory(Path(job.directory)).events), **lasting)]
+    recorder.connect("driver")
     if job.settings.llm.is_on:
-        held.append(place(Gateway, "Gateway", msgspec.msgpack.encode(job.settings), **concurrent))
-    request = Solve(
-        job.task, job.workload, job.settings, directory=job.directory, run=job.workload.name, device="device-0"
-    )
-    await ask("Coordinator", request, type(None))
-    del held
+        # Credentials go by a private file, since the arguments of an actor are kept in Ray's own store.
+        order = GatewayOrder(
+            job.settings, provider_variables(os.environ), job.total_budget_usd, job.spent_usd, tuple(job.runs.values())
+        )
+        (scratch / "gateway.json").write_bytes(msgspec.json.encode(order))
+        held.append(place(Gateway, "Gateway", str(scratch / "gateway.json"), **lasting, **CONCURRENT))
+        await ask("Gateway", CheckLlm(run=""), type(None))  # before any time on a device is spent
+    pool = Devices(device_actor, kind, job.settings, most=len(job.runs))
+    tasks = [asyncio.create_task(pool.maintain())]
+    await asyncio.sleep(0)  # devices take longest to start, so they go first
+    held += [place(agent, agent.__name__, **lasting, **CONCURRENT) for agent in AGENTS]
+    tasks.append(asyncio.create_task(Campaign(job, pool).run()))
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await recorder.flush()
 
 
 def _end_with_parent() -> None:
@@ -77,13 +92,12 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main(scratch: Path) -> None:
+def main(scratch: Path, device_actor: type = Device) -> None:
     job = msgspec.json.decode((scratch / "job.json").read_bytes(), type=Job)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        kind = devices.choose(job.settings.device)
-        start_ray(scratch, kind)
-        asyncio.run(solve(job, kind))
+        kind = join_ray(job) if job.ray_address else start_ray(job, scratch)
+        asyncio.run(drive(job, kind, scratch, device_actor))
         ending = Ending(0)
     except KernelOptError as error:
         ending = Ending(error.exit_status, str(error))

@@ -4,14 +4,16 @@ from typing import Literal
 
 from kernelopt.record import Record
 from kernelopt.settings import Settings
-from kernelopt.workload.spec import Workload
 
 
 class Job(Record, frozen=True):
-    task: Literal["optimize", "profile"]
+    task: Literal["optimize", "profile", "bench"]
     directory: str
-    workload: Workload
+    runs: dict[str, str]  # the directory of each problem that is to be solved, by name
     settings: Settings
+    ray_address: str | None = None
+    total_budget_usd: float | None = None
+    spent_usd: float = 0.0  # of that, before this job
 
 
 class Ending(Record, frozen=True):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from kernelopt.verify.process import package_path
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
 _STOP_SECONDS = 20
+DRIVER = "cluster.driver"
 
 
 def launch(job: Job, lock: int, listener: Listener) -> None:
@@ -31,11 +33,16 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
         scratch = Path(name)
         (scratch / "job.json").write_bytes(msgspec.json.encode(job))
         events = _Tail(RunDirectory(Path(job.directory)).events)
+        if job.ray_address:
+            _check_reachable(job.ray_address)
+            environment = loopback.joining(os.environ, scratch, job.ray_address)
+        else:
+            environment = loopback.environment(os.environ, scratch)
         with (scratch / "driver.log").open("wb") as output:
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "cluster.driver", name],
+                [sys.executable, "-P", "-m", DRIVER, name],
                 cwd=scratch,  # Ray puts this directory on every actor's import path
-                env=loopback.environment(os.environ, scratch) | {"PYTHONPATH": package_path(os.environ)},
+                env=environment | {"PYTHONPATH": package_path(os.environ)},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -52,6 +59,21 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
         finally:
             _stop(child)
         _raise_if_failed((scratch / "driver.log").read_bytes(), child.returncode)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(
+            f"--ray-address takes HOST:PORT or auto, not {address}. Run this on one of the cluster's nodes."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise InputError(f"There is no Ray cluster at {address}: {error.strerror or error}.") from None
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
@@ -73,7 +95,9 @@ def _raise_if_failed(output: bytes, status: int) -> None:
             break
     else:
         last = output.decode(errors="replace").strip()[-1000:]
-        ending = Ending(KernelOptError.exit_status, f"The driver ended with status {status}. {last}")
+        ending = Ending(
+            KernelOptError.exit_status, f"The driver ended with status {status}. The run can be resumed. {last}"
+        )
     if ending.exit_status:
         kinds = {kind.exit_status: kind for kind in (InputError, AwaitingRelay)}
         raise kinds.get(ending.exit_status, KernelOptError)(ending.message)

@@ -12,10 +12,11 @@ from actors import USERS_OWN
 
 ADDRESS = "127.0.0.1"
 
+_STAYS_LOCAL = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 keeps the loopback address, on Linux too
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": f"http://{ADDRESS}:9/",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the loopback address; it works on Linux too
+    _STAYS_LOCAL: "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working directory
 }
 
@@ -28,6 +29,16 @@ def environment(base: Mapping[str, str], home: Path) -> dict[str, str]:
     packages = {"PYTHONUSERBASE": base.get("PYTHONUSERBASE") or site.getuserbase()}
     inherited = {name: value for name, value in base.items() if name != "RAY_ADDRESS"}
     return inherited | own | packages | _SETTINGS | {"HOME": str(home)}
+
+
+def joining(base: Mapping[str, str], home: Path, address: str) -> dict[str, str]:
+    """For a driver that joins a cluster. It keeps the user's token, and leaves loopback only if the cluster does."""
+    joined = environment(base, home)
+    if (token := Path(base.get("HOME", "/"), ".ray", "auth_token")).is_file():
+        joined.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
+    if address.rpartition(":")[0] not in (ADDRESS, "localhost") and _STAYS_LOCAL not in base:
+        del joined[_STAYS_LOCAL]
+    return joined | ({"RAY_ADDRESS": base["RAY_ADDRESS"]} if address == "auto" and "RAY_ADDRESS" in base else {})
 
 
 def is_set(current: Mapping[str, str]) -> bool:

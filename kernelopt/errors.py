@@ -19,6 +19,10 @@ class StaleEditError(KernelOptError):
     exit_status = 2
 
 
+class StorageError(InputError):
+    """A write failed, as on a full disk. That is no problem's and no candidate's fault."""
+
+
 class RunBusy(InputError):
     """Another process is writing the run."""
 
@@ -33,8 +37,12 @@ class AwaitingRelay(Paused):
     """A relayed request has no answer yet."""
 
 
-class DeviceLost(KernelOptError):
-    """A device, or the actor that owned it, went away in the middle of a step."""
+class ActorLost(KernelOptError):
+    """An actor went away in the middle of a step, which can be taken again."""
+
+
+class DeviceLost(ActorLost):
+    """A device, or the actor that owned it, went away."""
 
 
 class KernelOptWarning(UserWarning):

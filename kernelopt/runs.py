@@ -1,8 +1,9 @@
-"""What the front doors share: starting a run, or going on with one."""
+"""Starting a run, or going on with one."""
 
 import contextlib
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,7 @@ from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.agents.diagnosis import Diagnosis
 from kernelopt.agents.steps import LATEST_HARDWARE
-from kernelopt.errors import InputError
+from kernelopt.errors import InputError, StorageError
 from kernelopt.profile.roofline import Hardware
 from kernelopt.result import Result
 from kernelopt.settings import Settings
@@ -22,54 +23,81 @@ from kernelopt.workload.source import read_source
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, Workload
 
 # These may change between one part of a run and the next, without changing what was measured.
-_FREE_ON_RESUME = ("budget_minutes", "budget_usd", "llm", "memory", "cache_dir", "limits", "device")
+_FREE_ON_RESUME = ("budget_minutes", "budget_usd", "llm", "memory", "cache_dir", "limits", "device", "in_flight")
 
 
-def optimize(run: RunDirectory, workload: Workload, settings: Settings, resume: bool, listener: Listener) -> Result:
+def optimize(
+    run: RunDirectory,
+    workload: Workload,
+    settings: Settings,
+    resume: bool,
+    listener: Listener,
+    ray_address: str | None = None,
+) -> Result:
     with locked(run.path) as lock:
-        fresh = not run.order.exists()
-        if fresh and any(entry.name != ".lock" for entry in run.path.iterdir()):
-            raise InputError(f"{run.path} is not empty, and holds no run. Choose a new or empty folder.")
-        if not fresh:
-            _check_resumable(run, workload, settings, resume)
-        if (hardware := Snapshot(run.snapshot).get(LATEST_HARDWARE, Hardware)) and not settings.device:
-            settings = msgspec.structs.replace(settings, device=hardware.kind)  # a GPU run never turns into a CPU one
+        if not (fresh := claim(run.path, run.order, resume)):
+            check_unchanged(run, workload)
+            check_same_settings(run, run.read_order().settings, settings)
+        snapshot = Snapshot(run.snapshot)
+        settings = on_same_device([run], settings)
         run.write_order(Order(workload, settings))
-        Snapshot(run.snapshot).save()
+        snapshot.save()
         try:
-            launch(Job("optimize", str(run.path), workload, settings), lock, listener)
-        except InputError:
-            if fresh and not Snapshot(run.snapshot).holds("prepare"):  # the model never ran: leave nothing
+            launch(
+                Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address), lock, listener
+            )
+        except InputError as error:
+            if (
+                fresh and not isinstance(error, StorageError) and not run.has_begun()
+            ):  # nothing was done, so nothing stays
                 shutil.rmtree(run.path, ignore_errors=True)
             raise
     return run.read_result()
 
 
-def _check_resumable(run: RunDirectory, workload: Workload, settings: Settings, resume: bool) -> None:
-    if not resume:
-        raise InputError(f"{run.path} already holds a run. Go on with it by --resume, or choose another --out.")
-    order = run.read_order()
-    if order.workload.hash != workload.hash:
+def profile(workload: Workload, settings: Settings, listener: Listener) -> Diagnosis:
+    with tempfile.TemporaryDirectory() as folder, locked(Path(folder)) as lock:
+        run = RunDirectory(Path(folder))
+        run.write_order(Order(workload, settings))
+        launch(Job("profile", folder, {workload.name: folder}, settings), lock, listener)
+        return read_json(run.result, Diagnosis, "profile")
+
+
+def claim(folder: Path, marker: Path, resume: bool) -> bool:
+    """True if the folder is free for a new run, and False if it holds one that is to go on."""
+    if marker.exists() and not resume:
+        raise InputError(f"{folder} already holds a run. Go on with it by --resume, or choose another --out.")
+    if not marker.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise InputError(f"{folder} is not empty, and has no {marker.name}. Choose a new or empty folder.")
+    return not marker.exists()
+
+
+def check_unchanged(run: RunDirectory, workload: Workload) -> None:
+    if run.read_order().workload.hash != workload.hash:
         raise InputError(f"{workload.name} has changed since {run.path} was started. Restore it, or start a new run.")
-    before, now = msgspec.structs.asdict(order.settings), msgspec.structs.asdict(settings)
-    for name in (name for name in now if name not in _FREE_ON_RESUME and before[name] != now[name]):
-        raise InputError(
-            f"{run.path} was started with {name} = {before[name]!r}, not {now[name]!r}. Use that, or start a new run."
-        )
 
 
-def stored_workload(run: RunDirectory) -> Workload:
+def check_same_settings(run: RunDirectory, before: Settings, now: Settings) -> None:
+    for name in Settings.__struct_fields__:
+        if name not in _FREE_ON_RESUME and (old := getattr(before, name)) != (new := getattr(now, name)):
+            raise InputError(
+                f"{run.path} was started with {name} = {old!r}, not {new!r}. Use that, or start a new run."
+            )
+
+
+def on_same_device(runs: Sequence[RunDirectory], settings: Settings) -> Settings:
+    """A run that began on a GPU must not turn into a CPU run, just because it is resumed where there is none."""
+    for run in () if settings.device else runs:
+        with contextlib.suppress(InputError):  # a damaged snapshot is its own problem's error
+            if hardware := Snapshot(run.snapshot).get(LATEST_HARDWARE, Hardware):
+                return msgspec.structs.replace(settings, device=hardware.kind)
+    return settings
+
+
+def stored_workload(run: RunDirectory, path: str | None = None) -> Workload:
     """The run's own copy of the model file serves where the file is not there, as on another machine."""
     workload = run.read_order().workload
     if isinstance(workload, LiveWorkload):
         raise InputError(f"{run.path} was started from Python. Call kernelopt.optimize again with the same `out`.")
-    if Path(workload.source.path).exists():
-        return FileWorkload(read_source(workload.source.path), workload.directory)
-    return workload
-
-
-def profile(workload: Workload, settings: Settings, listener: Listener) -> Diagnosis:
-    with contextlib.ExitStack() as stack:
-        run = RunDirectory(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        launch(Job("profile", str(run.path), workload, settings), stack.enter_context(locked(run.path)), listener)
-        return read_json(run.result, Diagnosis, "profile")
+    path = path or workload.source.path
+    return FileWorkload(read_source(path), workload.directory) if Path(path).exists() else workload

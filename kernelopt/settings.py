@@ -98,6 +98,7 @@ class Settings(Record, frozen=True):
     budget_usd: Positive | None = None
     memory: str | None = None  # "off", "run" or a folder; by default, one in the cache
     cache_dir: str | None = None
+    in_flight: Annotated[int, Meta(ge=1, le=64)] = 6  # a campaign's problems on one device
     llm: Llm = Llm()
     gates: Gates = Gates()
     search: Search = Search()

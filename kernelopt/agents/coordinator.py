@@ -41,7 +41,6 @@ class Coordinator:
         self.out_of_money = False
 
     async def optimize(self) -> tuple[Result, Recipe]:
-        await self.team.check_llm()
         await self.steps.begin()
         await self.steps.survey()
         root = self._plant()

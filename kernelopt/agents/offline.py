@@ -31,9 +31,6 @@ class OfflineTeam:
 
     prepare = survey = examine = profile = abandon = _measure
 
-    async def check_llm(self) -> None:
-        await self._gateway.check()
-
     async def hardware(self) -> Hardware:
         return self._hardware or await self._measure()
 

@@ -1,7 +1,9 @@
 """`kernelopt relay`: answering a run's requests away from its device."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
@@ -24,7 +26,7 @@ from kernelopt.waiting import together
 @dataclass(frozen=True)
 class Relayed:
     answered: int
-    waiting: list[Prompt]
+    waiting: list[Path]
     why: str  # the service gave no answer, if it did not
 
 
@@ -33,22 +35,28 @@ def waiting(run: RunDirectory) -> list[Prompt]:
     return [entry.prompt for entry in entries if relay.read_answer(run.path, entry.prompt) is None]
 
 
-async def answer_requests(run: RunDirectory, gateway: Gateway) -> Relayed:
-    """An answer often leads to more requests, as a plan does to its code. Those are answered too."""
+async def answer_requests(runs: Sequence[RunDirectory], gateway: Gateway) -> Relayed:
     await gateway.check()
+    parts = await together(*(_answer_run(run, gateway) for run in runs))
+    paths = [relay.request_path(run.path, prompt) for run in runs for prompt in waiting(run)]
+    return Relayed(sum(count for count, _ in parts), paths, next((why for _, why in parts if why), ""))
+
+
+async def _answer_run(run: RunDirectory, gateway: Gateway) -> tuple[int, str]:
+    """An answer often leads to more requests, as a plan does to its code. Those are answered too."""
     answered = 0
     while True:
         await _advance(run)
         prompts = waiting(run)
         if not prompts or gateway.llm.provider == "relay":
-            return Relayed(answered, prompts, "")
+            return answered, ""
         replies = await together(*(gateway.ask(run.path, prompt) for prompt in prompts))
         for prompt, reply in zip(prompts, replies, strict=True):
             if reply.failure is None:
                 write_bytes(relay.answer_path(run.path, prompt), reply.text.encode())
         answered += sum(reply.failure in FINAL for reply in replies)
         if failed := [reply for reply in replies if reply.failure not in FINAL]:
-            return Relayed(answered, waiting(run), failed[0].detail)
+            return answered, failed[0].detail
 
 
 async def _advance(run: RunDirectory) -> None:

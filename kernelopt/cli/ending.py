@@ -20,19 +20,21 @@ def print_json(value: object) -> None:
 
 
 @contextlib.contextmanager
-def reported(as_json: bool, advice: list[str] | None = None) -> Iterator[None]:
-    """`advice` is what to tell a user whose command a signal stopped."""
+def reported(as_json: bool) -> Iterator[list[str]]:
+    """What is added to the yielded list is told to a user whose command a signal stopped."""
+    advice: list[str] = []
 
     def stop(number: int, _frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process, and again
         raise _Signalled(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     try:
-        yield
+        yield advice
         return
     except _Signalled as signalled:
-        status, message = 128 + signalled.args[0], " ".join(["Stopped.", *(advice or ())])
+        status, message = 128 + signalled.args[0], " ".join(["Stopped.", *advice])
     except KernelOptError as error:
         status, message = error.exit_status, str(error)
     except typer.Exit:

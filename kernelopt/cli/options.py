@@ -51,3 +51,7 @@ BudgetUsd = Annotated[float | None, Option(help="Never spend more on an LLM for 
 Memory = Annotated[
     str | None, Option(metavar="off|run|DIR", help="Where an LLM's lessons last.", show_default="in the cache")
 ]
+TotalBudgetUsd = Annotated[float | None, Option(help="Never spend more on an LLM for the whole campaign.")]
+RayAddress = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Join this Ray cluster (or `auto`), from one of its nodes.")
+]

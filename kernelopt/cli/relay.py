@@ -5,14 +5,16 @@ from typing import Annotated
 
 import typer
 
+from kernelopt.agents.llm.accounts import usage_of
 from kernelopt.agents.llm.gateway import Gateway
-from kernelopt.agents.llm.relay import request_path
+from kernelopt.agents.llm.purse import Purse
 from kernelopt.agents.relaying import answer_requests
 from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
 from kernelopt.config import resolve
 from kernelopt.errors import AwaitingRelay, InputError
 from kernelopt.report.progress import send_events_to
+from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.run import RunDirectory
 
 _PROVIDER = "Who answers. With relay, nobody is called: answers that you wrote are read, and lead to the next requests."
@@ -29,8 +31,16 @@ def relay(
 ) -> None:
     """Answer the requests of a run made with --llm relay, from a machine that has a network."""
     with reported(json):
-        directory = RunDirectory(run.absolute())
-        started = directory.read_order().settings
+        campaign, total = CampaignDirectory(run.absolute()), None
+        if campaign.programme.exists():
+            programme = campaign.read_programme()
+            started, total = programme.settings, programme.total_budget_usd
+            directories = [
+                directory for directory in map(campaign.run_of, programme.problems) if directory.order.exists()
+            ]
+        else:
+            directories = [RunDirectory(campaign.path)]
+            started = directories[0].read_order().settings
         if started.llm.provider != "relay" or llm == "builtin":
             raise InputError(
                 "Only a run that was started with --llm relay has requests, and only an LLM can answer them."
@@ -39,8 +49,9 @@ def relay(
             config, started, llm=llm, llm_model=llm_model, llm_base_url=llm_base_url, budget_usd=budget_usd
         )
         send_events_to(lambda event: None)
-        relayed = asyncio.run(answer_requests(directory, Gateway(settings)))
-        waiting = [str(request_path(run, prompt)) for prompt in relayed.waiting]
+        spent = sum(usage_of(directory.path, settings.llm).dollars or 0 for directory in directories)
+        relayed = asyncio.run(answer_requests(directories, Gateway(settings, Purse(total, spent))))
+        waiting = [str(path) for path in relayed.waiting]
         lines = [f"Answered {relayed.answered} requests."] if llm != "relay" else []
         lines += [f"No more could be answered: {relayed.why}."] if relayed.why else []
         lines += (

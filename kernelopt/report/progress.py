@@ -34,6 +34,14 @@ def line_for(event: Event) -> str | None:
             return f"  {event['plan']}: {event['why'][:200]}"
         case "memory_unusable":
             return f"Memory: {event['why']}"
+        case "device_lost":
+            return f"{event['device']} was lost; its work moves to another"
+        case "device_unusable":
+            return f"{event['device']} is left out: {event['why']}"
+        case "waiting_for_device":
+            return f"Waiting for the cluster to have a free {event['kind']} device"
+        case "problem_restarted":
+            return f"{event['run']} restarts from its snapshot: {event['why']}"
         case "meltdown":
             return f"  The search is going in circles; barred for now: {', '.join(event['barred'])}"
         case "candidate":

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from kernelopt.errors import InputError
+from kernelopt.errors import InputError, StorageError
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
@@ -29,7 +29,9 @@ def write_bytes(path: Path, data: bytes) -> None:
     except OSError as error:
         if os.path.lexists(partial):
             partial.unlink()
-        raise InputError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from None
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror}. What was saved is intact: mend that, and resume."
+        ) from None
 
 
 def write_json(path: Path, value: object) -> None:

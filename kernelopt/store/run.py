@@ -14,6 +14,7 @@ from kernelopt.record import Record
 from kernelopt.result import Result
 from kernelopt.settings import Settings
 from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
 
 _LOCK_WAITS = 20  # the children of a killed run take a moment to notice
@@ -24,6 +25,14 @@ class Order(Record, frozen=True):
 
     workload: Workload
     settings: Settings
+    format_version: int = FORMAT_VERSION
+
+
+class Failure(Record, frozen=True):
+    """Why a campaign's problem has no result."""
+
+    error: str
+    final: bool  # trying again, with the same file, would change nothing
     format_version: int = FORMAT_VERSION
 
 
@@ -59,6 +68,20 @@ class RunDirectory:
 
     def read_result(self) -> Result:
         return read_json(self.result, Result, "result")
+
+    def read_failure(self) -> Failure | None:
+        path = self.path / "error.json"
+        return read_json(path, Failure, "error record") if path.exists() else None
+
+    def write_failure(self, failure: Failure) -> None:
+        write_json(self.path / "error.json", failure)
+
+    def has_begun(self) -> bool:
+        """Whether the model has ever run. A damaged snapshot may hide that it has."""
+        try:
+            return Snapshot(self.snapshot).holds("prepare")
+        except InputError:
+            return True
 
 
 def unused_directory(name: str) -> Path:

@@ -24,19 +24,23 @@ class Snapshot:
     def __init__(self, path: Path) -> None:
         self.path, self._opened = path, time.monotonic()
         self._steps: dict[str, msgspec.Raw] = {}
-        self._earlier_seconds = 0.0
+        self.saved_seconds = 0.0
         if path.exists():
             stored = read_json(path, _Stored, "snapshot")
             if stored.checksum != digest(stored.steps):
                 raise InputError(
                     f"The snapshot {path} is damaged (its checksum is wrong). Restore it, or start a new run."
                 )
-            self._steps, self._earlier_seconds = stored.steps, stored.wall_seconds
+            self._steps, self.saved_seconds = stored.steps, stored.wall_seconds
 
     @property
     def wall_seconds(self) -> float:
         """Over every process that has worked on this run."""
-        return self._earlier_seconds + time.monotonic() - self._opened
+        return self.saved_seconds + time.monotonic() - self._opened
+
+    @property
+    def step_count(self) -> int:
+        return len(self._steps)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         return msgspec.json.decode(self._steps[key], type=kind) if key in self._steps else None

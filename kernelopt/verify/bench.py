@@ -66,16 +66,29 @@ class _Booking:
 
 
 class Bench:
-    def __init__(self, name: str, kind: DeviceKind, environment: Mapping[str, str], cache_dir: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        kind: DeviceKind,
+        environment: Mapping[str, str],
+        cache_dir: str | None,
+        cores: int | None = None,
+    ) -> None:
         self.name, self.kind = name, kind
         self._environment = worker_environment(environment, kind, cache_dir)
-        self._nursery = Nursery(self._environment)
+        self._nursery = self.start_nursery()
         self._gpu = devices.gpu_identity() if kind == "cuda" else None
-        self._leases = Turnstile((0,))  # a shared lease needs nothing, and an exclusive one more than there is
-        self._room = Turnstile((max(usable_cores() - _CORES_FOR_TIMING, 3), math.inf))  # workers, bytes
+        # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
+        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf))
+        self._room = Turnstile(
+            (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
+        )  # workers, bytes
         self._bookings: dict[str, _Booking] = {}
         self._measuring: Worker | None = None
         self._hardware: asyncio.Task[Hardware] | None = None
+
+    def start_nursery(self) -> Nursery:
+        return Nursery(self._environment)
 
     async def perform(self, operation: Operation) -> Answer:
         match operation:
@@ -115,7 +128,7 @@ class Bench:
         await self._room.enter(book.booking, (book.workers, book.bytes))
         if not self._nursery.alive:
             self._nursery.close()
-            self._nursery = Nursery(self._environment)
+            self._nursery = self.start_nursery()
         for _ in range(book.workers):
             booking.workers.append(await self._nursery.fork(book.limits))
         if book.booking not in self._bookings:  # released while it waited
@@ -166,7 +179,7 @@ class Bench:
             return
         exclusive = hold.mode == "exclusive"
         async with contextlib.AsyncExitStack() as held:
-            await self._leases.enter(worker, (int(exclusive),))
+            await self._leases.enter(worker, (int(exclusive), 1))
             held.callback(self._leases.leave, worker)
             await held.enter_async_context(host_lock.holding(self._gpu, exclusive))
             if exclusive:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import os
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from kernelopt.errors import DeviceLost
+from kernelopt.errors import DeviceLost, StorageError
 from kernelopt.profile.roofline import Hardware
 from kernelopt.record import Record
 from kernelopt.settings import Settings
@@ -118,6 +120,10 @@ class Handle:
         self.client.device_seconds += answer.device_seconds
         self.clock = answer.clock
         if isinstance(answer.reply, p.Failed):
+            if os.strerror(errno.ENOSPC) in answer.reply.reason:
+                raise StorageError(
+                    "The disk of the compile cache or of temporary files is full. Free some space, and resume."
+                )
             raise WorkerFailed(answer.reply)
         if not isinstance(answer.reply, expected):
             raise WorkerFailed(p.Failed("lost", "The process answered out of turn."))

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from kernelopt.errors import KernelOptError
+from kernelopt.errors import DeviceLost, KernelOptError
 from kernelopt.isolation import ROOT
 from kernelopt.settings import DeviceKind, Limits, cache_root
 from kernelopt.verify.protocol import Command, Hold, Reply, Tick
@@ -206,8 +206,10 @@ class Worker:
         if self._why or not self.ended.done():
             self.kill("closed its connection")
             return f"The process {self._why}."
+        if not self.ended.result():
+            raise DeviceLost("The process that starts workers has died, and its workers with it.")
         await asyncio.wait(self._tasks[:1], timeout=1)
-        status = int(self.ended.result() or -signal.SIGKILL)
+        status = int(self.ended.result())
         how = f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
         last = self._tail.decode(errors="replace").strip().splitlines()[-1:]
         return f"The process {how} before it gave a result." + "".join(

@@ -53,9 +53,6 @@ class ScriptedTeam:
         await asyncio.sleep(0)
         self.measured += [step] if step else []
 
-    async def check_llm(self):
-        pass
-
     async def hardware(self):
         await self._serve()
         versions = {"torch": "2", "triton": "3"}

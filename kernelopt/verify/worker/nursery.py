@@ -25,6 +25,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(control: socket.socket) -> None:
+    # A scheduler sends this to every process. A worker that died of it would look like a failed candidate.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     phases.preload()
     gc.freeze()  # a collection in a worker would otherwise copy every page that it shares with us
     workers: dict[int, int] = {}  # each worker's pid, and the pipe that is told how it ended

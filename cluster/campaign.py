@@ -1,0 +1,84 @@
+"""Seeing every problem of a job through, whatever dies on the way."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import structlog
+
+from actors.device import client_for
+from actors.mailbox import ask
+from actors.messages import Request, Solve
+from cluster.job import Job
+from cluster.placement import Coordinators, Devices
+from kernelopt.errors import ActorLost, AwaitingRelay, InputError, KernelOptError, StorageError
+from kernelopt.store.run import Failure, RunDirectory
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.bench import Release
+from kernelopt.waiting import settled
+
+log = structlog.get_logger()
+RESTARTS = 5  # in a row with no step saved: by then it is the problem that kills its actors
+
+
+class Campaign:
+    """A single run is a campaign of one, whose failure is the job's."""
+
+    def __init__(self, job: Job, devices: Devices) -> None:
+        self.job, self.devices = job, devices
+        self.coordinators = Coordinators()
+        self.coordinators.warm()
+        self._clock = Snapshot(RunDirectory(Path(job.directory)).snapshot) if job.task == "bench" else None
+
+    async def run(self) -> None:
+        try:
+            await settled(*(self._see_through(name, RunDirectory(Path(path))) for name, path in self.job.runs.items()))
+        finally:
+            with contextlib.suppress(StorageError):
+                self._save_clock()
+
+    def _save_clock(self) -> None:
+        if self._clock:
+            self._clock.save()
+
+    async def _see_through(self, name: str, run: RunDirectory) -> None:
+        try:
+            await self._solve(name, run)
+        except AwaitingRelay:
+            log.info("problem_waiting", run=name)
+            raise
+        except KernelOptError as error:
+            if self.job.task != "bench" or isinstance(error, StorageError):
+                raise
+            run.write_failure(Failure(str(error), final=isinstance(error, InputError) and not run.has_begun()))
+            log.error("problem_failed", run=name, error=str(error))
+        else:
+            if self.job.task == "bench":
+                result = run.read_result()
+                log.info("problem_done", run=name, outcome=result.outcome, speedup=result.speedup, cause=result.cause)
+        self._save_clock()
+
+    async def _solve(self, name: str, run: RunDirectory) -> None:
+        restarts, steps = 0, -1
+        while True:
+            try:
+                return await self._attempt(name, run)
+            except ActorLost as loss:
+                saved = Snapshot(run.snapshot).step_count
+                restarts, steps = (restarts + 1 if saved == steps else 1), saved
+                if restarts > RESTARTS:
+                    raise KernelOptError(f"{loss} That happened {restarts} times in a row.") from None
+                log.warning("problem_restarted", run=name, why=str(loss))
+                await asyncio.sleep(restarts)  # for the loss to be noticed, or the actor to come back
+
+    async def _attempt(self, name: str, run: RunDirectory) -> None:
+        async with self.devices.lend() as device:
+            log.info("problem_started", run=name, device=device)
+            try:
+                async with self.coordinators.lend() as coordinator:
+                    task = Solve(self.job.task == "profile", run=name, device=device, directory=str(run.path))
+                    await ask(coordinator, task, type(None))
+            except KernelOptError:
+                with contextlib.suppress(ActorLost):
+                    await client_for(Request(run=name, device=device)).perform(Release(owner=name))
+                raise

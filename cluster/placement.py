@@ -1,0 +1,161 @@
+"""Creating named actors, and the pools of devices and Coordinators that problems draw on."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import structlog
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from actors import mailbox
+from actors.coordinator import Coordinator
+from actors.device import client_for
+from actors.messages import Request
+from kernelopt.errors import DeviceLost, InputError, KernelOptError
+from kernelopt.settings import DeviceKind, Settings
+
+log = structlog.get_logger()
+CONCURRENT: dict[str, Any] = {"max_concurrency": 10_000}
+_POLL_SECONDS = 1.0
+_PATIENCE_SECONDS = 900  # with no device at all; an autoscaler or a queue can take minutes
+
+
+def place(actor: type, name: str, *arguments: Any, node: str | None = None, **options: Any) -> Any:
+    """An actor lives as long as its handle. Unless told otherwise it stays here, beside the run's files."""
+    affinity = NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "scheduling_strategy": affinity, **options}
+    return ray.remote(actor).options(name=name, **options).remote(*arguments)
+
+
+def gpus() -> int:
+    return int(sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
+
+
+@dataclass
+class _Device:
+    name: str
+    handle: Any
+    node: str | None  # where it is pinned; Ray itself finds a free GPU
+    ready: bool = False
+    load: int = 0
+
+
+class Devices:
+    """One Device actor for each GPU, or each node's CPU, as they come and go."""
+
+    def __init__(self, actor: type, kind: DeviceKind, settings: Settings, most: int) -> None:
+        self._actor, self._kind, self._settings, self._most = actor, kind, settings, most
+        self._devices: dict[str, _Device] = {}
+        self._broken: list[KernelOptError] = []
+        self._numbers = itertools.count()
+        self._changed = asyncio.Condition()
+
+    async def maintain(self) -> None:
+        """Runs until it is cancelled, or until no device can be had."""
+        watchers: set[asyncio.Task[None]] = set()
+        idle_polls = 0
+        try:
+            while True:
+                for node in self._vacancies():
+                    watchers.add(watcher := asyncio.create_task(self._watch(self._create(node))))
+                    watcher.add_done_callback(watchers.discard)
+                if self._broken and len(self._broken) >= len(self._devices):
+                    raise self._broken[0]
+                idle_polls = 0 if any(device.ready for device in self._devices.values()) else idle_polls + 1
+                if idle_polls * _POLL_SECONDS == 60:
+                    log.warning("waiting_for_device", kind=self._kind)
+                if idle_polls * _POLL_SECONDS > _PATIENCE_SECONDS:
+                    raise InputError(
+                        f"The cluster has had no free {self._kind} device for 15 minutes. Add one, and resume."
+                    )
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            for watcher in list(watchers):
+                watcher.cancel()
+
+    def _vacancies(self) -> list[str | None]:
+        if self._kind == "cuda":
+            places: list[str | None] = [None] * (gpus() - len(self._devices))
+        else:
+            taken = {device.node for device in self._devices.values()}
+            nodes = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
+            places = [node["NodeID"] for node in nodes if node["NodeID"] not in taken]
+        return places[: max(self._most + len(self._broken) - len(self._devices), 0)]
+
+    def _create(self, node: str | None) -> _Device:
+        name = f"device-{next(self._numbers)}"
+        where: dict[str, Any] = {"node": node} if node else {"num_gpus": 1, "scheduling_strategy": "DEFAULT"}
+        handle = place(self._actor, name, name, self._kind, self._settings.cache_dir, **where, **CONCURRENT)
+        return self._devices.setdefault(name, _Device(name, handle, node))
+
+    async def _watch(self, device: _Device) -> None:
+        try:
+            hardware = await client_for(Request(run="", device=device.name)).hardware()
+            log.info("device_joined", device=device.name, hardware=hardware.name)
+            async with self._changed:
+                device.ready = True
+                self._changed.notify_all()
+            await device.handle.live.remote()
+        except (DeviceLost, ray.exceptions.RayError):
+            device.ready = False
+            log.warning("device_lost", device=device.name)
+            ray.kill(self._devices.pop(device.name).handle)
+        except KernelOptError as error:  # its actor stays, so that the same device is not tried again
+            log.warning("device_unusable", device=device.name, why=str(error))
+            self._broken.append(error)
+
+    @contextlib.asynccontextmanager
+    async def lend(self) -> AsyncIterator[str]:
+        """The least busy device. Its own bookings decide how many problems use its memory at once."""
+
+        def least_busy() -> _Device | None:
+            free = (
+                device for device in self._devices.values() if device.ready and device.load < self._settings.in_flight
+            )
+            return min(free, key=lambda device: device.load, default=None)
+
+        async with self._changed:
+            # While others are still starting, the first device must not take all the work.
+            device = await self._changed.wait_for(lambda: (found := least_busy()) and self._fair(found) and found)
+            assert isinstance(device, _Device)
+            device.load += 1
+        try:
+            yield device.name
+        finally:
+            device.load -= 1
+            async with self._changed:
+                self._changed.notify_all()
+
+    def _fair(self, device: _Device) -> bool:
+        return device.load < -(-self._most // max(len(self._devices), 1))
+
+
+class Coordinators:
+    """Each serves one problem at a time. One that failed is ended, so that nothing else writes its run."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[str, Any]] = []
+        self._numbers = itertools.count()
+
+    def warm(self) -> None:
+        name = f"coordinator-{next(self._numbers)}"
+        self._idle.append((name, place(Coordinator, name)))
+
+    @contextlib.asynccontextmanager
+    async def lend(self) -> AsyncIterator[str]:
+        if not self._idle:
+            self.warm()
+        name, handle = self._idle.pop()
+        try:
+            yield name
+        except Exception:
+            ray.kill(handle)
+            mailbox.forget(name)
+            with contextlib.suppress(ray.exceptions.RayError):
+                await handle.live.remote()
+            raise
+        self._idle.append((name, handle))

@@ -1,0 +1,94 @@
+"""Starting a campaign, or going on with one."""
+
+from collections.abc import Sequence
+
+from cluster.job import Job
+from cluster.launch import Listener, launch
+from kernelopt.agents.llm.accounts import usage_of
+from kernelopt.errors import InputError
+from kernelopt.report.summary import CampaignResult, Row, as_csv, summarize
+from kernelopt.runs import check_same_settings, check_unchanged, claim, on_same_device, stored_workload
+from kernelopt.store.campaign import CampaignDirectory, Programme
+from kernelopt.store.files import write_bytes, write_json
+from kernelopt.store.run import Failure, Order, RunDirectory, locked
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.workload.discovery import Listing
+from kernelopt.workload.source import read_workload
+from kernelopt.workload.spec import Workload
+
+
+def bench(
+    campaign: CampaignDirectory, programme: Programme, resume: bool, ray_address: str | None, listener: Listener
+) -> CampaignResult:
+    with locked(campaign.path) as lock:
+        richer = False
+        if not claim(campaign.path, campaign.programme, resume):
+            before = campaign.read_programme()
+            _check_same_problems(campaign, before.problems, programme.problems)
+            check_same_settings(campaign, before.settings, programme.settings)
+            richer = _budgets(before) != _budgets(programme)
+        campaign.write_programme(programme)
+        runs = {listing: campaign.run_of(listing) for listing in programme.problems}
+        settings = on_same_device(list(runs.values()), programme.settings)
+        orders = {listing: _order(listing, run, richer) for listing, run in runs.items()}
+        pending = {}
+        for listing, workload in orders.items():
+            if workload:
+                runs[listing].write_order(Order(workload, settings))
+                pending[listing.name] = str(runs[listing].path)
+        del orders
+        if pending:
+            spent = sum(
+                usage_of(run.path, settings.llm).dollars or 0
+                for listing, run in runs.items()
+                if listing.name not in pending
+            )
+            launch(
+                Job("bench", str(campaign.path), pending, settings, ray_address, programme.total_budget_usd, spent),
+                lock,
+                listener,
+            )
+        result = summarize(
+            [_row(listing, run) for listing, run in runs.items()], Snapshot(campaign.snapshot).saved_seconds
+        )
+        write_bytes(campaign.table, as_csv(result).encode())
+        write_json(campaign.result, result)
+    return result
+
+
+def _budgets(programme: Programme) -> tuple[float | None, ...]:
+    return programme.settings.budget_minutes, programme.settings.budget_usd, programme.total_budget_usd
+
+
+def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing], now: Sequence[Listing]) -> None:
+    if odd := sorted({listing.name for listing in before} ^ {listing.name for listing in now}):
+        raise InputError(
+            f"{campaign.path} was started on other problems ({', '.join(odd[:3])}). Use those, or start a new campaign."
+        )
+
+
+def _order(listing: Listing, run: RunDirectory, richer: bool) -> Workload | None:
+    """The problem's workload, if there is work to do on it. With a changed budget, a finished search may go further."""
+    if run.result.exists():
+        check_unchanged(run, stored_workload(run, listing.path))
+        return stored_workload(run, listing.path) if richer else None
+    try:
+        workload = stored_workload(run, listing.path) if run.order.exists() else read_workload(listing.path)
+    except InputError as error:
+        if run.has_begun():
+            raise
+        run.write_failure(Failure(str(error), final=True))
+        return None
+    failure = run.read_failure()
+    if run.order.exists() and run.read_order().workload.hash == workload.hash:
+        return None if failure and failure.final else workload
+    if run.has_begun():  # a file that never ran may be mended
+        check_unchanged(run, workload)
+    return workload
+
+
+def _row(listing: Listing, run: RunDirectory) -> Row:
+    if run.result.exists():
+        return Row(listing, run.read_result())
+    failure = run.read_failure()
+    return Row(listing, None, failure.error if failure else "It has not run yet.")

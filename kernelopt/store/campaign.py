@@ -1,0 +1,41 @@
+"""A campaign's directory: its list of problems, and a run directory for each."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelopt.record import Record, digest
+from kernelopt.settings import Settings
+from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.store.run import RunDirectory
+from kernelopt.workload.discovery import Listing
+
+
+class Programme(Record, frozen=True):
+    problems: tuple[Listing, ...]
+    settings: Settings
+    total_budget_usd: float | None = None
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class CampaignDirectory(RunDirectory):
+    @property
+    def programme(self) -> Path:
+        return self.path / "campaign.json"
+
+    @property
+    def table(self) -> Path:
+        return self.path / "results.csv"
+
+    def read_programme(self) -> Programme:
+        return read_json(self.programme, Programme, "campaign")
+
+    def write_programme(self, programme: Programme) -> None:
+        write_json(self.programme, programme)
+
+    def run_of(self, problem: Listing) -> RunDirectory:
+        if re.fullmatch(r"\d+/\d+|[a-z][a-z0-9_]*", problem.name):
+            return RunDirectory(self.path / "problems" / problem.name.replace("/", "_"))
+        plain = re.sub(r"[^A-Za-z0-9]+", "_", problem.name)[:80]
+        return RunDirectory(self.path / "problems" / f"{plain}-{digest(problem.name)[:6]}")
