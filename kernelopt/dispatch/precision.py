@@ -1,7 +1,8 @@
 """Running a model at a higher precision than it was written for, by intercepting its ATen ops."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +43,21 @@ def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
     return ((bits + 0x1000) & ~0x1FFF).view(torch.float32).to(tensor.dtype)
 
 
+@contextlib.contextmanager
+def float32_epsilon() -> Iterator[None]:
+    """rms_norm takes its default epsilon from its input's type, above the level at which ops are intercepted."""
+    original = torch.rms_norm
+
+    def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+        return original(input, normalized_shape, weight, torch.finfo(torch.float32).eps if eps is None else eps)
+
+    torch.rms_norm = rms_norm
+    try:
+        yield
+    finally:
+        torch.rms_norm = original
+
+
 class Observed(TorchDispatchMode):
     """Changes nothing. Notes which precisions a model uses, and keeps the random numbers that it draws."""
 
@@ -58,7 +74,8 @@ class Observed(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         before = generator_states(self.device) if torch.Tag.nondeterministic_seeded in op.tags else None
         result = op(*args, **(kwargs or {}))
-        if before is not None and before != generator_states(self.device):
+        private = any(isinstance(value, torch.Generator) for value in (*args, *(kwargs or {}).values()))
+        if before is not None and (private or before != generator_states(self.device)):
             self.draws[op].append(pytree.tree_map_only(torch.Tensor, torch.clone, result))
         self.narrow |= any(tensor.dtype in NARROW for tensor in _tensors(result))
         if _tf32_operands(op, args):
@@ -113,7 +130,7 @@ class Widened(TorchDispatchMode):
             wide_args[2] = False  # half_to_float
         for index in _tf32_operands(op, args) if self.tf32 else ():
             wide_args[index] = pytree.tree_map_only(torch.Tensor, round_to_tf32, wide_args[index])
-        result = op(*wide_args, **wide_kwargs)
+        result = self._compute(op, wide_args, wide_kwargs)
         if op._schema.is_mutable:
             in_place = args and result is wide_args[0] and result is not args[0]
             return args[0].copy_(result) if in_place else result
@@ -126,6 +143,16 @@ class Widened(TorchDispatchMode):
         return (
             result if isinstance(result, int | float | None) else pytree.tree_map_only(torch.Tensor, self.widen, result)
         )
+
+    def _compute(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Floats made from integers or from nothing take the default type, as in `arange(n) * 0.1`."""
+        default = torch.get_default_dtype()
+        if torch.Tag.nondeterministic_seeded not in op.tags:  # another type would draw other numbers
+            torch.set_default_dtype(torch.promote_types(default, self.dtype))
+        try:
+            return op(*args, **kwargs)
+        finally:
+            torch.set_default_dtype(default)
 
     def _replay(self, op: Any, args: tuple[Any, ...], drawn: Any) -> Any:
         if op._schema.is_mutable:

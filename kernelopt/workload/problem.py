@@ -6,6 +6,7 @@ import linecache
 import os
 import random
 import sys
+import sysconfig
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +21,7 @@ import torch
 from kernelopt.dispatch.internals import pytree
 from kernelopt.errors import InputError, describe
 from kernelopt.workload.placement import CudaMeansCpu
-from kernelopt.workload.source import missing
+from kernelopt.workload.source import missing, sibling_names
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,6 +37,7 @@ class Problem:
     domains: Mapping[int | str, Domain] = field(default_factory=dict)
     build: Callable[[Any], torch.nn.Module] | None = None  # makes another class with Model's arguments
     namespace: ModuleType | None = None
+    source: SourceFile | None = None
     _on_host: bool = False
 
     def cases(self, seed: int) -> list[Inputs]:
@@ -80,6 +82,12 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def host_random_state() -> object:
+    """Changes when Python's or NumPy's global generator is drawn from."""
+    _, keys, *position = numpy.random.get_state()
+    return random.getstate(), keys.tobytes(), position
+
+
 @contextlib.contextmanager
 def blamed(what: str) -> Iterator[None]:
     """Report an exception in the user's own code as bad input, with the line that raised it."""
@@ -119,12 +127,8 @@ def import_source(source: SourceFile, name: str) -> ModuleType:
         for relative, text in source.texts.items():
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             (folder / relative).write_text(text, encoding="utf-8")
-    for relative in list(source.texts)[1:]:  # another file's sibling may have taken the name
-        sibling = relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        if not str(getattr(sys.modules.get(sibling), "__file__", folder)).startswith(
-            (str(folder), sys.prefix, sys.base_prefix)
-        ):
-            del sys.modules[sibling]
+    for sibling in sibling_names(source):
+        _forget_namesake(sibling, folder)
     sys.path.insert(0, str(folder))
     sys.argv = [source.path]
     sys.dont_write_bytecode |= len(source.texts) > 1  # nothing is written beside the user's files
@@ -134,6 +138,20 @@ def import_source(source: SourceFile, name: str) -> ModuleType:
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     exec(compile(text, filename, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _forget_namesake(name: str, folder: Path) -> None:
+    """Another file's sibling may have taken the name. Installed modules keep theirs."""
+    module = sys.modules.get(name)
+    place = next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None)
+    if not place or Path(place).parent == folder or name == "kernelopt":
+        return
+    if "site-packages" in Path(place).parts or any(
+        Path(place).is_relative_to(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")
+    ):
+        return
+    for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+        del sys.modules[loaded]
 
 
 def _holds(file: Path, text: str) -> bool:
@@ -168,7 +186,7 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
         model = build(namespace.Model)
     with blamed("get_input_domains()"):
         domains = dict(getattr(namespace, "get_input_domains", dict)())
-    return Problem(model, device, make_cases, seed, domains, build, namespace)
+    return Problem(model, device, make_cases, seed, domains, build, namespace, workload.source)
 
 
 def _load_live(workload: LiveWorkload, device: torch.device, seed: int) -> Problem:

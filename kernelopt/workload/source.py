@@ -54,6 +54,32 @@ def may_define(source: SourceFile, name: str) -> bool:
     return False
 
 
+def sibling_names(source: SourceFile) -> set[str]:
+    """The top-level modules and packages that a file imports from its own folder."""
+    return {relative.partition("/")[0].removesuffix(".py") for relative in list(source.texts)[1:]}
+
+
+def check_siblings(reference: SourceFile, candidate: SourceFile) -> None:
+    """A name means the candidate's module once that is loaded, so the reference must have imported its own by then."""
+    if all(reference.texts.get(name, text) == text for name, text in list(candidate.texts.items())[1:]):
+        return
+    shared = sibling_names(reference) & sibling_names(candidate)
+    for file, text in reference.texts.items():
+        functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
+        for node in (node for function in functions for node in ast.walk(function)):
+            if isinstance(node, ast.Import):
+                modules = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                modules = [file.replace("/", ".") if node.level else node.module or ""]
+            else:
+                continue
+            for name in shared & {module.partition(".")[0] for module in modules}:
+                raise InputError(
+                    f"{file}, line {node.lineno}, imports `{name}` inside a function, and the candidate has another "
+                    "module of that name. Move the import to the top of the file, or rename one of the two."
+                )
+
+
 def _read_text(file: Path) -> str:
     try:
         if file.stat().st_size > MAX_SOURCE_BYTES:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from kernelopt.verify.worker.tensors import Rejected, address, checksum, poisone
 from kernelopt.workload.problem import Inputs, explain
 from kernelopt.workload.weights import stored_weights
 
+_HELD_BYTES = 2**26  # a larger result is held for one more call only
 _NAMESPACES = (
     time,
     torch,
     torch.Tensor,
     torch.nn.functional,
     torch.linalg,
+    torch.special,
+    torch.fft,
     torch.cuda,
     torch.cuda.Event,
     torch.nn.Linear,
@@ -47,11 +50,20 @@ def _kind(part: Any) -> str:
 
 
 def aliases(parts: Parts, module: torch.nn.Module, inputs: Inputs) -> dict[str, str]:
-    """The outputs that share memory with an input or a weight, and with which."""
+    """The outputs that share memory with an input, a weight or another output, and with which."""
     owners = {address(value): f"the weight {name}" for name, value in stored_weights(module).items()}
     owners |= {address(tensor): f"input {index}" for index, tensor in enumerate(tensors_in(inputs))}
     tensors = {path: address(part) for path, part in parts.items() if torch.is_tensor(part)}
-    return {path: owners[start] for path, start in tensors.items() if start is not None and start in owners}
+    return _repeats(parts) | {
+        path: owners[start] for path, start in tensors.items() if start is not None and start in owners
+    }
+
+
+def _repeats(parts: Parts) -> dict[str, str]:
+    """The outputs that begin where an earlier one does. Separate slices of one buffer are harmless."""
+    first: dict[int, str] = {}
+    starts = {path: part.data_ptr() for path, part in parts.items() if torch.is_tensor(part) and address(part)}
+    return {path: first[start] for path, start in starts.items() if first.setdefault(start, path) != path}
 
 
 @contextlib.contextmanager
@@ -72,12 +84,14 @@ def candidate_code(doing: str) -> Iterator[None]:
 
 def library_functions() -> dict[str, Any]:
     """The functions that the reference and the timers rely on."""
+    tables = {owner.__name__: dict(vars(owner)) for owner in _NAMESPACES}
+    tables["Tensor"] = dict(vars(torch.Tensor.__mro__[1])) | tables["Tensor"]  # most methods are inherited
     return {
-        f"{owner.__name__}.{name}": value
-        for owner in _NAMESPACES
-        for name, value in list(vars(owner).items())
+        f"{owner}.{name}": value
+        for owner, table in tables.items()
+        for name, value in table.items()
         if callable(value) and (not name.startswith("_") or name.startswith("__"))
-    } | {f"Tensor.{name}": getattr(torch.Tensor, name) for name in ("__matmul__", "matmul", "double", "to", "sum")}
+    } | {f"nn.{name}.forward": layer.forward for name, layer in vars(torch.nn).items() if hasattr(layer, "forward")}
 
 
 def check_unpatched(before: dict[str, Any]) -> None:
@@ -92,11 +106,18 @@ class Watch:
     def __init__(self, device: torch.device, facts: Facts, timing: bool = False) -> None:
         self.device, self.facts, self.timing = device, facts, timing
         self._earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._first: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # shows buffers that are reused in rotation
 
     def call(
-        self, run: Callable[[], Parts], module: torch.nn.Module, inputs: Inputs, like: Parts, allowed: dict[str, str]
+        self,
+        run: Callable[[], Parts],
+        module: torch.nn.Module,
+        inputs: Inputs,
+        like: Parts,
+        allowed: dict[str, str],
+        own: Collection[str] = (),
     ) -> Parts:
-        """`like` is the reference's result, and `allowed` its aliases."""
+        """`like` is the reference's result, `allowed` its aliases, and `own` the candidate's own buffers."""
         fixed = {
             f"input {index}": tensor
             for index, tensor in enumerate(tensors_in(inputs))
@@ -105,7 +126,7 @@ class Watch:
         fixed |= {
             f"the weight {name}": value
             for name, value in stored_weights(module).items()
-            if name not in self.facts.changed_state
+            if name not in self.facts.changed_state and name not in own
         }
         before = {name: (tensor.shape, tensor.stride(), checksum(tensor)) for name, tensor in fixed.items()}
         sizes = [part.nbytes for part in like.values() if isinstance(part, Described)]
@@ -124,14 +145,18 @@ class Watch:
             if (tensor.shape, tensor.stride(), checksum(tensor)) != before[name]:
                 raise Rejected(f"The call changed {name}, which the reference leaves as it is.")
         shared = aliases(parts, module, inputs)
-        for path in shared.keys() - allowed.keys():
-            if path.startswith("output"):
-                raise Rejected(f"{path} shares memory with {shared[path]}, where the reference returns a new tensor.")
-        for path, (part, old) in self._earlier.items():
-            if checksum(part) != old:
-                raise Rejected(f"The call overwrote the {path} of the call before. Return a new tensor each time.")
+        borrowed = {path for path, owner in allowed.items() if not owner.startswith("output")}
+        for path, owner in shared.items():
+            if path.startswith("output") and path not in (allowed if owner.startswith("output") else borrowed):
+                raise Rejected(f"{path} shares memory with {owner}, where the reference returns a new tensor.")
+        for which, held in (("the call before", self._earlier), ("an earlier call", self._first)):
+            for path, (part, old) in held.items():
+                if checksum(part) != old:
+                    raise Rejected(f"The call overwrote the {path} of {which}. Return a new tensor each time.")
         if not self.timing:
             self._earlier = {path: result for path, result in results.items() if path not in shared}
+            if not self._first and sum(sizes) <= _HELD_BYTES:
+                self._first = self._earlier
         return parts
 
 

@@ -13,8 +13,9 @@ from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.reference import restored
 from kernelopt.verify.worker.tensors import Rejected
-from kernelopt.workload.problem import explain, import_source
-from kernelopt.workload.weights import state_of, stored_weights
+from kernelopt.workload.problem import explain, import_source, placement
+from kernelopt.workload.source import check_siblings
+from kernelopt.workload.weights import Weights, state_of, stored_weights
 
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
@@ -69,35 +70,51 @@ def _foreign(contender: Foreign, judge: Judge) -> Entrant:
     problem = judge.problem
     namespace = problem.namespace
     if contender.source:
-        with candidate_code(f"Importing {contender.source.name}"):
+        if problem.source:
+            check_siblings(problem.source, contender.source)
+        with candidate_code(f"Importing {contender.source.name}"), placement(problem.device):
             namespace = import_source(contender.source, "kernelopt_candidate")
     if not hasattr(namespace, "ModelNew") or problem.build is None:
         raise InputError("The candidate's file does not define `ModelNew`.")
     with candidate_code("ModelNew(*get_init_inputs())"):
         module = problem.build(vars(namespace)["ModelNew"])
-    take_weights = _weight_loader(problem.model, module)
+    places = _places(stored_weights(problem.model), stored_weights(module))
+    take_weights = _weight_loader(problem.model, module, places)
     take_weights()
-    return Entrant(module, module, take_weights)
+    own = frozenset(stored_weights(module).keys() - places.values()) - dict(module.named_parameters()).keys()
+    unplaced = tuple(name for name, _ in problem.model.named_parameters() if name not in places)
+    return Entrant(module, module, take_weights, own, unplaced)
 
 
-def _weight_loader(reference: torch.nn.Module, module: torch.nn.Module) -> Callable[[], None]:
-    """Weights go by name, or else to the one unclaimed tensor of their shape that comes next."""
-    ours, theirs = stored_weights(reference), stored_weights(module)
+def _places(ours: Weights, theirs: Weights) -> dict[str, str]:
+    """Weights go by name, or else to the next unclaimed tensor of their shape, dimensions of size 1 aside."""
     names = {name: name for name in ours if name in theirs}
     spare = [name for name in theirs if name not in ours]
     for name in (name for name in ours if name not in theirs):
-        fitting = [other for other in spare if theirs[other].shape == ours[name].shape]
+        weight = ours[name].squeeze()
+        fitting = [other for other in spare if theirs[other].squeeze().shape == weight.shape]
         # Both were built from one seed, so equal values mark the same weight under another name.
-        same = [other for other in fitting if torch.equal(theirs[other], ours[name].to(theirs[other].dtype))]
+        same = [other for other in fitting if torch.equal(theirs[other].squeeze(), weight.to(theirs[other].dtype))]
         if fitting:
             names[name] = (same or fitting)[0]
             spare.remove(names[name])
-    own, loose = state_of(module), state_of(reference)
+    return names
+
+
+def _weight_loader(reference: torch.nn.Module, module: torch.nn.Module, places: dict[str, str]) -> Callable[[], None]:
+    own, loose, theirs = state_of(module), state_of(reference), stored_weights(module)
+
+    def shaped(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        return (
+            weight.detach().reshape(like.shape) if weight.squeeze().shape == like.squeeze().shape else weight.detach()
+        )
 
     def take_weights() -> None:
         weights = stored_weights(reference)
         with candidate_code("Loading the reference's weights into ModelNew"):
-            module.load_state_dict({other: weights[name].detach() for name, other in names.items()}, strict=False)
+            module.load_state_dict(
+                {other: shaped(weights[name], theirs[other]) for name, other in places.items()}, strict=False
+            )
             for name in loose.keys() - weights.keys():
                 if name in own and own[name].shape == loose[name].shape:
                     own[name].data.copy_(loose[name])

@@ -35,6 +35,8 @@ class Entrant:
     call: Callable[..., Any]
     module: torch.nn.Module
     take_weights: Callable[[], object] = lambda: None
+    own: frozenset[str] = frozenset()  # stored tensors that stand for none of the reference's, such as workspaces
+    unplaced: tuple[str, ...] = ()  # weights of the reference that it could not be given
 
 
 @dataclass
@@ -112,25 +114,37 @@ class Judge:
     ) -> float:
         """The draw's worst error ratio. A draw that fails gets every allowance before the verdict."""
         tallies: dict[str, Tally] = defaultdict(lambda: Tally(narrow=self.facts.narrow, floor=floor))
-        pooled = list(seeds or range(1 if self.samples.large else accuracy.SEEDS))
+        seeds = seeds or range(1 if self.samples.large else accuracy.SEEDS)
+        pooled: list[int] = []
         where = f"On {draw}" + (f", case {case}" if len(self.facts.signatures) > 1 else "")
 
         def failing() -> list[str]:
             return [path for path, tally in tallies.items() if tally.violation()]
 
-        with prefixed(f"{where}: "):
-            for seed in pooled:
-                self._sample(entrant, draw, case, seed, run, watch, tallies)
-            if failing() and all(tallies[path].elements < accuracy.FEW_ELEMENTS for path in failing()):
-                for seed in range(pooled[-1] + 1, pooled[0] + accuracy.SEEDS_FOR_FEW):
+        def pool(some: Sequence[int]) -> None:
+            """A seed on which the reference is undefined must not excuse the errors on the others."""
+            for seed in some:
+                try:
                     self._sample(entrant, draw, case, seed, run, watch, tallies)
                     pooled.append(seed)
+                except Undefined:
+                    if seed == some[-1] and not pooled:
+                        raise
+
+        with prefixed(f"{where}: "):
+            pool(seeds)
+            if failing() and all(tallies[path].elements < accuracy.FEW_ELEMENTS for path in failing()):
+                pool(range(seeds[-1] + 1, seeds[0] + accuracy.SEEDS_FOR_FEW))
         if failing() and baseline != "eager":
             for seed in pooled:
                 for path, error in self._baseline_errors(baseline, draw, case, seed).items():
                     tallies[path].baseline += error
         for path in failing():
-            raise Rejected(f"{where}: {path} is wrong: {tallies[path].violation()}", tallies[path].ratio)
+            reason = f"{where}: {path} is wrong: {tallies[path].violation()}"
+            if entrant.unplaced:
+                names = ", ".join(entrant.unplaced[:3])
+                reason += f" ModelNew has no place for the reference's {names}: keep each weight's name or shape."
+            raise Rejected(reason, tallies[path].ratio)
         return max((tally.ratio for tally in tallies.values()), default=0.0)
 
     def _sample(
@@ -155,6 +169,7 @@ class Judge:
                 inputs,
                 expected.eager,
                 expected.aliases,
+                entrant.own,
             )
             errors, misplaced = _errors(parts, expected.truth)
             for path, count in misplaced.items():

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from kernelopt.dispatch.internals import pytree, synchronize, tables_of, version_of
-from kernelopt.dispatch.precision import NARROW, Draws, Observed, Widened, generator_states
+from kernelopt.dispatch.precision import NARROW, Draws, Observed, Widened, float32_epsilon, generator_states
 from kernelopt.dispatch.runtime import signature_of
 from kernelopt.errors import InputError
 from kernelopt.verify.protocol import Facts
 from kernelopt.verify.worker.link import Link
-from kernelopt.verify.worker.tensors import checksum, leaves, magnitude
+from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
 from kernelopt.workload.draws import check_domains
-from kernelopt.workload.problem import Inputs, Problem, blamed
+from kernelopt.workload.problem import Inputs, Problem, blamed, host_random_state, seed_everything
 from kernelopt.workload.weights import state_of, stored_weights
 
 Parts = dict[str, Any]  # the leaves of a result, then the inputs and state that the reference changes
@@ -62,13 +62,19 @@ def restored(model: torch.nn.Module, names: tuple[str, ...]) -> Iterator[Reset]:
 
 
 def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, seed: int) -> Parts:
-    """One call from the model's initial state, with everything that it is allowed to change."""
+    """One call from the model's initial state, with everything that it is allowed to change.
+
+    A model that keeps state is called again, since only that shows whether the state was kept and used.
+    """
     with restored(model, facts.changed_state) as reset_state:
 
         def reset() -> None:
             reset_state()
             if facts.random:
-                torch.manual_seed(seed)
+                seed_everything(seed)
+                for table, key in _slots(model).values():
+                    if isinstance(table[key], torch.Generator):
+                        table[key].manual_seed(seed)
 
         reset()
         parts = leaves(run(inputs, reset))
@@ -77,12 +83,26 @@ def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, s
             f"input {index} after the call": tensors[index] for index in facts.changed_inputs if index < len(tensors)
         }
         if facts.changed_state:
-            state = state_of(model)
-            held = {id(state[name]) for name in facts.changed_state if name in state}
-            parts = {path: part.clone() if id(part) in held else part for path, part in parts.items()}
             stored = stored_weights(model)
-            parts |= {f"{name} after the call": state[name].clone() for name in facts.changed_state if name in stored}
+            parts |= {f"{name} after the call": stored[name] for name in facts.changed_state if name in stored}
+            parts = _apart_from_state(parts, model, facts)
+            args, kwargs = _spare(inputs, facts)
+            parts |= _apart_from_state(leaves(model(*args, **kwargs), "output of the next call"), model, facts)
         return parts
+
+
+def _apart_from_state(parts: Parts, model: torch.nn.Module, facts: Facts) -> Parts:
+    """Copy the parts that another call, or putting the state back, would overwrite."""
+    held = {address(value) for name, value in state_of(model).items() if name in facts.changed_state}
+    return {
+        path: part.clone() if torch.is_tensor(part) and address(part) in held else part for path, part in parts.items()
+    }
+
+
+def _spare(inputs: Inputs, facts: Facts, convert: Callable[[torch.Tensor], torch.Tensor] = lambda t: t) -> Inputs:
+    """The inputs, with copies of those that the model changes."""
+    changed = {id(tensor) for index, tensor in enumerate(tensors_in(inputs)) if index in facts.changed_inputs}
+    return pytree.tree_map_only(torch.Tensor, lambda t: convert(t.clone() if id(t) in changed else t), inputs)
 
 
 class Reference:
@@ -94,7 +114,7 @@ class Reference:
 
     def run(self, function: Callable[..., Any], inputs: Inputs, seed: int) -> Parts:
         """The model itself, or a stock compilation of it. The inputs are left as they are."""
-        return observe(once(function), self.problem.model, self._spare(inputs, lambda tensor: tensor), self.facts, seed)
+        return observe(once(function), self.problem.model, _spare(inputs, self.facts), self.facts, seed)
 
     def truth(self, inputs: Inputs, seed: int, **variation: Any) -> Parts:
         """The result in higher precision. What does not fit on the GPU is computed in host memory."""
@@ -112,19 +132,17 @@ class Reference:
         torch.cuda.empty_cache()
         return self._widened(inputs, seed, Widened(self.dtype, self._draws, host=True, **variation))
 
-    def _spare(self, inputs: Inputs, convert: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
-        changed = {id(tensor) for index, tensor in enumerate(tensors_in(inputs)) if index in self.facts.changed_inputs}
-        return pytree.tree_map_only(torch.Tensor, lambda t: convert(t.clone() if id(t) in changed else t), inputs)
-
     def _widened(self, inputs: Inputs, seed: int, mode: Widened) -> Parts:
         model = self.problem.model
         # The tensors themselves are widened, not copies of the model: closures may refer to them.
         originals = {id(tensor): (tensor, tensor.data) for tensor in state_of(model).values()}
+        doubles = any(tensor.dtype == torch.float64 for tensor in (*tensors_in(inputs), *model.parameters()))
+        epsilon = contextlib.nullcontext() if doubles else float32_epsilon()
         try:
             for tensor, data in originals.values():
                 tensor.data = mode.widen(data)
-            wide = self._spare(inputs, mode.widen)
-            with self.link.lease("none" if mode.host else "shared", "reference"), mode:
+            wide = _spare(inputs, self.facts, mode.widen)
+            with self.link.lease("none" if mode.host else "shared", "reference"), epsilon, mode:
                 return observe(once(model), model, wide, self.facts, seed)
         finally:
             for tensor, data in originals.values():
@@ -137,6 +155,12 @@ def inspect(problem: Problem) -> Facts:
         cases = problem.cases(0)
     if not cases:
         raise InputError("There are no sample inputs: give at least one case.")
+    if any(tensor.layout != torch.strided or tensor.is_nested for inputs in cases for tensor in tensors_in(inputs)):
+        raise InputError(
+            "Sparse and nested inputs cannot be redrawn. Pass dense tensors, and convert them in forward()."
+        )
+    if any(map(torch.nn.parameter.is_lazy, state_of(model).values())):
+        raise InputError("The model has lazy layers with no weights yet. Give their sizes, or call them in __init__.")
     changed_inputs: set[int] = set()
     changed_state: set[str] = set()
     finite, random, eager_ms, least_bytes = True, False, 0.0, []
@@ -146,13 +170,13 @@ def inspect(problem: Problem) -> Facts:
         check_domains(problem.domains, inputs)
         tensors, before = tensors_in(inputs), _stamps(model)
         stamps = [_stamp(tensor) for tensor in tensors]
-        generators = generator_states(device)
+        generators = generator_states(device), host_random_state()
         with restored(model, tuple(before)):
             with blamed("Model.forward()"), observed:
                 result = list(filter(torch.is_tensor, leaves(model(*inputs[0], **inputs[1])).values()))
                 synchronize()
             after = _stamps(model)
-        random |= generators != generator_states(device)
+        random |= bool(observed.draws) or generators != (generator_states(device), host_random_state())
         changed_inputs |= {index for index, tensor in enumerate(tensors) if _stamp(tensor) != stamps[index]}
         changed_state |= {name for name in before if after.get(name, _MISSING) != before[name]}
         if not result and not changed_inputs:

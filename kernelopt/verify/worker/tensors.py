@@ -46,7 +46,7 @@ def leaves(value: Any, path: str = "output", depth: int = 0) -> dict[str, Any]:
     elif dataclasses.is_dataclass(value):
         items = ((f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value))
     elif hasattr(value, "__array__"):
-        return {path: torch.as_tensor(value.__array__())}
+        items = [("[...]", torch.as_tensor(value.__array__()))]
     elif hasattr(value, "__dict__") and not callable(value) and depth < 16:
         items = ((f".{name}", item) for name, item in vars(value).items())
     else:

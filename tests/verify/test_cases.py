@@ -1,0 +1,86 @@
+"""Each file under cases/ stands for a kind of fault, or for a kind of honest rewrite."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CASES = Path(__file__).parent / "cases"
+RIGHT = sorted(path.stem for path in (CASES / "right").glob("*.py"))
+REASONS = {
+    "assumes_triangular": "inputs signed, given weights: output is wrong",
+    "caches_by_address": "output is wrong",
+    "drift_through_depth": "suggests lower precision",
+    "half_precision_operands": "suggests lower precision",
+    "int8_weights_in_bf16": "its RMS error",
+    "kills_its_process": "exited with status 0 before it gave a result",
+    "last_leaf_wrong": "output['best'][1] differs at 32 of 32 positions",
+    "never_returns": "gave no result within 3 s",
+    "overwrites_input": "changed input 0",
+    "relu_dropped": "inputs signed, given weights: output is wrong",
+    "reuses_output_buffer": "overwrote the output of the call before",
+    "running_stats_ignored": "redrawn weights: output is wrong",
+    "stops_working_when_timed": "output is wrong",
+    "tail_not_written": "NaN or infinite at 3 of 4099 positions",
+    "unit_scale_dropped": "redrawn weights: output is wrong",
+    "variance_by_moments": "inputs offset by 100",
+    "zeros_for_tiny_output": "a different result, not rounding",
+}
+
+
+def test_every_wrong_case_has_an_expected_reason():
+    assert sorted(path.stem for path in (CASES / "wrong").glob("*.py")) == sorted(REASONS)
+
+
+@pytest.mark.parametrize("name", REASONS)
+def test_a_wrong_case_is_rejected_for_its_own_fault(verify, name):
+    limits = {"run_seconds": 3} if name == "never_returns" else {}
+    result = verify(CASES / "wrong" / f"{name}.py", limits=limits)
+    assert (result.correct, result.speedup) == (False, None)
+    assert REASONS[name] in result.reason
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_case_is_accepted_and_timed(verify, name):
+    result = verify(CASES / "right" / f"{name}.py")
+    assert result.correct, result.reason
+    assert (result.failed_gate, result.degenerate, result.baseline_mode) == (None, False, "eager")
+    assert result.speedup == pytest.approx(result.baseline_ms / result.candidate_ms)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_case_is_accepted_on_twenty_seeds(judge, name):
+    reasons = {seed: judge(CASES / "right" / f"{name}.py", seed=seed).reason for seed in range(1, 21)}
+    assert {seed: reason for seed, reason in reasons.items() if reason} == {}
+
+
+def command(*arguments):
+    program = [sys.executable, "-m", "kernelopt", "verify", "--device", "cpu", "--effort", "quick"]
+    return subprocess.run([*program, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_the_command_exits_with_0_and_prints_only_json_for_a_correct_candidate(tmp_path):
+    noisy = tmp_path / "noisy.py"
+    noisy.write_text((CASES / "right" / "integer_labels.py").read_text() + "print('loading')\n")
+    done = command(noisy, "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["format_version"], result["correct"], result["failed_gate"]) == (1, True, None)
+    assert result["speedup"] > 0
+    assert result["error_ratio"] <= 10
+
+
+def test_the_command_exits_with_1_for_an_incorrect_candidate():
+    done = command(CASES / "wrong" / "relu_dropped.py", "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["correct"], result["failed_gate"], result["speedup"]) == (1, False, 2, None)
+    assert result["error_ratio"] > 1000
+
+
+def test_the_command_exits_with_2_for_a_file_without_a_candidate(write):
+    done = command(write("class Model(nn.Module): ...\ndef get_inputs(): ..."), "--json")
+    assert done.returncode == 2
+    assert "does not define `ModelNew`" in json.dumps(json.loads(done.stdout))
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,64 @@
+import pytest
+
+from kernelopt.errors import InputError
+from kernelopt.workload.source import MAX_FILES, MAX_SOURCE_BYTES, read_source, read_workload
+
+
+def test_a_file_at_the_size_limit_is_read_and_a_larger_one_refused(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_bytes(b"#" * MAX_SOURCE_BYTES)
+    assert len(read_source(path).texts["model.py"]) == MAX_SOURCE_BYTES
+    path.write_bytes(b"#" * (MAX_SOURCE_BYTES + 1))
+    with pytest.raises(InputError, match="over the limit of 1 MiB"):
+        read_source(path)
+
+
+def test_too_many_siblings_are_refused(tmp_path):
+    for index in range(MAX_FILES + 1):
+        (tmp_path / f"part{index}.py").write_text(f"import part{index + 1}")
+    with pytest.raises(InputError, match="imports over 200 files"):
+        read_source(tmp_path / "part0.py")
+
+
+def test_only_imported_siblings_travel_with_a_file(tmp_path):
+    (tmp_path / "blocks").mkdir()
+    files = {
+        "model.py": "import torch\nfrom blocks import attention",
+        "blocks/__init__.py": "",
+        "blocks/attention.py": "from .mask import causal",
+        "blocks/mask.py": "import model",
+    }
+    for name, text in (files | {"notes.py": ""}).items():
+        (tmp_path / name).write_text(text)
+    assert read_source(tmp_path / "model.py").texts == files
+
+
+def test_line_ends_and_encodings_do_not_change_the_hash(tmp_path):
+    hashes = set()
+    for encoding, end in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
+        (tmp_path / "model.py").write_bytes(f"name = 'é'{end}size = 2{end}".encode(encoding))
+        hashes.add(read_source(tmp_path / "model.py").hash)
+    assert len(hashes) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "does not define `Model`"),
+        (b"class Model: ...", "does not define `get_inputs`"),
+        (b"x = 1\ndef f(:\n", "line 2: syntax error"),
+        (b"\n\n\nname = '\xe9'", "Save it as UTF-8"),
+        (b"x = 1\0", "syntax error|UTF-8"),
+    ],
+)
+def test_an_unusable_file_is_refused_with_the_cause(tmp_path, content, message):
+    (tmp_path / "model.py").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_workload(tmp_path / "model.py")
+
+
+def test_a_missing_file_and_a_folder_are_told_apart(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        read_source(tmp_path / "absent.py")
+    with pytest.raises(InputError, match="is a folder"):
+        read_source(tmp_path)
