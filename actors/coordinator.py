@@ -47,7 +47,9 @@ class Coordinator(Actor):
             if request.only_profile:
                 write_json(run.result, await diagnose(steps))
                 return
-            result, recipe = await coordinator.Coordinator(steps).optimize()
+            search = coordinator.Coordinator(steps)
+            result, recipe = await search.optimize()
+            write_json(run.search, search.chronicle)
             write_artifact(run.artifact, result, recipe)
             write_json(run.result, result)
         finally:

@@ -6,9 +6,12 @@ from typing import Literal
 
 import structlog
 
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.chronicle import Chronicle, Entry
 from kernelopt.agents.conclusion import Findings, conclude
 from kernelopt.agents.learning import Learning
 from kernelopt.agents.llm.exchange import OUT_OF_MONEY
+from kernelopt.agents.profiler import Profile
 from kernelopt.agents.pursuit import Try, announce, pursue
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.steps import OutOfBudget, Steps
@@ -31,12 +34,16 @@ FINALISTS = 3
 
 
 class Coordinator:
+    chronicle: Chronicle  # once the search is done
+
     def __init__(self, steps: Steps) -> None:
         self.steps, self.team, self.settings = steps, steps.team, steps.settings
         self.tree = Tree()
         self.learning = Learning(steps)
         self.verdicts: dict[str, Verdict] = {}
         self.contracts: dict[str, str] = {}
+        self.plans: dict[Node, Plan] = {}
+        self.studies: dict[Node, tuple[Profile, Analysis]] = {}
         self.directions: list[Direction] = []
         self.out_of_money = False
 
@@ -52,11 +59,34 @@ class Coordinator:
         self.learning.persist()
         await self.team.abandon()
         finals = await self._finals()
-        profile, analysis = await self.steps.study(root.recipe, self._ms(root), counters=False, budgeted=False)
+        profile, analysis = await self._profile(root, counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.verdicts.items()]
-        return conclude(
-            self.steps, Findings(searched, finals, profile, analysis, stop == "budget" or self.out_of_money)
-        )
+        findings = Findings(searched, finals, profile, analysis, stop == "budget" or self.out_of_money)
+        if (delivered := conclude(self.steps, findings)[1]).edits:
+            await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
+        self.chronicle = self._chronicle({recipe.id: verdict for recipe, verdict in finals}, delivered, stop)
+        return conclude(self.steps, findings)
+
+    async def _profile(self, node: Node, counters: bool, budgeted: bool = True) -> tuple[Profile, Analysis]:
+        self.studies[node] = await self.steps.study(node.recipe, self._ms(node), counters, budgeted)
+        return self.studies[node]
+
+    def _chronicle(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> Chronicle:
+        entries = []
+        for key, node in self.tree.nodes.items():
+            parent, verdicts = node.parent and node.parent.recipe.id, (self.verdicts.get(key), finals.get(key))
+            entries.append(
+                Entry(
+                    key,
+                    parent,
+                    node.recipe,
+                    node.speedup,
+                    self.plans.get(node),
+                    *verdicts,
+                    *self.studies.get(node, (None, None)),
+                )
+            )
+        return Chronicle(tuple(entries), delivered.id, stop, self.learning.lessons)
 
     def _plant(self) -> Node:
         """The default mode compiles soonest, so a faster mode is a second root only if clearly faster."""
@@ -94,9 +124,7 @@ class Coordinator:
             self.directions.clear()  # a bar lasts one iteration
         # Only an LLM reads counters, and only for the recipes that it gets to plan on.
         counted = self.settings.search.plans if self.settings.llm.is_on else 0
-        studies = await settled(
-            *(self.steps.study(node.recipe, self._ms(node), rank < counted) for rank, node in enumerate(nodes))
-        )
+        studies = await settled(*(self._profile(node, rank < counted) for rank, node in enumerate(nodes)))
         await self.learning.recall(studies[0][0].dispatch)
         log.debug("planning_began", beam=len(nodes))
         return {
@@ -168,6 +196,7 @@ class Coordinator:
             self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
             if (edit := tried.execution.edit) and tried.verdict:
                 child = self._record(parent, parent.recipe.extended(edit), tried.verdict)
+                self.plans.setdefault(child, plan)
                 gain = child.speedup and child.speedup / parent.score
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
         if not (answered := [tried for tried in tries if not tried.execution.failure]):

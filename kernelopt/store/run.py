@@ -57,6 +57,14 @@ class RunDirectory:
         return self.path / "result.json"
 
     @property
+    def search(self) -> Path:
+        return self.path / "search.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def artifact(self) -> Path:
         return self.path / "artifact"
 
