@@ -15,7 +15,9 @@ def usage_of(run: Path, settings: Llm) -> LlmUsage:
     for entry in entries:
         roles[entry.prompt.role] += entry.usage
     total = sum(roles.values(), Usage())
-    priced = all(settings.price_of(entry.reply.model) for entry in entries if entry.reply and entry.usage.tokens)
+    # Usage is of every try, and the last may name no model: one that the budget stopped, or a relayed answer.
+    free = (entry for entry in entries if entry.usage.tokens and not entry.usage.dollars)
+    priced = all(entry.reply and settings.price_of(entry.reply.model) for entry in free)
     failures = Counter(str(entry.reply.failure) for entry in entries if entry.reply and entry.reply.failure)
     by_role = {
         role: RoleUsage(usage.calls, usage.tokens, usage.dollars if priced else None) for role, usage in roles.items()

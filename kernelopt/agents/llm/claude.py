@@ -1,5 +1,6 @@
 """One try at one request, through the anthropic SDK, with each way that it can go wrong told apart."""
 
+import importlib.util
 import json
 import os
 from collections.abc import Callable
@@ -19,6 +20,7 @@ _STOPS: dict[str | None, tuple[Failure | None, str]] = {
     "refusal": ("refusal", "the model refused"),
     "max_tokens": ("cut_off", "the reply reached the length limit"),
     "model_context_window_exceeded": ("rejected", "the conversation outgrew the context window"),
+    "schema_enforcement_failed": ("unavailable", "the service could not hold the reply to its schema"),
     None: ("unavailable", "the stream ended early"),
 }
 _FIXES = {
@@ -43,6 +45,8 @@ class Claude:
         keyed = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
         if settings.provider == "anthropic" and settings.base_url and not keyed:
             options["api_key"] = "none"  # a local server wants none, and must not get one from a profile on disk
+        if settings.provider == "bedrock" and not importlib.util.find_spec("botocore"):
+            raise self._unusable("botocore is missing")  # with a bearer token, only a paid stream would show it
         kinds = {"vertex": anthropic.AsyncAnthropicVertex, "bedrock": anthropic.AsyncAnthropicBedrock}
         try:
             self._client: Any = kinds.get(settings.provider, anthropic.AsyncAnthropic)(**options)
@@ -88,26 +92,22 @@ class Claude:
                     on_begin()
         except Exception as error:  # in mid-stream, the transport's own errors come through too
             failure, wait = _classify(error)
-            return Try(
-                Reply(failure=failure, detail=describe(error, 300), model=model), self._usage(model, message), wait
-            )
+            failed = Reply(failure=failure, detail=describe(error, 300), model=model)
+            return Try(failed, self._usage(model, message, max_tokens), wait)
         stop, detail = _STOPS.get(message and message.stop_reason, (None, ""))
         content = message.content if message else []
-        text = "".join(block.text for block in content if block.type == "text")
-        blocks = [
-            {"type": "text", "text": block.text} if block.type == "text" else block.model_dump(exclude_none=True)
-            for block in content
-        ]
+        blocks = [_as_input(block) for block in content if block.type != "text" or block.text.strip()]
+        text = "".join(_storable(block.text) for block in content if block.type == "text")
         # A thinking block that was cut off has no signature, and could not be sent back.
-        return Try(Reply(text, () if stop else tuple(blocks), stop, detail, model), self._usage(model, message))
+        reply = Reply(text, () if stop else tuple(blocks), stop, detail, model)
+        return Try(reply, self._usage(model, message, max_tokens))
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         messages: list[dict[str, Any]] = [{"role": "user", "content": [{"type": "text", "text": prompt.request}]}]
         for correction in prompt.corrections:
             said = correction.reply
-            messages.append(
-                {"role": "assistant", "content": list(said.blocks) if said.text and said.blocks else said.text or "..."}
-            )
+            content = (list(said.blocks) or said.text) if said.text.strip() else "..."  # a blank turn is rejected
+            messages.append({"role": "assistant", "content": content})
             messages.append({"role": "user", "content": [{"type": "text", "text": correction.feedback}]})
         if prompt.role == "executor":  # its conversation is likely to go on
             messages[-1]["content"][0] |= _CACHED
@@ -120,7 +120,7 @@ class Claude:
         system = f"{prompt.system}\n\nAnswer with one JSON object that fits this schema:\n{json.dumps(prompt.schema)}"
         return {"system": [{"type": "text", "text": system, **_CACHED}], "messages": messages, "output_config": output}
 
-    def _usage(self, model: str, message: Any) -> Usage:
+    def _usage(self, model: str, message: Any, max_tokens: int) -> Usage:
         if message is None or message.usage is None:
             return Usage(calls=1)
         usage = message.usage
@@ -130,10 +130,20 @@ class Claude:
             streamed = sum(
                 len(getattr(block, "text", "") or getattr(block, "thinking", "")) for block in message.content
             )
-            output = max(output, streamed // CHARACTERS_PER_TOKEN)
+            output = max(output, min(streamed // CHARACTERS_PER_TOKEN, max_tokens))
         price_in, price_out = self.settings.price_of(model) or (0.0, 0.0)
         dollars = (price_in * (fresh + CACHE_WRITE * written + CACHE_READ * read) + price_out * output) / 1e6
         return Usage(1, fresh, output, written, read, dollars)
+
+
+def _as_input(block: Any) -> dict[str, Any]:
+    fields = {"type": "text", "text": block.text} if block.type == "text" else block.model_dump(exclude_none=True)
+    return {name: _storable(value) if isinstance(value, str) else value for name, value in fields.items()}
+
+
+def _storable(text: str) -> str:
+    """JSON can carry a surrogate pair in two events, or half of one. UTF-8 can hold neither as it is."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _classify(error: Exception) -> tuple[Failure, float]:

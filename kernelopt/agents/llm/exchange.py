@@ -79,6 +79,8 @@ def parse(reply: Reply, answer: type[T]) -> T:
     """Local servers and people ignore schemas, so JSON may be fenced, and `source` a Python block of its own."""
     if reply.failure == "cut_off":
         raise Malformed("Your answer was cut off at the length limit. Give a shorter one.")
+    if reply.failure:
+        raise Malformed(f"There is no answer: {reply.detail}.")
     try:
         return msgspec.json.decode(reply.text, type=answer)
     except msgspec.ValidationError as error:
