@@ -14,7 +14,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import align_inputs_from_check_idxs
 from torch.fx import GraphModule
 
-from kernelopt.dispatch import capture
+from kernelopt.dispatch import capture, freezing
 from kernelopt.dispatch.code import load_source
 from kernelopt.dispatch.graph import Graph
 from kernelopt.dispatch.memory_format import convolutions, with_memory_format
@@ -45,6 +45,7 @@ class Program:
     source: str = ""  # the wrapper as it runs; empty in eager mode
     module: ModuleType | None = None  # the stitched wrapper
     inductor: Any = None
+    extend: freezing.Extend | None = None  # adds the frozen values to the graph's arguments
     ran: bool = False
     tap: Callable[[Sequence[Any]], None] | None = None
 
@@ -52,8 +53,8 @@ class Program:
 class Backend:
     """A graph that the recipe does not know is compiled as the recipe's stock mode would compile it."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, frozen: bool = False) -> None:
+        self.recipe, self.frozen = recipe, frozen
         self.programs: list[Program] = []
         self.failure: Exception | None = None  # Dynamo wraps a backend's errors in pages of advice
 
@@ -73,7 +74,7 @@ class Backend:
             program.ran = True
             if program.tap:
                 program.tap(arguments)
-            return compiled(*arguments)
+            return compiled(*(program.extend(arguments) if program.extend else arguments))
 
         return run
 
@@ -88,7 +89,9 @@ class Backend:
             if any(capture.is_random(node) for node in aten.graph.nodes):
                 options["fallback_random"] = True  # draw the numbers that eager would
             aten = self._edit_graph(program, aten, options)
-            module = aten if program.edits else captured
+            if self.frozen and (extend := freezing.fold(aten)):
+                program.extend, inputs = extend, extend(inputs)
+            module = aten if program.edits or program.extend else captured
         if mode == "eager":
             return module.forward
         # The AOTAutograd cache would keep our stitched code under the key of the stock graph.

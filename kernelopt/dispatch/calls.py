@@ -21,10 +21,20 @@ class Call(Record, frozen=True):
     kernel: str | None = None  # a Triton kernel's hash
 
 
+class KernelFile(Record, frozen=True):
+    """A Triton or Helion input, and the same with the best launch settings that were found for it."""
+
+    source: str
+    tuned: str | None = None
+    changes: str = ""
+    tuned_ms: float | None = None
+
+
 class DispatchMap(Record, frozen=True):
     graphs: tuple[Graph, ...]
     calls: tuple[Call, ...]
     kernel_sources: dict[str, str]  # by hash
+    file: KernelFile | None = None
 
     @property
     def ms(self) -> float:

@@ -42,4 +42,7 @@ def with_memory_format(module: GraphModule, channels_last: bool) -> GraphModule:
             for result, like in zip(module(*inputs), layouts, strict=True)
         ]
 
-    return trace(call, [node.meta["val"] for node in graph.find_nodes(op="placeholder")])
+    traced = trace(call, [node.meta["val"] for node in graph.find_nodes(op="placeholder")])
+    for new, old in zip(*(each.find_nodes(op="placeholder") for each in (traced.graph, graph)), strict=True):
+        new.meta = old.meta | new.meta
+    return traced

@@ -34,6 +34,11 @@ def install(compiling: Phase, running: Phase, benchmarking: Phase) -> None:
             _wrap(place, phase)
 
 
+def install_for_helion(benchmarking: Phase) -> None:
+    """Apart from the rest, since Helion is slow to import and rarely needed."""
+    _wrap("helion.runtime.kernel:BoundKernel.autotune", benchmarking)
+
+
 def _wrap(place: str, phase: Phase) -> None:
     module, _, path = place.partition(":")
     *owners, name = path.split(".")

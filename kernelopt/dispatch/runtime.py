@@ -1,14 +1,17 @@
 """The module that a user gets: the model itself, with a guarded `forward` that replays a recipe."""
 
+import functools
 import types
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._inductor.compile_fx import compile_fx
 from torch.utils import _pytree as pytree
 
-from kernelopt.dispatch import flags
+from kernelopt.dispatch import flags, freezing
 from kernelopt.dispatch.backend import Backend
 from kernelopt.dispatch.cuda_graph import GraphedCall
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
@@ -19,12 +22,21 @@ from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision, Recipe
 _DYNAMO_LIMITS = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
 
 
+@dataclass(frozen=True)
+class Terms:
+    precision: Precision
+    signatures: frozenset[str] | None  # the inputs that were verified; None while nothing is
+    strict: bool
+    frozen: bool
+
+
 def optimized_module(
     model: torch.nn.Module,
     recipe: Recipe,
     precision: Precision = "default",
     signatures: Iterable[str] | None = None,
     strict: bool = False,
+    frozen: bool = False,
 ) -> torch.nn.Module:
     """A second handle on `model`: the same class, weights and methods, with another `forward`."""
     module = object.__new__(type(model))
@@ -32,16 +44,32 @@ def optimized_module(
     vars(module).pop("_compiled_call_impl", None)
     own = vars(model).get("forward")
     stock = own.stock if isinstance(own, Forward) else _stock_forward(own)
-    module.forward = Forward(module, stock, recipe, precision, signatures, strict)
+    module.forward = Forward(
+        module, stock, recipe, Terms(precision, None if signatures is None else frozenset(signatures), strict, frozen)
+    )
     return module
 
 
-def stock_module(model: torch.nn.Module, mode: Mode, random: bool) -> Callable[..., Any]:
+def stock_module(model: torch.nn.Module, mode: Mode, random: bool, frozen: bool = False) -> Callable[..., Any]:
     """A baseline, exactly as a user would make it. A random model keeps eager's random numbers."""
-    if mode == "eager":
-        return model
+    return model if mode == "eager" else _stock_compiled(model, mode, random, frozen)
+
+
+def _stock_compiled(function: Callable[..., Any], mode: Mode, random: bool, frozen: bool) -> Callable[..., Any]:
     options = dict(torch._inductor.list_mode_options(mode)) | ({"fallback_random": True} if random else {})
-    return torch.compile(model, options=options, dynamic=False)
+    if not frozen:
+        return torch.compile(function, options=options, dynamic=False)
+    # A backend of its own, or Dynamo would take code that was frozen on other weights for this one's.
+    compiled = torch.compile(function, backend=functools.partial(compile_fx, config_patches=options), dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before, torch._inductor.config.freezing = torch._inductor.config.freezing, True  # Dynamo reads it too
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            torch._inductor.config.freezing = before
+
+    return call
 
 
 def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -84,38 +112,47 @@ def _copying_out(function: Callable[..., Any]) -> Callable[..., Any]:
 class Forward:
     """Runs the recipe on the calls that it was verified for, and the stock model on all others."""
 
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        stock: Callable[..., Any],
-        recipe: Recipe,
-        precision: Precision,
-        signatures: Iterable[str] | None,
-        strict: bool,
-    ) -> None:
-        self.module, self.stock, self.recipe = module, stock, recipe
-        self.backend = Backend(recipe)
+    def __init__(self, module: torch.nn.Module, stock: Callable[..., Any], recipe: Recipe, terms: Terms) -> None:
+        self.module, self.stock, self.recipe, self.terms = module, stock, recipe, terms
+        self.backend = Backend(recipe, terms.frozen)
         self.__wrapped__ = types.MethodType(type(module).forward, module)  # for inspect.signature
-        self._precision, self._strict = precision, strict
-        self._signatures = None if signatures is None else frozenset(signatures)
-        self._flags = flags.wanted_by(recipe, precision)
-        self._wants_graph = recipe.mode in WITHOUT_CUDA_GRAPHS or bool(recipe.dispatch("cuda_graph"))
-        self._compiled = stock
-        if self._wants_graph and not recipe.edits:
-            self._wants_graph = False
-            self._compiled = _copying_out(torch.compile(_private_copy(stock), mode=recipe.mode, dynamic=False))
-        elif recipe.mode != "eager" or recipe.needs_capture:
-            self._compiled = torch.compile(_private_copy(stock), backend=self.backend, dynamic=False)
+        self._flags = flags.wanted_by(recipe, terms.precision)
+        graphed = recipe.mode in WITHOUT_CUDA_GRAPHS
+        # With no edit, what is delivered is the stock mode itself, where our backend would differ from it.
+        self._is_stock = (
+            terms.signatures is not None and not recipe.edits and recipe.mode != "eager" and (graphed or terms.frozen)
+        )
+        self._wants_graph = not self._is_stock and (graphed or bool(recipe.dispatch("cuda_graph")))
+        self._compiled = self._compile()
         self._other_shapes = stock if recipe.mode == "eager" else torch.compile(_private_copy(stock))
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._graphs: dict[Any, GraphedCall] = {}
         self._seen: set[str] = set()
         self._warned: set[str] = set()
+        self._weights: object = None
         self.graph_failure = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles afresh, for the copied weights."""
-        return Forward, (self.module, self.stock, self.recipe, self._precision, self._signatures, self._strict)
+        return Forward, (self.module, self.stock, self.recipe, self.terms)
+
+    def _compile(self) -> Callable[..., Any]:
+        if self._is_stock:
+            compiled = _stock_compiled(_private_copy(self.stock), self.recipe.mode, False, self.terms.frozen)
+            return _copying_out(compiled) if self.recipe.mode in WITHOUT_CUDA_GRAPHS else compiled
+        if self.recipe.mode == "eager" and not self.recipe.needs_capture:
+            return self.stock
+        return torch.compile(_private_copy(self.stock), backend=self.backend, dynamic=False)
+
+    def _thaw_if_changed(self) -> None:
+        """Our own folded values follow the weights by themselves. CUDA graphs and Inductor's constants do not."""
+        weights = freezing.stamp([*self.module.parameters(), *self.module.buffers()])
+        if self._weights not in (None, weights):
+            self._routes.clear()
+            self._graphs.clear()
+            if self._is_stock:
+                self._compiled = self._compile()
+        self._weights = weights
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -125,6 +162,8 @@ class Forward:
         if reason := self._unsupported(leaves):
             self._warn(reason)
             return self.stock(self.module, *args, **kwargs)
+        if self.terms.frozen and (self._is_stock or self._wants_graph):
+            self._thaw_if_changed()
         key = (spec, torch.is_inference_mode_enabled(), *map(_key, leaves))
         if (graph := self._graphs.get(key)) and graph.is_current():
             return graph(leaves)
@@ -155,7 +194,7 @@ class Forward:
 
     def _first_call(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = signature_of(args, kwargs)
-        if self._signatures is not None and signature not in self._signatures:
+        if self.terms.signatures is not None and signature not in self.terms.signatures:
             self._warn("these inputs differ in shape, type or layout from those that were verified")
             self._routes[key] = self._other_shapes
             return self._other_shapes(self.module, *args, **kwargs)
@@ -169,7 +208,7 @@ class Forward:
             except Exception as error:
                 self.graph_failure = describe(error, 300)
         self._seen.add(signature)
-        if self._seen == self._signatures and self.backend.failure is None:
+        if self._seen == self.terms.signatures and self.backend.failure is None:
             ran = self.edits_that_ran()
             if dropped := [edit.name for edit in self.recipe.edits if edit.id not in ran]:
                 self._drop(dropped, "the code that they change is not in this model, on this device and torch")
@@ -179,7 +218,7 @@ class Forward:
         try:
             return self._compiled(self.module, *args, **kwargs)
         except Exception:
-            if self.backend.failure is None or self._signatures is None or not self.recipe.edits:
+            if self.backend.failure is None or self.terms.signatures is None or not self.recipe.edits:
                 raise
         self._drop([edit.name for edit in self.recipe.edits], describe(self.backend.failure, 300))
         self._compiled = self._other_shapes
@@ -187,7 +226,7 @@ class Forward:
 
     def _drop(self, names: list[str], why: str) -> None:
         message = f"These edits do not apply: {', '.join(names)}; {why}. Optimize the model again here."
-        if self._strict:
+        if self.terms.strict:
             self._routes.clear()
             self._graphs.clear()
             raise StaleEditError(message)
