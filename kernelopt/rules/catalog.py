@@ -4,12 +4,19 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 
+import structlog
+
 import kernelopt.rules
+from kernelopt.errors import describe
 from kernelopt.rules.proposal import Proposal, Scene
+
+log = structlog.get_logger()
 
 
 def proposals(scene: Scene) -> Iterator[Proposal]:
     for found in pkgutil.iter_modules(kernelopt.rules.__path__, prefix="kernelopt.rules."):
         module = importlib.import_module(found.name)
-        if hasattr(module, "propose"):
-            yield from module.propose(scene)
+        try:
+            yield from module.propose(scene) if hasattr(module, "propose") else ()
+        except Exception as error:  # a graph that one rule cannot read must not cost the user the others
+            log.error("rule_failed", rule=found.name, error=describe(error))
