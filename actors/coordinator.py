@@ -33,7 +33,7 @@ from kernelopt.verify.bench import Release
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.client import Setup
 from kernelopt.verify.gates import Examination, Verdict
-from kernelopt.workload.spec import Workload
+from kernelopt.workload.spec import FileWorkload, Workload
 
 
 class Coordinator(Actor):
@@ -50,7 +50,8 @@ class Coordinator(Actor):
             search = coordinator.Coordinator(steps)
             result, recipe = await search.optimize()
             write_json(run.search, search.chronicle)
-            write_artifact(run.artifact, result, recipe)
+            file = order.workload if isinstance(order.workload, FileWorkload) else None
+            write_artifact(run.artifact, result, recipe, file.source if file and file.language != "torch" else None)
             write_json(run.result, result)
         finally:
             with contextlib.suppress(InputError):  # the error that led here says more

@@ -22,7 +22,7 @@ from kernelopt.result import Result
 from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.workload.live import pack
-from kernelopt.workload.problem import Domain
+from kernelopt.workload.problem import Arguments, Domain, as_inputs
 
 
 class Optimization:
@@ -53,6 +53,7 @@ class Optimization:
 def optimize(
     model: torch.nn.Module,
     example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
     *,
     cases: Sequence[Any] | None = None,
     input_domains: Mapping[int | str, Domain] | None = None,
@@ -63,8 +64,9 @@ def optimize(
 ) -> Optimization:
     """Search for a faster drop-in replacement for `model`, which is left as it is.
 
-    `example_inputs` is a tensor, a tuple of positional arguments or a dict of keywords; `cases`
-    is a list of such. `settings` are those of the settings file, such as `device` and `effort`.
+    `example_inputs` is a tensor, a tuple of positional arguments or a dict of keywords, to which
+    `example_kwargs` adds keywords; `cases` is a list of such inputs.
+    `settings` are those of the settings file, such as `device` and `effort`.
     With `out`, the run is kept there, and the same call goes on with it after an interruption.
     """
     with our_packages():  # imported here, since `load` needs none of the search
@@ -73,11 +75,16 @@ def optimize(
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"optimize() takes a torch.nn.Module, not a {type(model).__name__}.")
+    if example_kwargs is not None:
+        args, kwargs = as_inputs(() if example_inputs is None else example_inputs)
+        example_inputs = Arguments(args, kwargs | dict(example_kwargs))
     if (example_inputs is None) == (cases is None):
         raise InputError("Give either example_inputs or cases.")
     model = getattr(model, "_orig_mod", model)
     cases = [example_inputs] if cases is None else cases
-    tensors = [leaf for leaf in (*model.parameters(), *pytree.tree_leaves(cases)) if torch.is_tensor(leaf)]
+    tensors = [
+        leaf for leaf in (*model.parameters(), *pytree.tree_leaves([*map(as_inputs, cases)])) if torch.is_tensor(leaf)
+    ]
     home = tensors[0].device.type if tensors else None
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = settings["device"].type
@@ -108,6 +115,8 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
     if not (folder / MANIFEST).exists() and RunDirectory(folder).artifact.exists():
         folder = RunDirectory(folder).artifact
     manifest, recipe = read_artifact(folder)
+    if manifest.language != "torch":
+        raise InputError(f"This artifact is a kernel file, which needs no loading: import {folder / manifest.problem}.")
     here = {device_name("cpu"), *([device_name("cuda")] if torch.cuda.is_available() else [])}
     if recipe.edits and (manifest.device not in here or manifest.versions["torch"] != torch.__version__):
         warnings.warn(
@@ -120,4 +129,4 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
 
 
 def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
-    return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict)
+    return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict, manifest.frozen)

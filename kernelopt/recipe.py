@@ -13,6 +13,7 @@ DispatchSetting = Literal["channels_last", "contiguous", "cudnn_benchmark", "cub
 
 # Each stock mode that records CUDA graphs, and the mode that compiles the same code without them.
 WITHOUT_CUDA_GRAPHS: dict[Mode, Mode] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+WHOLE_FILE = ("file",)  # as a kernel edit's `kernels`: its source replaces a Triton or Helion input file
 
 
 class Site(Record, frozen=True):
@@ -80,6 +81,13 @@ class Recipe(Record, frozen=True):
         layout = self.dispatch("channels_last") or self.dispatch("contiguous")
         return bool(layout) or not all(isinstance(edit, DispatchEdit) for edit in self.edits)
 
+    @property
+    def file(self) -> str | None:
+        """The new text of a Triton or Helion input."""
+        return next(
+            (edit.source for edit in self.edits if isinstance(edit, KernelEdit) and edit.kernels == WHOLE_FILE), None
+        )
+
     def dispatch(self, setting: DispatchSetting) -> DispatchEdit | None:
         edits = (edit for edit in self.edits if isinstance(edit, DispatchEdit))
         return next((edit for edit in edits if edit.setting == setting), None)
@@ -87,7 +95,7 @@ class Recipe(Record, frozen=True):
     def extended(self, edit: Edit) -> "Recipe":
         """This recipe with one more edit, which displaces any that changes the same thing."""
         kept = tuple(old for old in self.edits if not overlap(old, edit))
-        needs_inductor = isinstance(edit, KernelEdit) and self.mode == "eager"
+        needs_inductor = isinstance(edit, KernelEdit) and edit.kernels != WHOLE_FILE and self.mode == "eager"
         return Recipe("default" if needs_inductor else self.mode, (*kept, edit))
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from kernelopt.recipe import Mode, Origin
 from kernelopt.record import Record
+from kernelopt.workload.spec import Language
 
 Outcome = Literal["optimized", "matched", "fallback"]
 Cause = Literal[
@@ -45,6 +46,7 @@ class LlmUsage(RoleUsage, frozen=True):
 class Result(Record, frozen=True, kw_only=True):
     format_version: int = 1
     problem: str
+    language: Language = "torch"  # for a kernel file, the mode "eager" is the user's own `run`
     outcome: Outcome
     verified: bool
     cause: Cause | None

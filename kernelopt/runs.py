@@ -20,7 +20,7 @@ from kernelopt.store.files import read_json
 from kernelopt.store.run import Order, RunDirectory, locked
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.source import read_source
-from kernelopt.workload.spec import FileWorkload, LiveWorkload, Workload
+from kernelopt.workload.spec import LiveWorkload, Workload
 
 # These may change between one part of a run and the next, without changing what was measured.
 _FREE_ON_RESUME = ("budget_minutes", "budget_usd", "llm", "memory", "cache_dir", "limits", "device", "in_flight")
@@ -100,4 +100,4 @@ def stored_workload(run: RunDirectory, path: str | None = None) -> Workload:
     if isinstance(workload, LiveWorkload):
         raise InputError(f"{run.path} was started from Python. Call kernelopt.optimize again with the same `out`.")
     path = path or workload.source.path
-    return FileWorkload(read_source(path), workload.directory) if Path(path).exists() else workload
+    return msgspec.structs.replace(workload, source=read_source(path)) if Path(path).exists() else workload

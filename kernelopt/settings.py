@@ -22,6 +22,7 @@ class Search(Record, frozen=True):
     plans: Annotated[int, Meta(ge=1, le=256)] = 4
     beam: Annotated[int, Meta(ge=1, le=256)] = 4
     retries: Annotated[int, Meta(ge=0, le=16)] = 4
+    tune_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 90  # for a Triton or Helion file's launch settings
     dispatch_aware: bool = True  # whether an LLM sees the dispatch map and Inductor's kernels
     ncu: bool = True  # hardware counters, for an LLM and for `kernelopt profile`
 
@@ -93,6 +94,7 @@ class Settings(Record, frozen=True):
     vendor: Vendor = "replace"
     precision: Precision = "default"
     rules: bool = True
+    freeze_weights: bool = False
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     budget_minutes: Positive | None = None
     budget_usd: Positive | None = None

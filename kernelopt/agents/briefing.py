@@ -55,7 +55,7 @@ def about(situation: Situation) -> dict[str, Any]:
         "dispatch": dispatch,
         "findings": sorted(dearest, key=lambda finding: finding.call),
         "kernels": list(kernels)[:MOST_KERNELS],
-        "model_source": source.texts[source.name] if source else None,
+        "model_source": dispatch.file.source if dispatch.file else source and source.texts[source.name],
         "triton": triton,
         "most_ops": MOST_OPS,
     }

@@ -57,6 +57,8 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
         (None, f"{delivered.label} passed the gates.") if outcome == "optimized" else _cause(findings, speed)
     )
     reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage))
+    if cause == "no_plan" and not setup.settings.llm.is_on:
+        reason += " Where no built-in rule applies, an LLM may find one (--llm)."
     signatures = setup.facts.signatures
     if won:
         cases = [
@@ -69,6 +71,7 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     memory = setup.settings.memory if setup.settings.memory in ("off", "run") else "lasting"  # no path is published
     result = Result(
         problem=setup.workload.name,
+        language=setup.workload.language,
         outcome=outcome,
         verified=gates.performance,
         cause=cause,
@@ -136,10 +139,12 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
         return ("conv_dominant", f"Vendor convolutions take {analysis.convolution_share:.0%} of the time.{tried}")
     if best:
         return "performance_gate", f"No candidate was clearly faster.{tried}"
+    if findings.profile.dispatch.file:
+        return "no_plan", "No other launch settings were faster."
     if not findings.profile.dispatch.kernel_sources:
         why = f" ({findings.profile.problem.splitlines()[0]})" if findings.profile.problem else ""
         return (
             "no_triton_kernels",
             f"The compiled model has no Triton kernel to edit{why}, and no graph rule applies.",
         )
-    return "no_plan", "No plan led to an edit. Where no built-in rule applies, an LLM may find one (--llm)."
+    return "no_plan", "No plan led to an edit."

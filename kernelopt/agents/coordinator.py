@@ -45,6 +45,7 @@ class Coordinator:
         self.plans: dict[Node, Plan] = {}
         self.studies: dict[Node, tuple[Profile, Analysis]] = {}
         self.directions: list[Direction] = []
+        self.refused: set[object] = set()  # recipes and targets; what a model refused is not put to it again
         self.out_of_money = False
 
     async def optimize(self) -> tuple[Result, Recipe]:
@@ -74,7 +75,7 @@ class Coordinator:
     def _chronicle(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> Chronicle:
         entries = []
         for key, node in self.tree.nodes.items():
-            parent, verdicts = node.parent and node.parent.recipe.id, (self.verdicts.get(key), finals.get(key))
+            parent, verdicts = node.parent.recipe.id if node.parent else None, (self.verdicts.get(key), finals.get(key))
             entries.append(
                 Entry(
                     key,
@@ -159,12 +160,16 @@ class Coordinator:
         """The iteration's plans are dealt round the beam, with one call for each recipe."""
         if not self.settings.llm.is_on or self.out_of_money:
             return []
-        quotas = Counter(islice(cycle(situations), self.settings.search.plans))
+        quotas = Counter(
+            islice(cycle(node for node in situations if node not in self.refused), self.settings.search.plans)
+        )
         advice = await settled(
             *(self.steps.within_budget(self.team.advise(situations[node], count)) for node, count in quotas.items())
         )
         self.out_of_money |= any(item.failure in OUT_OF_MONEY for item in advice)
-        return [(node, plan) for node, item in zip(quotas, advice, strict=True) for plan in item.plans]
+        self.refused |= {node for node, item in zip(quotas, advice, strict=True) if item.failure == "refusal"}
+        plans = [(node, plan) for node, item in zip(quotas, advice, strict=True) for plan in item.plans]
+        return [(node, plan) for node, plan in plans if (plan.graph, plan.target) not in self.refused]
 
     async def _grow(self, plans: Plans, situations: Situations, bar: float) -> None:
         for node, plan in plans:
@@ -194,6 +199,8 @@ class Coordinator:
         gain = None
         for tried in tries:
             self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
+            if tried.execution.failure == "refusal":
+                self.refused.add((plan.graph, plan.target))
             if (edit := tried.execution.edit) and tried.verdict:
                 child = self._record(parent, parent.recipe.extended(edit), tried.verdict)
                 self.plans.setdefault(child, plan)

@@ -61,6 +61,7 @@ async def _execute_with_llm(
         edit = target.edit(parse(reply, _Code).source)
     except Malformed as error:
         return Execution(None, str(error), reply)
-    if objection := static.objection(edit, situation.profile.dispatch.graphs, situation.setup.settings.vendor):
+    dispatch = situation.profile.dispatch
+    if objection := static.objection(edit, dispatch.graphs, situation.setup.settings.vendor, dispatch.file):
         return Execution(None, objection, reply)
     return Execution(edit, "", reply, target.contract)

@@ -46,9 +46,12 @@ def worth_counting(dispatch: DispatchMap, vendor: Vendor) -> tuple[int, ...]:
 async def profile(client: Client, setup: Setup, recipe: Recipe, counters: bool) -> Profile:
     """Without counters, or where they cannot be had, the timings and the roofline stand alone."""
 
+    untuned = setup.settings.rules and all(edit.origin != "rule" for edit in recipe.edits)
+    tune_seconds = setup.settings.search.tune_seconds if untuned else 0
+
     async def attempt() -> tuple[DispatchMap, p.Counted]:
         async with client.workers_for(1, setup) as (worker,):
-            dispatch = (await worker.ask(p.MapDispatch(recipe), p.Mapped)).dispatch
+            dispatch = (await worker.ask(p.MapDispatch(recipe, tune_seconds), p.Mapped)).dispatch
             calls = worth_counting(dispatch, setup.settings.vendor)
             if not (counters and calls and setup.hardware.kind == "cuda"):
                 return dispatch, p.Counted((), None)

@@ -30,5 +30,7 @@ class Situation(Record, frozen=True):
         scene = Scene(self.recipe, self.ms, dispatch, self.setup.hardware, settings.precision)
         proposals = catalog.proposals(scene) if settings.rules else ()
         return [
-            proposal for proposal in proposals if not static.objection(proposal.edit, dispatch.graphs, settings.vendor)
+            proposal
+            for proposal in proposals
+            if not static.objection(proposal.edit, dispatch.graphs, settings.vendor, dispatch.file)
         ]

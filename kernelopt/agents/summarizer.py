@@ -31,7 +31,9 @@ async def summarize(ask: Ask, attempt: Attempt) -> Lesson:
 
 
 def summarize_plainly(attempt: Attempt) -> Lesson:
-    return Lesson(f"Where {attempt.plan.evidence[:200]}, {attempt.line}", attempt.plan.direction, attempt.gain)
+    return Lesson(
+        f"Where {attempt.plan.evidence[:200].rstrip('.')}, {attempt.line}", attempt.plan.direction, attempt.gain
+    )
 
 
 class _Lesson(Record, frozen=True):

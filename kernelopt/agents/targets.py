@@ -11,7 +11,7 @@ from kernelopt.dispatch.calls import Call
 from kernelopt.dispatch.graph import Graph
 from kernelopt.dispatch.wrapper import parameters_of
 from kernelopt.profile.ncu import Counters
-from kernelopt.recipe import DispatchEdit, DispatchSetting, Edit, GraphEdit, KernelEdit, Site
+from kernelopt.recipe import WHOLE_FILE, DispatchEdit, DispatchSetting, Edit, GraphEdit, KernelEdit, Site
 from kernelopt.search.plan import Plan
 from kernelopt.verify import static
 
@@ -32,6 +32,11 @@ class Target:
 
 
 def resolve(situation: Situation, plan: Plan) -> Target:
+    if file := situation.profile.dispatch.file:
+        contract = render(
+            "file_contract", **about(situation), source=file.source, language=situation.setup.workload.language
+        )
+        return Target(KernelEdit(plan.name, "llm", "", WHOLE_FILE), contract, "", situation.profile.counters)
     target = {"graph": _region, "kernel": _kernels, "dispatch": _setting, "revise": _revision}[plan.kind](
         situation, plan
     )

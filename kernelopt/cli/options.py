@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 ModelFile = Annotated[
     Path,
-    Argument(metavar="FILE", help="Defines Model, get_inputs() and optionally get_init_inputs().", show_default=False),
+    Argument(metavar="FILE", help="Defines get_inputs(), and Model or a kernel's run().", show_default=False),
 ]
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run's directory.", show_default="runs/NAME")]
 Resume = Annotated[bool, Option("--resume", help="Go on with --out if it exists.")]
@@ -54,4 +54,7 @@ Memory = Annotated[
 TotalBudgetUsd = Annotated[float | None, Option(help="Never spend more on an LLM for the whole campaign.")]
 RayAddress = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Join this Ray cluster (or `auto`), from one of its nodes.")
+]
+FreezeWeights = Annotated[
+    bool, Option("--freeze-weights", help="Let both sides keep weight-derived values between calls.")
 ]

@@ -30,7 +30,7 @@ def _settings(context: typer.Context, base: Settings | None = None) -> Settings:
     """Every option that is named after a setting overrides it."""
     options: dict[str, Any] = context.params
     chosen = {
-        name: value
+        name: None if value is False else value  # a flag that is absent overrides nothing
         for name, value in options.items()
         if name in Settings.__struct_fields__ or name.startswith(("llm_", "relay_"))
     }
@@ -51,6 +51,7 @@ def optimize(
     no_rules: o.NoRules = False,
     vendor: o.Vendor = None,
     precision: o.Precision = None,
+    freeze_weights: o.FreezeWeights = False,
     budget_minutes: o.BudgetMinutes = None,
     budget_usd: o.BudgetUsd = None,
     memory: o.Memory = None,
@@ -87,6 +88,7 @@ def bench(
     no_rules: o.NoRules = False,
     vendor: o.Vendor = None,
     precision: o.Precision = None,
+    freeze_weights: o.FreezeWeights = False,
     budget_minutes: o.BudgetMinutes = None,
     budget_usd: o.BudgetUsd = None,
     total_budget_usd: o.TotalBudgetUsd = None,
@@ -151,7 +153,7 @@ def profile(
     with reported(json):
         settings, workload = _settings(context), read_workload(file)
         with Progress() as progress:
-            diagnosis = runs.profile(workload, resolve(None, settings, llm="builtin"), progress)
+            diagnosis = runs.profile(workload, resolve(None, settings, llm="builtin", rules=False), progress)
         if json:
             print_json(diagnosis)
         else:

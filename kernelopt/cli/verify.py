@@ -36,13 +36,18 @@ def verify(
         settings = resolve(config, device=device, effort=effort, precision=precision, seed=seed, cache_dir=cache_dir)
         workload = read_workload(reference)
         source = read_source(candidate) if candidate else workload.source
-        if not may_define(source, "ModelNew"):
+        if workload.language != "torch":
+            if not candidate or not may_define(source, "run"):
+                raise InputError("Name a second file, whose `run` is the candidate for this kernel file.")
+        elif not may_define(source, "ModelNew"):
             hint = "" if candidate else " Define it there, or name the candidate's file after the reference's."
             raise InputError(f"{source.name} does not define `ModelNew`.{hint}")
 
         async def run(client: Client) -> standalone.Verification:
             setup = await standalone.set_up(client, workload, settings)
-            return await standalone.verify(client, setup, None if source == workload.source else source)
+            return await standalone.verify(
+                client, setup, None if source == workload.source and workload.language == "torch" else source
+            )
 
         bench = Bench("device", devices.choose(settings.device), os.environ, settings.cache_dir)
         try:

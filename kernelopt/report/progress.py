@@ -42,6 +42,8 @@ def line_for(event: Event) -> str | None:
             return f"Waiting for the cluster to have a free {event['kind']} device"
         case "problem_restarted":
             return f"{event['run']} restarts from its snapshot: {event['why']}"
+        case "rule_failed":
+            return f"  KernelOpt's rule {event['rule']} failed, and is passed over: {event['error'][:200]}"
         case "meltdown":
             return f"  The search is going in circles; barred for now: {', '.join(event['barred'])}"
         case "candidate":

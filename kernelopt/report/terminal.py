@@ -50,13 +50,15 @@ def _spending(usage: LlmUsage) -> str | None:
 
 def show_result(console: Console, result: Result, run: Path) -> None:
     won = result.outcome == "optimized"
+    stock = f"{result.baseline_mode}, the fastest stock mode" if result.language == "torch" else "your own kernel"
     if won:
         figure = f"{result.speedup:.2f}x{interval_text(result.speedup_interval)}"
-        claim = f"{figure} against {result.baseline_mode}, the fastest stock mode"
+        claim = f"{figure} against {stock}"
     elif result.edits:
         claim = f"{result.speedup:.2f}x against {result.baseline_mode}, which is no proven gain"
     else:
-        claim = f"no gain over {result.baseline_mode}, the fastest stock mode, which is what the artifact runs"
+        claim = f"no gain over {stock}, which is what the artifact runs"
+    against = [f"{mode} {speedup:.2f}x" for mode, speedup in result.speedup_vs.items()]
     times = f"{result.baseline_ms:.4g} ms" + (f" -> {result.optimized_ms:.4g} ms" if won else "")
     show_fields(
         console,
@@ -64,7 +66,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
         [
             ("Cause", None if won else f"{result.cause}. {result.reason}"),
             ("Time", f"{times} on {result.device}"),
-            ("Against", ", ".join(f"{mode} {speedup:.2f}x" for mode, speedup in result.speedup_vs.items())),
+            ("Against", ", ".join(against) if len(against) > 1 else None),
             ("Not timed", missing_text(result.missing_modes)),
             (
                 "Error ratio",
@@ -74,7 +76,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
             ("LLM", _spending(result.llm)),
             ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),
             ("Warning", DEGENERATE if result.degenerate else None),
-            ("Artifact", str(run / "artifact")),
+            ("Artifact", str(run / "artifact" / ("" if result.language == "torch" else result.problem))),
         ],
     )
 

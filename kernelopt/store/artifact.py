@@ -11,6 +11,7 @@ from kernelopt.recipe import Mode, Precision, Recipe
 from kernelopt.record import Record
 from kernelopt.result import Outcome, Result
 from kernelopt.store.files import FORMAT_VERSION, read_json, write_bytes, write_json
+from kernelopt.workload.spec import Language, SourceFile
 
 MANIFEST = "manifest.json"
 
@@ -27,14 +28,25 @@ class Manifest(Record, frozen=True):
     signatures: tuple[str, ...]  # the inputs that were verified
     mode: Mode
     edits: tuple[dict[str, Any], ...]  # each with a `file` in place of its `source`
+    frozen: bool = False
+    language: Language = "torch"
 
 
-def write_artifact(folder: Path, result: Result, recipe: Recipe) -> None:
-    """The manifest goes last, and names its files by content, so that a reader never sees half of one."""
+def write_artifact(folder: Path, result: Result, recipe: Recipe, source: SourceFile | None = None) -> None:
+    """The manifest goes last, and names its files by content, so that a reader never sees half of one.
+
+    For a Triton or Helion input, whose `source` is given, the artifact is that file and its siblings.
+    """
+    if source:
+        for name, text in (source.texts | ({source.name: recipe.file} if recipe.file else {})).items():
+            write_bytes(folder / name, text.encode())
     edits = []
     for edit in recipe.edits:
         entry = msgspec.to_builtins(edit)
-        if "source" in entry:
+        if source:
+            entry["file"] = source.name
+            del entry["source"]
+        elif "source" in entry:
             entry["file"] = f"{re.sub('[^a-z0-9]+', '_', edit.name.lower())[:40].strip('_')}_{edit.id[:8]}.py"
             write_bytes(folder / entry["file"], entry.pop("source").encode())
         edits.append(entry)
@@ -50,6 +62,8 @@ def write_artifact(folder: Path, result: Result, recipe: Recipe) -> None:
         tuple(case.inputs for case in result.cases),
         recipe.mode,
         tuple(edits),
+        result.settings.get("freeze_weights", False),
+        result.language,
     )
     write_json(folder / MANIFEST, manifest)
 

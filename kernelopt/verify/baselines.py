@@ -30,6 +30,8 @@ async def survey(client: Client, setup: Setup) -> Baselines:
     """Modes are timed in alternating rounds, as many together as the device's memory holds."""
     stock = [mode for mode in Timing().modes if setup.hardware.kind == "cuda" or mode not in WITHOUT_CUDA_GRAPHS]
     asked = {mode if mode in stock else WITHOUT_CUDA_GRAPHS[mode] for mode in setup.settings.timing.modes}
+    if setup.workload.language != "torch":  # the baseline is the user's own kernel, called as it is
+        stock, asked = ["eager"], {"eager"}
     missing = {mode: "left out by the effort or the settings" for mode in stock if mode not in asked}
     modes = [mode for mode in stock if mode in asked]
     size = max(

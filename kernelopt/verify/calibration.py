@@ -18,6 +18,8 @@ class Prepared(Record, frozen=True):
 
 async def prepare(client: Client, workload: Workload, settings: Settings) -> Prepared:
     hardware = await client.hardware()
+    if workload.language != "torch" and hardware.kind != "cuda":
+        raise InputError(f"{workload.name} is a {workload.language.capitalize()} file, which needs a GPU.")
 
     async def attempt() -> Prepared:
         async with contextlib.AsyncExitStack() as stack:

@@ -72,6 +72,7 @@ class Client:
             settings.precision,
             reserved / hardware.memory_bytes,
             facts,
+            settings.freeze_weights,
             settings.gates.accuracy == "paper",
         )
         booking = uuid.uuid4().hex

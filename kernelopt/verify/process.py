@@ -50,6 +50,7 @@ _KEPT_PREFIXES = (
     "TORCH",
     "PYTORCH_",
     "TRITON_",
+    "HELION_",
     "OMP_",
     "MKL_",
 )
@@ -85,6 +86,9 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
     return environment | {
         "PYTHONPATH": package_path(base),
         "PYTHONUNBUFFERED": "1",
+        # Leases cover a worker's own process, so Helion must compile and time there.
+        "HELION_AUTOTUNE_PRECOMPILE": "0",
+        "HELION_AUTOTUNE_BENCHMARK_SUBPROCESS": "0",
         "PYTHONHASHSEED": "0",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check would break CUDA in forked workers
         # glibc adapts these to what a process has freed, so that equal code would time unequally.

@@ -149,6 +149,7 @@ class Load(Tagged, frozen=True):
     precision: Precision
     memory_fraction: float
     facts: Facts | None = None
+    frozen: bool = False  # weight-derived values may be kept between calls
     paper: bool = False  # use the paper's accuracy checks in place of ours
 
 
@@ -199,6 +200,7 @@ class TimeBatch(Tagged, frozen=True):
 
 class MapDispatch(Tagged, frozen=True):
     recipe: Recipe
+    tune_seconds: float = 0  # for a Triton or Helion file's launch settings
 
 
 class Count(Tagged, frozen=True):

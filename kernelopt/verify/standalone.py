@@ -42,7 +42,8 @@ class Verification(Record, frozen=True, kw_only=True):
 
 async def set_up(client: Client, workload: Workload, settings: Settings) -> Setup:
     hardware = await client.hardware()
-    if settings.effort == "quick" and hardware.kind == "cpu":  # a C++ compile would take most of the time
+    # On a CPU, a C++ compile would take most of the time.
+    if workload.language != "torch" or (settings.effort == "quick" and hardware.kind == "cpu"):
         settings = msgspec.structs.replace(settings, timing=msgspec.structs.replace(settings.timing, modes=("eager",)))
     log.info("started")
     prepared = await prepare(client, workload, settings)

@@ -1,11 +1,13 @@
 """The part of gate 1 that needs no worker: an edit's source text, and the vendor rule."""
 
 import ast
+import copy
 from collections.abc import Sequence
 
+from kernelopt.dispatch.calls import KernelFile
 from kernelopt.dispatch.code import imported_packages
 from kernelopt.dispatch.graph import Graph
-from kernelopt.recipe import DispatchEdit, Edit, GraphEdit
+from kernelopt.recipe import DispatchEdit, Edit, GraphEdit, KernelEdit
 from kernelopt.settings import Vendor
 
 ALLOWED_IMPORTS = frozenset(
@@ -23,7 +25,9 @@ _GLOBAL_SETTINGS = frozenset(
 )
 
 
-def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str | None:
+def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor, file: KernelFile | None = None) -> str | None:
+    if file and isinstance(edit, KernelEdit):
+        return _file_objection(edit.source, file.source)
     if (refusal := vendor_objection(edit, graphs, vendor)) or isinstance(edit, DispatchEdit):
         return refusal
     return _source_objection(edit.source, edit.entry if isinstance(edit, GraphEdit) else "launch")
@@ -41,19 +45,47 @@ def vendor_objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str
     return None
 
 
-def _source_objection(source: str, entry: str) -> str | None:
+def _file_objection(source: str, original: str) -> str | None:
+    """A Triton or Helion file may go on doing what the user's own did."""
+    before = ast.parse(original)
+    if problem := _source_objection(source, "run", before):
+        return problem
+    if _parameters(ast.parse(source), "run") != _parameters(before, "run") and _parameters(before, "run") is not None:
+        return f"`run` must keep its parameters: {_parameters(before, 'run')}."
+    if lost := (imported_packages(before) & {"triton", "helion"}) - imported_packages(ast.parse(source)):
+        return f"The file must stay in its own language, and no longer imports {lost.pop()}."
+    return None
+
+
+def _parameters(tree: ast.Module, name: str) -> str | None:
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            bare = copy.deepcopy(node.args)
+            for argument in (part for part in ast.walk(bare) if isinstance(part, ast.arg)):
+                argument.annotation = None
+            return ast.unparse(bare)
+    return None
+
+
+def _source_objection(source: str, entry: str, before: ast.Module | None = None) -> str | None:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError) as error:
         return f"The source does not parse: {error}."
     if entry not in (node.name for node in tree.body if isinstance(node, ast.FunctionDef)):
         return f"The source has no top-level function `{entry}`."
-    if others := imported_packages(tree) - ALLOWED_IMPORTS:
+    if others := imported_packages(tree) - ALLOWED_IMPORTS - (imported_packages(before) if before else set()):
         return f"The source imports {', '.join(sorted(others))}. Allowed: {', '.join(sorted(ALLOWED_IMPORTS))}."
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom) and _GLOBAL_SETTINGS & set(_names(node)):
+    accepted = {ast.unparse(node) for node in _setting_uses(before)} if before else set()
+    for node in _setting_uses(tree):
+        if ast.unparse(node) not in accepted:
             return f"Line {node.lineno} uses {ast.unparse(node)}. An edit must leave global settings alone."
     return None
+
+
+def _setting_uses(tree: ast.Module) -> list[ast.Attribute | ast.Import | ast.ImportFrom]:
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom))
+    return [node for node in nodes if _GLOBAL_SETTINGS & set(_names(node))]
 
 
 def _names(node: ast.Attribute | ast.Import | ast.ImportFrom) -> list[str]:

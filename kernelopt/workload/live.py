@@ -14,7 +14,7 @@ from kernelopt.dispatch.internals import pytree
 from kernelopt.dispatch.runtime import signature_of
 from kernelopt.errors import InputError, describe
 from kernelopt.record import digest
-from kernelopt.workload.problem import Domain, as_inputs
+from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.spec import LiveWorkload
 
 
@@ -23,7 +23,13 @@ def pack(
 ) -> LiveWorkload:
     """`folder` must be private, and outside any run directory: what is written there is a pickle."""
     path = folder / "model.pt"
-    cases = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, list(cases))
+    cases = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, [Arguments(*as_inputs(case)) for case in cases])
+    for leaf in pytree.tree_leaves(cases):
+        if not torch.is_tensor(leaf) and any(map(torch.is_tensor, pytree.tree_leaves(getattr(leaf, "__dict__", None)))):
+            kind = type(leaf).__name__
+            raise InputError(
+                f"The tensors inside the {kind} input cannot be varied. Pass them in a tuple, list or dict."
+            )
     try:
         torch.save(
             (model, cases, dict(domains), (flags.allows_tf32("matmul"), flags.allows_tf32("conv"))),

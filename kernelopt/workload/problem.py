@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import linecache
 import os
 import random
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -26,6 +27,24 @@ from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Work
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 Domain = tuple[float | None, float | None] | str
+
+
+class KernelModule(torch.nn.Module):
+    """A Triton or Helion file's `run`, with the plain torch `reference` that it may have."""
+
+    def __init__(self, run: Callable[..., Any], reference: Callable[..., Any] | None = None) -> None:
+        super().__init__()
+        self.run, self.reference = run, reference
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+
+class Arguments(NamedTuple):
+    """A case that has both positional and keyword arguments."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass
@@ -67,6 +86,8 @@ class Problem:
 
 def as_inputs(case: Any) -> Inputs:
     """A list or tuple is positional arguments, a mapping is keywords, and anything else is one argument."""
+    if isinstance(case, Arguments):
+        return case.args, case.kwargs
     if isinstance(case, Mapping):
         return (), dict(case)
     return (tuple(case) if isinstance(case, list | tuple) else (case,)), {}
@@ -162,10 +183,13 @@ def _holds(file: Path, text: str) -> bool:
 
 
 def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Problem:
+    if workload.language == "helion" and importlib.util.find_spec("helion") is None:
+        raise InputError(f"{workload.name} needs Helion. Install KernelOpt with its helion extra.")
     seed_everything(seed)
     with blamed(f"Importing {workload.name}"), placement(device):
         namespace = import_source(workload.source, "kernelopt_model")
-    for name in ("Model", "get_cases" if hasattr(namespace, "get_cases") else "get_inputs"):
+    is_kernel = workload.language != "torch"
+    for name in ("run" if is_kernel else "Model", "get_cases" if hasattr(namespace, "get_cases") else "get_inputs"):
         if not callable(getattr(namespace, name, None)):
             raise InputError(missing(workload.name, name))
 
@@ -183,7 +207,11 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
         return list(namespace.get_cases()) if hasattr(namespace, "get_cases") else [namespace.get_inputs()]
 
     with blamed("Model(*get_init_inputs())"):
-        model = build(namespace.Model)
+        model = (
+            KernelModule(namespace.run, getattr(namespace, "reference", None)).eval()
+            if is_kernel
+            else build(namespace.Model)
+        )
     with blamed("get_input_domains()"):
         domains = dict(getattr(namespace, "get_input_domains", dict)())
     return Problem(model, device, make_cases, seed, domains, build, namespace, workload.source)

@@ -5,8 +5,9 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelopt.dispatch.code import imported_packages
 from kernelopt.errors import InputError
-from kernelopt.workload.spec import FileWorkload, SourceFile
+from kernelopt.workload.spec import FileWorkload, Language, SourceFile
 
 MAX_SOURCE_BYTES = 2**20
 MAX_FILES = 200
@@ -14,16 +15,21 @@ MAX_FILES = 200
 
 def read_workload(path: str | Path) -> FileWorkload:
     source = read_source(path)
-    for name in ("Model", "get_inputs"):
-        if not may_define(source, name) and not (name == "get_inputs" and may_define(source, "get_cases")):
-            raise InputError(missing(source.name, name))
-    return FileWorkload(source, str(Path.cwd()))
+    packages = {name for text in source.texts.values() for name in imported_packages(ast.parse(text))}
+    language: Language = "torch"
+    if may_define(source, "run") and not may_define(source, "Model", starred=False):
+        language = "helion" if "helion" in packages else "triton" if "triton" in packages else "torch"
+    if language == "torch" and not may_define(source, "Model"):
+        raise InputError(missing(source.name, "Model"))
+    if not may_define(source, "get_inputs") and not may_define(source, "get_cases"):
+        raise InputError(missing(source.name, "get_inputs"))
+    return FileWorkload(source, str(Path.cwd()), language)
 
 
 def missing(file: str, name: str) -> str:
     return (
-        f"{file} does not define `{name}`. A model file has a class `Model`, a function "
-        "`get_inputs()` and, if Model takes arguments, `get_init_inputs()`."
+        f"{file} does not define `{name}`. A model file has a class `Model` and a function `get_inputs()`; "
+        "a Triton or Helion file has `run()` in place of the class."
     )
 
 
@@ -42,10 +48,10 @@ def read_source(path: str | Path) -> SourceFile:
     return SourceFile(str(main), texts)
 
 
-def may_define(source: SourceFile, name: str) -> bool:
+def may_define(source: SourceFile, name: str, starred: bool = True) -> bool:
     """False only where the name cannot be defined; a worker finds out the rest."""
     for node in ast.walk(ast.parse(source.texts[source.name])):
-        if isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*"):
+        if isinstance(node, ast.alias) and (node.asname or node.name) in (name, "*" if starred else name):
             return True
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
             return True

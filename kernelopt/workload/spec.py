@@ -1,6 +1,10 @@
 """What is to be optimized, in a form that can travel to a worker. No tensors travel."""
 
+from typing import Literal
+
 from kernelopt.record import Record, Tagged, digest
+
+Language = Literal["torch", "triton", "helion"]
 
 
 class SourceFile(Record, frozen=True):
@@ -21,6 +25,7 @@ class SourceFile(Record, frozen=True):
 class FileWorkload(Tagged, frozen=True):
     source: SourceFile
     directory: str  # the working directory, against which the model opens its own files
+    language: Language = "torch"
 
     @property
     def name(self) -> str:
@@ -39,6 +44,7 @@ class LiveWorkload(Tagged, frozen=True):
     pickle_path: str
     import_paths: tuple[str, ...]
     directory: str
+    language: Language = "torch"
 
 
 Workload = FileWorkload | LiveWorkload

@@ -13,27 +13,52 @@ from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.reference import restored
 from kernelopt.verify.worker.tensors import Rejected
-from kernelopt.workload.problem import explain, import_source, placement
+from kernelopt.workload.problem import KernelModule, Problem, explain, import_source, placement
 from kernelopt.workload.source import check_siblings
+from kernelopt.workload.spec import SourceFile
 from kernelopt.workload.weights import Weights, state_of, stored_weights
 
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
 
-def build(contender: Contender, judge: Judge, precision: Precision) -> Entrant:
+def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool) -> Entrant:
     model, facts = judge.problem.model, judge.facts
-    if isinstance(contender, Stock):
-        entrant = Entrant(stock_module(model, contender.mode, facts.random), model)
+    if isinstance(model, KernelModule):
+        entrant = _kernel(contender, judge.problem, model)
+    elif isinstance(contender, Stock):
+        entrant = Entrant(stock_module(model, contender.mode, facts.random, frozen), model)
     elif isinstance(contender, Edited):
-        module = optimized_module(model, contender.recipe, precision, facts.signatures, strict=True)
-        entrant = Entrant(module, module)
+        module = optimized_module(model, contender.recipe, precision, facts.signatures, True, frozen)
+        # The weights are shared, and redrawn where they lie. Loading them tells a frozen module so.
+        entrant = Entrant(module, module, lambda: module.load_state_dict(model.state_dict()) if frozen else None)
     else:
         entrant = _foreign(contender, judge)
     for case in range(len(facts.signatures)):
         _dry_run(entrant, judge, case)
-    if isinstance(contender, Edited):
+    if isinstance(contender, Edited) and not contender.recipe.file:
         _check_vendor_calls(entrant.module.forward, contender)
     return entrant
+
+
+def _kernel(contender: Contender, problem: Problem, own: KernelModule) -> Entrant:
+    if isinstance(contender, Stock):
+        return Entrant(own.run, own)
+    if isinstance(contender, Edited):
+        return kernel_entrant(problem, contender.recipe.file or "")
+    assert contender.source is not None  # `verify` asks for a second file
+    return _imported_kernel(contender.source)
+
+
+def kernel_entrant(problem: Problem, text: str) -> Entrant:
+    """The problem's Triton or Helion file with another text, beside the same sibling files."""
+    assert problem.source is not None
+    return _imported_kernel(SourceFile(problem.source.path, problem.source.texts | {problem.source.name: text}))
+
+
+def _imported_kernel(source: SourceFile) -> Entrant:
+    with candidate_code(f"Importing {source.name}"):
+        run = vars(import_source(source, f"kernelopt_candidate_{source.hash}"))["run"]
+    return Entrant(run, KernelModule(run))
 
 
 def _dry_run(entrant: Entrant, judge: Judge, case: int) -> None:

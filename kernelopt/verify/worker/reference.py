@@ -15,7 +15,7 @@ from kernelopt.verify.protocol import Facts
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
 from kernelopt.workload.draws import check_domains
-from kernelopt.workload.problem import Inputs, Problem, blamed, host_random_state, seed_everything
+from kernelopt.workload.problem import Inputs, KernelModule, Problem, blamed, host_random_state, seed_everything
 from kernelopt.workload.weights import state_of, stored_weights
 
 Parts = dict[str, Any]  # the leaves of a result, then the inputs and state that the reference changes
@@ -118,6 +118,8 @@ class Reference:
 
     def truth(self, inputs: Inputs, seed: int, **variation: Any) -> Parts:
         """The result in higher precision. What does not fit on the GPU is computed in host memory."""
+        if isinstance(self.problem.model, KernelModule) and not self.problem.model.reference:
+            return self._dithered(self.run(self.problem.model, inputs, seed), seed)
         if self.facts.random:
             with Observed(self.problem.device) as observed:
                 self.run(self.problem.model, inputs, seed)
@@ -132,6 +134,19 @@ class Reference:
         torch.cuda.empty_cache()
         return self._widened(inputs, seed, Widened(self.dtype, self._draws, host=True, **variation))
 
+    def _dithered(self, parts: Parts, seed: int) -> Parts:
+        """A kernel cannot be widened. With no reference, it is taken to be right but for its last rounding."""
+
+        def dither(part: torch.Tensor) -> torch.Tensor:
+            wide, generator = part.to(self.dtype), torch.Generator(part.device).manual_seed(seed)
+            half_unit = torch.exp2(wide.abs().log2().floor()).nan_to_num(0, 0, 0) * (torch.finfo(part.dtype).eps / 2)
+            return wide + half_unit * torch.empty_like(wide).uniform_(-1, 1, generator=generator)
+
+        return {
+            path: dither(part) if torch.is_tensor(part) and part.is_floating_point() else part
+            for path, part in parts.items()
+        }
+
     def _widened(self, inputs: Inputs, seed: int, mode: Widened) -> Parts:
         model = self.problem.model
         # The tensors themselves are widened, not copies of the model: closures may refer to them.
@@ -143,7 +158,9 @@ class Reference:
                 tensor.data = mode.widen(data)
             wide = _spare(inputs, self.facts, mode.widen)
             with self.link.lease("none" if mode.host else "shared", "reference"), epsilon, mode:
-                return observe(once(model), model, wide, self.facts, seed)
+                return observe(
+                    once((isinstance(model, KernelModule) and model.reference) or model), model, wide, self.facts, seed
+                )
         finally:
             for tensor, data in originals.values():
                 tensor.data = data
@@ -161,6 +178,7 @@ def inspect(problem: Problem) -> Facts:
         )
     if any(map(torch.nn.parameter.is_lazy, state_of(model).values())):
         raise InputError("The model has lazy layers with no weights yet. Give their sizes, or call them in __init__.")
+    entry = "run()" if isinstance(model, KernelModule) else "Model.forward()"
     changed_inputs: set[int] = set()
     changed_state: set[str] = set()
     finite, random, eager_ms, least_bytes = True, False, 0.0, []
@@ -172,7 +190,7 @@ def inspect(problem: Problem) -> Facts:
         stamps = [_stamp(tensor) for tensor in tensors]
         generators = generator_states(device), host_random_state()
         with restored(model, tuple(before)):
-            with blamed("Model.forward()"), observed:
+            with blamed(entry), observed:
                 result = list(filter(torch.is_tensor, leaves(model(*inputs[0], **inputs[1])).values()))
                 synchronize()
             after = _stamps(model)
@@ -180,12 +198,12 @@ def inspect(problem: Problem) -> Facts:
         changed_inputs |= {index for index, tensor in enumerate(tensors) if _stamp(tensor) != stamps[index]}
         changed_state |= {name for name in before if after.get(name, _MISSING) != before[name]}
         if not result and not changed_inputs:
-            raise InputError("Model.forward() returns no tensor, so there is nothing to check or to speed up.")
+            raise InputError(f"{entry} returns no tensor, so there is nothing to check or to speed up.")
         finite &= all(magnitude(part.to_dense())[1] for part in result if part.is_floating_point())
         held = {id(tensor): tensor for tensor in (*tensors, *stored_weights(model).values(), *result)}
         least_bytes.append(sum(tensor.numel() * tensor.element_size() for tensor in held.values()))
         del result, held
-        with restored(model, tuple(changed_state)), blamed("Model.forward()"):
+        with restored(model, tuple(changed_state)), blamed(entry):
             start = time.perf_counter()
             model(*inputs[0], **inputs[1])
             synchronize()

@@ -18,14 +18,14 @@ from kernelopt.profile.call_times import dispatch_map, expose_calls
 from kernelopt.profile.ceilings import measure_hardware
 from kernelopt.recipe import Recipe
 from kernelopt.verify import protocol as p
-from kernelopt.verify.worker import conduct, counting, entrants, paper
+from kernelopt.verify.worker import conduct, counting, entrants, kernel_files, paper, tuning
 from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import inspect, restored
 from kernelopt.verify.worker.regions import check_regions
 from kernelopt.verify.worker.stopwatch import Stopwatch
 from kernelopt.verify.worker.tensors import Rejected, prefixed
-from kernelopt.workload.problem import load_problem
+from kernelopt.workload.problem import KernelModule, load_problem
 
 # A stock mode is dropped only for a grossly wrong result: dropping one weakens the baseline.
 _STOCK_FLOOR = 0.02
@@ -56,6 +56,8 @@ class Session:
             if command.device == "cuda":
                 torch.cuda.set_per_process_memory_fraction(command.memory_fraction)
             self.problem = load_problem(command.workload, torch.device(command.device), command.seed)
+        if command.workload.language == "helion":
+            phases.install_for_helion(functools.partial(self.link.lease, "exclusive", "autotune"))
         if command.precision == "tf32":
             torch.backends.cuda.matmul.allow_tf32 = True
         if command.facts:
@@ -66,6 +68,8 @@ class Session:
     def _inspect(self, command: p.Inspect) -> p.Reply:
         with self.link.lease("shared", "inspect"):
             self.judge = Judge(self.problem, inspect(self.problem), self.link)
+            if isinstance(self.problem.model, KernelModule) and self.problem.model.reference:
+                self.judge = Judge(self.problem, kernel_files.with_reference(self.judge), self.link)
         return p.Inspected(self.judge.facts)
 
     @handle.register
@@ -79,14 +83,16 @@ class Session:
     @handle.register
     def _build(self, command: p.Build) -> p.Reply:
         self.contender = command.contender
-        if isinstance(command.contender, p.Foreign):
+        if isinstance(command.contender, p.Foreign) or isinstance(self.problem.model, KernelModule):
             self.functions = conduct.library_functions()
         with self.link.lease("shared", "first call"):
-            self.entrant = entrants.build(command.contender, self.judge, self.load.precision)
+            self.entrant = entrants.build(command.contender, self.judge, self.load.precision, self.load.frozen)
         return p.Done()
 
     @handle.register
     def _check_regions(self, command: p.CheckRegions) -> p.Reply:
+        if isinstance(self.problem.model, KernelModule):  # the whole file is the edited region
+            return self._check_model(p.CheckModel((command.draw,), "eager", {}))
         forward = self.entrant.module.forward
 
         def run_model(seed: int) -> None:
@@ -144,6 +150,8 @@ class Session:
 
     @handle.register
     def _map_dispatch(self, command: p.MapDispatch) -> p.Reply:
+        if text := self._file_of(command.recipe):
+            return p.Mapped(tuning.map_file(self.judge, self.load.workload.language, text, command.tune_seconds))
         with self._running(command.recipe) as (programs, run_model, timing):
             return p.Mapped(dispatch_map(programs, run_model, self.problem.device.type == "cuda", timing))
 
@@ -151,14 +159,26 @@ class Session:
     def _count(self, command: p.Count) -> p.Reply:
         if not command.watched:
             return counting.count(self.link, [self.load, p.Count(command.recipe, command.calls, watched=True)])
+        if text := self._file_of(command.recipe):
+            kernel_files.expose(self.judge, entrants.kernel_entrant(self.problem, text))
+            return p.Done()
         with self._running(command.recipe) as (programs, run_model, timing):
             expose_calls(programs, run_model, command.calls, timing)
         return p.Done()
 
+    def _file_of(self, recipe: Recipe) -> str | None:
+        """The text that a recipe gives a Triton or Helion input."""
+        source = self.problem.source
+        return (
+            recipe.file or source.texts[source.name]
+            if source and isinstance(self.problem.model, KernelModule)
+            else None
+        )
+
     @contextlib.contextmanager
     def _running(self, recipe: Recipe) -> Iterator[tuple[list[Program], Callable[[], None], phases.Phase]]:
         """The recipe's compiled programs, a way to run every case, and the lease for measuring."""
-        module = optimized_module(self.problem.model, recipe, self.load.precision)
+        module = optimized_module(self.problem.model, recipe, self.load.precision, frozen=self.load.frozen)
 
         def run_model() -> None:
             for args, kwargs in cases:

@@ -86,7 +86,7 @@ class Stopwatch:
         ]
         floats = any(tensor.is_floating_point() for tensor, _ in tensors)
         originals = [(tensor, tensor.clone(), domain) for tensor, domain in tensors]
-        generator = random.Random(0)
+        generator = random.Random()  # unseeded, so that no two rounds repeat their contents
 
         def refill(last: bool) -> None:
             for tensor, original, domain in originals:

@@ -1,0 +1,49 @@
+"""What only a Triton or Helion input needs: agreement with its reference, and a launch for ncu."""
+
+import msgspec
+import torch
+
+from kernelopt.errors import InputError
+from kernelopt.profile.ncu import RANGE
+from kernelopt.verify.protocol import Draw, Facts
+from kernelopt.verify.worker.conduct import shapes
+from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.tensors import distance, magnitude
+from kernelopt.workload.problem import blamed
+
+# Errors of the user's own kernel, as shares of the largest true value.
+_WRONG = 0.05
+_COARSE = 2e-5  # from here on, it computes in TF32 or 16 bits, which no dispatch mode can see
+
+
+def with_reference(judge: Judge) -> Facts:
+    """A kernel's own error sets the limit, so one that is plainly wrong would let anything through."""
+    inputs = judge.samples.fresh(Draw("as given"), 0, 0)
+    own = judge.reference.run(judge.problem.model, inputs, 0)
+    with blamed("reference()"):
+        truth = judge.reference.truth(inputs, 0)
+    if shapes(own) != shapes(truth):
+        raise InputError("run() and reference() give results of different structure or shape. Make them agree.")
+    worst = 0.0
+    for path, true in truth.items():
+        if torch.is_tensor(true) and true.is_floating_point():
+            error, misplaced = distance(own[path], true)
+            worst = max(worst, error.largest / (magnitude(true)[0] or 1))
+            if misplaced or worst > _WRONG:
+                raise InputError(
+                    f"run() and reference() disagree: {path} differs by {error.largest:.3g}. Mend that first."
+                )
+    return msgspec.structs.replace(judge.facts, narrow=judge.facts.narrow or worst > _COARSE)
+
+
+def expose(judge: Judge, entrant: Entrant) -> None:
+    """Switch an attached profiler on round one warm call."""
+    with judge.link.lease("shared", "first call"):
+        args, kwargs = judge.samples.inputs(Draw("as given"), 0, 0)
+        entrant.call(*args, **kwargs)
+        with (
+            judge.link.lease("exclusive", "profile"),
+            torch.cuda.profiler.profile(),
+            torch.cuda.nvtx.range(f"{RANGE}0_"),
+        ):
+            entrant.call(*args, **kwargs)
