@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import GraphEdit, Site
 from kernelopt.rules.proposal import Product, Proposal, Scene, kernel_source, products
+from kernelopt.rules.views import constant_factor
 
 _RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
 
@@ -72,7 +73,7 @@ def _match(graph: Graph, product: Product) -> Site | None:
             if transposed or op.type.shape[-1:] != (columns,) or op.type.numel != value.tensor.numel:
                 return None
             shape, axes = op.type.shape, list(range(len(op.type.shape)))
-        if (factor := _factor(op)) is not None:
+        if (factor := constant_factor(op)) is not None:
             scale *= factor
             biases = [(name, old * factor) for name, old in biases]
         elif not transposed and (bias := _added_bias(graph, op, value, columns)):
@@ -88,15 +89,6 @@ def _permutation(op: Op) -> list[int] | None:
         first, second = op.args["dim0"], op.args["dim1"]
         dims[first], dims[second] = dims[second], dims[first]
     return {"t": dims[::-1], "transpose": dims, "permute": op.args.get("dims")}.get(op.kind)
-
-
-def _factor(op: Op) -> float | None:
-    other = op.args.get("other")
-    if op.kind == "neg":
-        return -1.0
-    if not isinstance(other, int | float) or other == 0 or op.args.get("rounding_mode"):
-        return None
-    return {"mul": float(other), "div": 1 / other}.get(op.kind)
 
 
 def _added_bias(graph: Graph, op: Op, value: Op, columns: int) -> tuple[str, float] | None:

@@ -1,0 +1,210 @@
+"""Convolutions and linear layers with the sums, average pools, scales and shifts after them folded in.
+
+Each entry takes the layer's input, its weight, and then the operands of `steps`. A step is `[kind, slot, number]`,
+where `slot` indexes those tensors or is None. `geometry` holds a convolution's arguments, and is empty for the
+product `x @ weight`. `shape` is the shape of the result.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+Steps = list[list[Any]]
+Geometry = dict[str, Any]
+
+
+def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, shape: list[int]) -> torch.Tensor:
+    x, weight = tensors[:2]
+    if not geometry:
+        scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
+        return torch.addmm(shift, x, weight * scale).reshape(shape)
+    weight = _by_group(weight, geometry)
+    scale, shift = _scale_and_shift(tensors, steps, weight.shape[0] * weight.shape[1])
+    weight = weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2))
+    shifted = any(kind in ("add", "sub", "rsub") for kind, _, _ in steps)
+    return _convolve(x, weight, shift if shifted else None, geometry).reshape(shape)
+
+
+def summed_convolution(
+    *tensors: torch.Tensor,
+    steps: Steps,
+    geometry: Geometry,
+    shape: list[int],
+    sizes: list[int],
+    dims: list[int],
+    share: float,
+) -> torch.Tensor:
+    """`share` times the sum over `dims` of the scaled and shifted convolution, whose own shape is `sizes`."""
+    x, weight = tensors[0], _by_group(tensors[1], geometry)
+    scale, shift = _scale_and_shift(tensors, steps, sizes[1])
+    weight = weight.to(scale.dtype)
+    if 1 in dims:
+        weight = (weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2))).sum(1).flatten(0, 1)[None, None]
+        scale, shift = scale.new_ones(1), shift.sum(0, keepdim=True)
+    summed = [dim for dim in range(2, x.ndim) if dim in dims or sizes[dim] == 1]
+    kept = [dim for dim in range(2, x.ndim) if dim not in summed]
+    sums = _tap_sums(x.to(weight.dtype), tensors[1].shape, sizes, summed, 0 in dims, geometry)
+    if alike := [dim + 1 for dim in summed if sums.shape[dim] == 1]:
+        weight = weight.sum(alike, keepdim=True)
+    # The taps of the summed dimensions become input channels.
+    sums = sums.permute(0, 1, *summed, *kept).flatten(1, 1 + len(summed))
+    weight = weight.permute(0, 1, 2, *(dim + 1 for dim in (*summed, *kept))).flatten(2, 2 + len(summed))
+    if kept:
+        along_kept = {name: [v[dim - 2] for dim in kept] for name, v in geometry.items() if isinstance(v, list)}
+        total = _convolve(sums, weight, None, geometry | along_kept)
+    else:
+        # A matmul could round to TF32, an error that the original averages away and this form does not.
+        total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
+    repeats = math.prod(sizes[dim] for dim in dims if dim != 1)
+    return _affine(total, scale * share, shift * (share * repeats)).to(x.dtype).reshape(shape)
+
+
+def pooled_layer(
+    *tensors: torch.Tensor,
+    steps: Steps,
+    geometry: Geometry,
+    shape: list[int],
+    sizes: list[int],
+    windows: list[list[int]],
+) -> torch.Tensor:
+    """The layer averaged over `windows`, a size and a stride for each dimension, which leaves `sizes`."""
+    x, weight = tensors[:2]
+    if not geometry:
+        scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
+        rows, shift = (value.unfold(0, *windows[1]).mean(-1).to(x.dtype) for value in ((weight * scale).t(), shift))
+        return torch.addmm(shift, x, rows.t()).reshape(shape)
+    scale, shift = _scale_and_shift(tensors, steps, sizes[1])
+    weight = _by_group(weight, geometry)
+    if set(weight.shape[3:]) == set(geometry["stride"]) == {1} and not any(
+        geometry["padding"] + geometry["output_padding"]
+    ):
+        for dim in range(2, len(sizes)):
+            x = x.unfold(dim, *windows[dim])
+        total = _convolve(x.mean(list(range(len(sizes), x.ndim))), weight, None, geometry)
+    else:
+        total = _smeared_convolution(x, weight.to(scale.dtype), geometry, sizes, windows)
+        scale = scale / math.prod(size for size, _ in windows) * _headroom(windows)
+    return _affine(total, scale, shift).to(x.dtype).reshape(shape)
+
+
+def _headroom(windows: list[list[int]]) -> int:
+    """Divides summed taps so that 16-bit results stay in range. A power of two adds no rounding."""
+    return 1 << (math.prod(size for size, _ in windows) - 1).bit_length()
+
+
+def _smeared_convolution(
+    x: torch.Tensor, weight: torch.Tensor, geometry: Geometry, sizes: list[int], windows: list[list[int]]
+) -> torch.Tensor:
+    """The sum of each window of the convolution, over `_headroom`, as one plain convolution."""
+    strides, margins = [], []
+    for dim in range(2, x.ndim):
+        stride, padding, dilation = (geometry[name][dim - 2] for name in ("stride", "padding", "dilation"))
+        (window, step), size = windows[dim], weight.shape[dim + 1]
+        taps = torch.arange(size, device=x.device)[:, None] * dilation
+        if geometry["transposed"]:
+            # Output j gets input j * step / stride + t - margin through tap t.
+            margin = ((size - 1) * dilation - padding) // stride
+            count = max(margin + (padding + window - 1) // stride + 1, 1)
+            offsets = taps + (torch.arange(count, device=x.device) - margin) * stride - padding
+            reaches = (offsets >= 0) & (offsets < window)
+            strides.append(step // stride)
+        else:
+            margin, count = padding, (size - 1) * dilation + (window - 1) * stride + 1
+            offsets = torch.arange(count, device=x.device) - taps
+            reaches = (offsets >= 0) & (offsets < window * stride) & (offsets % stride == 0)
+            strides.append(step * stride)
+        weight = _gather_sums(weight, dim + 1, reaches)
+        margins.append((margin, (sizes[dim] - 1) * strides[-1] + count - margin - x.shape[dim]))
+    paddings = [before for before, _ in margins]
+    if any(before < max(after, 0) for before, after in margins):  # a convolution pads both sides alike
+        x, paddings = F.pad(x, [max(side, 0) for pair in margins[::-1] for side in pair]), [0] * len(margins)
+        x = x[(..., *(slice(max(-before, 0), None) for before, _ in margins))]
+    plain = {"stride": strides, "padding": paddings, "dilation": [1], "transposed": False, "output_padding": [0]}
+    total = _convolve(x, (weight / _headroom(windows)).to(x.dtype), None, plain)
+    return total[tuple(slice(size) for size in sizes)]
+
+
+def _tap_sums(
+    x: torch.Tensor, kernel: Sequence[int], sizes: list[int], dims: list[int], over_batch: bool, geometry: Geometry
+) -> torch.Tensor:
+    """Along each of `dims`, the sum of the places that each tap reads, or a single sum where all read every place.
+
+    Away from the borders, places a period apart are read by the same taps. So one plain reduction shrinks that core
+    to a period, and only the few places then left are masked.
+    """
+    cores = {dim: _core(x.shape[dim], kernel[dim], sizes[dim], geometry, dim - 2) for dim in dims}
+    whole = [dim for dim in dims if cores[dim] == (0, x.shape[dim], 1)]
+    if first := [0] * over_batch + whole:
+        x = x.sum(first, keepdim=True)
+    # The longest core goes first, since that pass reads the most. Ties go to the outer one, whose rows stay aligned.
+    for dim in sorted(set(dims) - set(whole), key=lambda dim: (cores[dim][0] - cores[dim][1], dim)):
+        (start, stop, period), length = cores[dim], x.shape[dim]
+        places = torch.arange(length, device=x.device)
+        if stop - start > period:
+            core = x.narrow(dim, start, stop - start).unflatten(dim, (-1, period)).sum(dim)
+            x = torch.cat([x.narrow(dim, 0, start), core, x.narrow(dim, stop, length - stop)], dim)
+            places = torch.cat([places[: start + period], places[stop:]])
+        stride, padding, dilation = (geometry[name][dim - 2] for name in ("stride", "padding", "dilation"))
+        taps = torch.arange(kernel[dim], device=x.device) * dilation - padding
+        if geometry["transposed"]:
+            targets = places[:, None] * stride + taps
+            reads = (targets >= 0) & (targets < sizes[dim])
+        else:
+            targets = places[:, None] - taps
+            reads = (targets >= 0) & (targets < sizes[dim] * stride) & (targets % stride == 0)
+        x = _gather_sums(x, dim, reads)
+    return x
+
+
+def _core(length: int, taps: int, outputs: int, geometry: Geometry, axis: int) -> tuple[int, int, int]:
+    """Start, stop and period of the input places for which no tap falls off the output."""
+    stride, padding, dilation = (geometry[name][axis] for name in ("stride", "padding", "dilation"))
+    reach = (taps - 1) * dilation
+    if geometry["transposed"]:
+        return math.ceil(padding / stride), min(math.ceil((outputs + padding - reach) / stride), length), 1
+    start, stop = max(reach - padding, 0), min(outputs * stride - padding, length)
+    return start, stop - (stop - start) % stride, stride
+
+
+def _gather_sums(values: torch.Tensor, dim: int, chosen: torch.Tensor) -> torch.Tensor:
+    """Along `dim`, entry j of the result is the sum of the entries i with `chosen[i, j]`."""
+    return torch.where(chosen, values.movedim(dim, -1)[..., None], 0).sum(-2).movedim(-1, dim)
+
+
+def _scale_and_shift(tensors: Sequence[torch.Tensor], steps: Steps, channels: int) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    scale, shift = tensors[0].new_ones(channels, dtype=wide), tensors[0].new_zeros(channels, dtype=wide)
+    for kind, slot, number in steps:
+        value = number if slot is None else tensors[slot].reshape(-1).to(wide)
+        if kind == "mul":
+            scale, shift = scale * value, shift * value
+        elif kind in ("div", "standardize"):
+            divisor = value if kind == "div" else torch.sqrt(value + number)
+            scale, shift = scale / divisor, shift / divisor
+        elif kind == "rsub":
+            scale, shift = -scale, value - shift
+        else:
+            shift = shift + value if kind == "add" else shift - value
+    return scale, shift
+
+
+def _affine(values: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    shape = [-1, *[1] * (values.ndim - 2)]
+    return values * scale.view(shape) + shift.view(shape)
+
+
+def _by_group(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """A convolution's weight as `[groups, outputs, inputs, *taps]`."""
+    weight = weight.unflatten(0, (geometry["groups"], -1))
+    return weight.transpose(1, 2) if geometry["transposed"] else weight
+
+
+def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> torch.Tensor:
+    """`weight` is laid out as by `_by_group`."""
+    groups, rank = weight.shape[0], x.ndim - 2
+    weight = (weight.transpose(1, 2) if geometry["transposed"] else weight).flatten(0, 1)
+    arguments = {name: (value * rank)[:rank] if isinstance(value, list) else value for name, value in geometry.items()}
+    return torch.convolution(x, weight, bias, **(arguments | {"groups": groups}))
