@@ -61,6 +61,16 @@ def main() -> None:
     for label, lines in (("a", a), ("transposed weight", weight), ("contiguous b", weight.T)):
         print(f"{median_ms(partial(_split, lines[None], 64)):7.3f} {'':6}  split of {label} alone")
 
+    square = torch.randn(4096, 4096, device="cuda")
+    print(f"{median_ms(lambda: (square @ square).triu()):7.3f} {'':6}  triu of 4096^3, cuBLAS fp32")
+    for tma in (False, True):
+        print(f"{median_ms(partial(matmul, square, square, triu=0, tma=tma)):7.3f} {'':6}  triu of 4096^3, {tma=}")
+
+    wide = torch.randn(512, 65536, device="cuda")
+    report("512 x 65536 x 512, cuBLAS fp32", wide, wide.T, torch.matmul)
+    for parts in (1, 8, 16):
+        report(f"512 x 65536 x 512, split_k={parts}", wide, wide.T, partial(matmul, split_k=parts))
+
 
 if __name__ == "__main__":
     main()

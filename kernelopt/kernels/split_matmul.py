@@ -13,7 +13,7 @@ are computed again in IEEE fp32. Nothing is read back by the host.
 This file is copied whole into artifacts, so it imports only torch and Triton.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -41,6 +41,8 @@ _STATISTICS = 4
 _MAX_SPLIT_TILE = 16384
 # Smaller than a product tile, so that one bad tile is shared among several multiprocessors.
 _REPAIR_BLOCK = 64
+# Elements. Triton vectorises loads only where it sees that sizes and strides are multiples of this.
+_PART_ALIGNMENT = 16
 
 
 @triton.jit
@@ -69,15 +71,10 @@ def _energy_unit(depth: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_chunk(
-    source: tl.tensor,
-    lines: tl.tensor,
-    depth: tl.tensor,
-    stride_batch: tl.tensor,
-    stride_line: tl.tensor,
-    stride_k: tl.tensor,
-    LINES: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    source: tl.tensor, lines: tl.tensor, depth: tl.tensor,
+    stride_batch: tl.tensor, stride_line: tl.tensor, stride_k: tl.tensor,
+    LINES: tl.constexpr, CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """This program's elements, their line numbers across batches, which lines exist, and their k."""
     chunks = tl.cdiv(depth, CHUNK)
     blocks = tl.cdiv(lines, LINES)
@@ -93,36 +90,21 @@ def _load_chunk(
 
 @triton.jit
 def _peak_kernel(
-    source: tl.tensor,
-    statistics: tl.tensor,
-    lines: tl.tensor,
-    depth: tl.tensor,
-    stride_batch: tl.tensor,
-    stride_line: tl.tensor,
-    stride_k: tl.tensor,
-    LINES: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:
+    source: tl.tensor, statistics: tl.tensor, lines: tl.tensor, depth: tl.tensor,
+    stride_batch: tl.tensor, stride_line: tl.tensor, stride_k: tl.tensor,
+    LINES: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     x, line, exists, _ = _load_chunk(source, lines, depth, stride_batch, stride_line, stride_k, LINES, CHUNK)
     tl.atomic_max(statistics + line, _peak_exponent(x), mask=exists, sem="relaxed")
 
 
 @triton.jit
 def _split_kernel(
-    source: tl.tensor,
-    statistics: tl.tensor,
-    lines: tl.tensor,
-    depth: tl.tensor,
-    stride_batch: tl.tensor,
-    stride_line: tl.tensor,
-    stride_k: tl.tensor,
-    terms: tl.tensor,
-    all_lines: tl.tensor,
-    LINES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    WHOLE_LINES: tl.constexpr,
-) -> None:
+    source: tl.tensor, statistics: tl.tensor, lines: tl.tensor, depth: tl.tensor,
+    stride_batch: tl.tensor, stride_line: tl.tensor, stride_k: tl.tensor,
+    terms: tl.tensor, all_lines: tl.tensor,
+    LINES: tl.constexpr, CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_LINES: tl.constexpr,
+) -> None:  # fmt: skip
     x, line, exists, k = _load_chunk(source, lines, depth, stride_batch, stride_line, stride_k, LINES, CHUNK)
     table = statistics + line
     pitch = tl.cast(all_lines, tl.int64)
@@ -161,15 +143,10 @@ def _statistic(table: tl.tensor, all_lines: tl.tensor, exists: tl.tensor, ROW: t
 
 @triton.jit
 def _needs_repair(
-    product: tl.tensor,
-    depth: tl.tensor,
-    a_table: tl.tensor,
-    a_lines: tl.tensor,
-    a_exists: tl.tensor,
-    b_table: tl.tensor,
-    b_lines: tl.tensor,
-    b_exists: tl.tensor,
-) -> tl.tensor:
+    product: tl.tensor, depth: tl.tensor,
+    a_table: tl.tensor, a_lines: tl.tensor, a_exists: tl.tensor,
+    b_table: tl.tensor, b_lines: tl.tensor, b_exists: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """Nonzero if the split may have cost an element of this scaled tile more than fp32 rounding would.
 
     An fp32 dot errs by some roundoffs of `S = sum |a| |b|`. Underflow in one line errs like a random sum
@@ -194,50 +171,32 @@ def _needs_repair(
 
 @triton.jit
 def _store_tile(
-    tile: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
-    bias_stride_batch: tl.tensor,
-    bias_stride_m: tl.tensor,
-    bias_stride_n: tl.tensor,
-    batch: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-) -> None:
+    tile: tl.tensor, out: tl.tensor,
+    bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
+    batch: tl.tensor, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
+    TRIU: tl.constexpr, TRIL: tl.constexpr,
+) -> None:  # fmt: skip
     mask = (row < m)[:, None] & (column < n)[None, :]
     if bias is not None:
         offsets = batch * bias_stride_batch + row[:, None] * bias_stride_m + column[None, :] * bias_stride_n
         tile += tl.load(bias + offsets, mask=mask, other=0.0)
+    if TRIU is not None:
+        tile = tl.where(column[None, :] - row[:, None] >= TRIU, tile, 0.0)
+    if TRIL is not None:
+        tile = tl.where(column[None, :] - row[:, None] <= TRIL, tile, 0.0)
     tl.store(out + (batch * m + row)[:, None] * n + column[None, :], tile, mask=mask)
 
 
 @triton.jit
 def _product_kernel(
-    a_terms: tl.tensor,
-    a_statistics: tl.tensor,
-    a_lines: tl.tensor,
-    a_batch_lines: tl.tensor,
-    b_terms: tl.tensor,
-    b_statistics: tl.tensor,
-    b_lines: tl.tensor,
-    b_batch_lines: tl.tensor,
-    repairs: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
-    bias_stride_batch: tl.tensor,
-    bias_stride_m: tl.tensor,
-    bias_stride_n: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    depth: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    GROUP_M: tl.constexpr,
-    TMA: tl.constexpr,
-) -> None:
+    a_terms: tl.tensor, a_statistics: tl.tensor, a_lines: tl.tensor, a_batch_lines: tl.tensor,
+    b_terms: tl.tensor, b_statistics: tl.tensor, b_lines: tl.tensor, b_batch_lines: tl.tensor,
+    repairs: tl.tensor, out: tl.tensor,
+    bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
+    m: tl.tensor, n: tl.tensor, depth: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRIU: tl.constexpr, TRIL: tl.constexpr,
+    BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr, TMA: tl.constexpr,
+) -> None:  # fmt: skip
     # Tiles run down GROUP_M rows before moving right, so that those in flight share operands in L2.
     tiles_m = tl.cdiv(m, BLOCK_M)
     tiles_n = tl.cdiv(n, BLOCK_N)
@@ -262,6 +221,12 @@ def _product_kernel(
         k = tl.arange(0, BLOCK_K)[None, :]
         a_pointers = a_terms + (a_first + tl.minimum(row, m - 1))[:, None] * steps * (2 * BLOCK_K) + k
         b_pointers = b_terms + (b_first + tl.minimum(column, n - 1))[:, None] * steps * (2 * BLOCK_K) + k
+
+    # A tile that lies wholly outside the triangle takes no steps.
+    if TRIU is not None:
+        steps = tl.where((tile_n + 1) * BLOCK_N - 1 - tile_m * BLOCK_M >= TRIU, steps, 0)
+    if TRIL is not None:
+        steps = tl.where(tile_n * BLOCK_N - (tile_m + 1) * BLOCK_M + 1 <= TRIL, steps, 0)
 
     leading = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     cross = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -288,6 +253,8 @@ def _product_kernel(
     a_table = a_statistics + a_first + row
     b_table = b_statistics + b_first + column
     verdict = _needs_repair(product, depth, a_table, a_lines, row < m, b_table, b_lines, column < n)
+    if TRIU is not None or TRIL is not None:
+        verdict = tl.where(steps > 0, verdict, 0)
     tl.store(repairs + (batch * tiles_m + tile_m) * tiles_n + tile_n, verdict)
 
     # The two scales together can exceed fp32's range, and either alone can overflow a result that the other
@@ -297,32 +264,20 @@ def _product_kernel(
     undo = tl.maximum(-a_scale[:, None] - b_scale[None, :], -252)
     half = undo >> 1
     product = product * _power_of_two(half) * _power_of_two(undo - half)
-    _store_tile(product, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n)
+    _store_tile(
+        product, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n, TRIU, TRIL
+    )
 
 
 @triton.jit
 def _repair_kernel(
-    a: tl.tensor,
-    a_stride_batch: tl.tensor,
-    a_stride_m: tl.tensor,
-    a_stride_k: tl.tensor,
-    b: tl.tensor,
-    b_stride_batch: tl.tensor,
-    b_stride_k: tl.tensor,
-    b_stride_n: tl.tensor,
-    repairs: tl.tensor,
-    out: tl.tensor,
-    bias: tl.tensor,
-    bias_stride_batch: tl.tensor,
-    bias_stride_m: tl.tensor,
-    bias_stride_n: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    depth: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SIDE: tl.constexpr,
-) -> None:
+    a: tl.tensor, a_stride_batch: tl.tensor, a_stride_m: tl.tensor, a_stride_k: tl.tensor,
+    b: tl.tensor, b_stride_batch: tl.tensor, b_stride_k: tl.tensor, b_stride_n: tl.tensor,
+    repairs: tl.tensor, out: tl.tensor,
+    bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
+    m: tl.tensor, n: tl.tensor, depth: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRIU: tl.constexpr, TRIL: tl.constexpr, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
     parts_m = tl.cdiv(m, SIDE)
     parts_n = tl.cdiv(n, SIDE)
     batch = (tl.program_id(0) // (parts_m * parts_n)).to(tl.int64)
@@ -343,7 +298,9 @@ def _repair_kernel(
             b_block = tl.load(b_columns + k[:, None] * b_stride_k, mask=b_mask, other=0.0)
             # Summed by blocks, as one chain of K additions errs more than a vendor's split-K does.
             total = tl.fma(tl.dot(a_block, b_block, input_precision="ieee"), 1.0, total)
-        _store_tile(total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n)
+        _store_tile(
+            total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n, TRIU, TRIL
+        )
 
 
 class _Split(NamedTuple):
@@ -396,11 +353,31 @@ def _check_operands(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None)
             raise ValueError(f"{name} must be float32 on {a.device}, got {tensor.dtype} on {tensor.device}")
 
 
+def _cut(out: torch.Tensor, triu: int | None, tril: int | None) -> torch.Tensor:
+    out = out if triu is None else out.triu_(triu)
+    return out if tril is None else out.tril_(tril)
+
+
+def _by_parts(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, parts: int, **tiles: Any) -> torch.Tensor:
+    """Equal ranges of K as one batch. Their sum uses no atomics, so every call gives the same bits."""
+    length = a.shape[1] // (parts * _PART_ALIGNMENT) * _PART_ALIGNMENT
+    end = parts * length
+    left, right = a[:, :end].unflatten(1, (parts, length)), b[:end].unflatten(0, (parts, length))
+    out = matmul(left.transpose(0, 1), right, **tiles).sum(0)
+    if end < a.shape[1]:
+        bias = matmul(a[:, end:], b[end:], bias, **tiles)
+    return out if bias is None else out.add_(bias.detach())
+
+
 def matmul(
     a: torch.Tensor,
     b: torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
+    triu: int | None = None,
+    tril: int | None = None,
+    shape: list[int] | None = None,
+    split_k: int = 1,
     block_m: int = 128,
     block_n: int = 128,
     block_k: int = 64,
@@ -412,7 +389,9 @@ def matmul(
     """Return `a @ b + bias` as a new contiguous tensor, without gradients.
 
     The operands are fp32 with any strides: [M, K] @ [K, N] or [B, M, K] @ [B, K, N]. `bias` broadcasts to
-    the result. Scratch memory is about the size of the operands.
+    the result. Scratch memory is about the size of the operands. `triu` and `tril` are diagonals, as in torch,
+    beyond which the result is zero. The result is viewed as `shape`. `split_k` shares the K of an unbatched
+    product among that many programs for each tile.
 
     The defaults suit an H100. A thread holds three accumulators, so `block_m * block_n` above
     `2048 * num_warps` spills. Shared memory is `4 * (block_m + block_n) * block_k * num_stages` bytes.
@@ -421,11 +400,15 @@ def matmul(
     _check_operands(a, b, bias)
     if group_m < 1 or any(size not in (16, 32, 64, 128, 256) for size in (block_m, block_n, block_k)):
         raise ValueError("block sizes must be powers of two from 16 to 256, and group_m at least 1")
+    if split_k > 1 and a.ndim == 2 and a.shape[1] >= split_k * _PART_ALIGNMENT:
+        blocks = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "group_m": group_m}
+        out = _by_parts(a, b, bias, split_k, **blocks, num_warps=num_warps, num_stages=num_stages, tma=tma)
+        return _cut(out, triu, tril).view(shape or out.shape)
     out = a.new_empty((*a.shape[:-1], b.shape[-1]))
     if bias is not None:
         bias = bias.expand(out.shape)
     if out.numel() == 0 or a.shape[-1] == 0:
-        return out.zero_() if bias is None else out.copy_(bias.detach())
+        return _cut(out.zero_() if bias is None else out.copy_(bias.detach()), triu, tril).view(shape or out.shape)
 
     if a.ndim == 2:
         a, b = a.unsqueeze(0), b.unsqueeze(0)
@@ -434,7 +417,7 @@ def matmul(
     bias_strides = (0, 0, 0) if bias is None else (0, *bias.stride())[-3:]
     tiles = batches * _cdiv(m, block_m) * _cdiv(n, block_n)
     repairs = a.new_empty(tiles, dtype=torch.int32)
-    result = (repairs, out, bias, *bias_strides, m, n, depth, block_m, block_n)
+    result = (repairs, out, bias, *bias_strides, m, n, depth, block_m, block_n, triu, tril)
     side = min(_REPAIR_BLOCK, block_m, block_n)
 
     # Triton launches on the current device, whichever one holds the arguments.
@@ -456,4 +439,4 @@ def matmul(
         )
         parts = batches * _cdiv(m, side) * _cdiv(n, side)
         _repair_kernel[(parts,)](a, *a.stride(), b, *b.stride(), *result, side, num_warps=4)
-    return out
+    return out.view(shape) if shape else out

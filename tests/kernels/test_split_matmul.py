@@ -55,6 +55,8 @@ def assert_accurate(a, b, bias=None, roundoffs=32, **settings):
     magnitude = a.double().abs() @ b.double().abs()
     if bias is not None:
         exact, magnitude = exact + bias, magnitude + bias.abs()
+    for name in settings.keys() & {"triu", "tril"}:
+        exact, magnitude = (getattr(each, name)(settings[name]) for each in (exact, magnitude))
     assert out.dtype == torch.float32 and out.shape == exact.shape and out.is_contiguous()
     finite = exact.float().isfinite()
     torch.testing.assert_close(out[~finite], exact.float()[~finite], equal_nan=True)
@@ -167,11 +169,34 @@ def test_zero_lines_and_the_largest_float(normal, repaired):
     assert repaired == [[]]
 
 
+@pytest.mark.parametrize(
+    ("triangle", "computed"),
+    [({"triu": 0}, [0, 1, 3]), ({"triu": -1}, [0, 1, 2, 3]), ({"tril": -128}, [2]), ({"tril": 1}, [0, 1, 2, 3])],
+)
+def test_tiles_outside_a_triangle_are_zero_and_never_computed(normal, repaired, triangle, computed):
+    a, b, bias = normal(M, K), normal(N, K).T, normal(N)
+    assert_accurate(a, b, bias, **triangle)
+    # A NaN in each row of tiles sends every tile that is computed to the safe path.
+    a[1, 0] = a[-2, 0] = torch.nan
+    assert_accurate(a, b, bias, **triangle)
+    assert repaired == [[], computed]
+
+
+@pytest.mark.parametrize(("depth", "options"), [(192, {}), (K, {"tril": 2})])
+def test_a_split_k_is_accurate_and_repeatable(normal, repaired, depth, options):
+    a, b, bias = normal(35, depth), normal(depth, 37), normal(37)
+    a[0, 70] = torch.inf
+    assert_accurate(a, b, bias, split_k=3, **options)
+    assert repaired[0] == [1]
+    assert torch.equal(matmul(a[1:], b, split_k=3), matmul(a[1:], b, split_k=3))
+
+
 def test_empty_operands(normal):
     bias = normal(3)
     assert matmul(normal(0, 4), normal(4, 3)).shape == (0, 3)
     assert not matmul(normal(2, 0), normal(0, 3)).any()
     assert torch.equal(matmul(normal(2, 0), normal(0, 3), bias), bias.expand(2, 3))
+    assert torch.equal(matmul(normal(2, 0), normal(0, 3), bias, triu=1), bias.expand(2, 3).triu(1))
 
 
 def test_bad_arguments_are_refused(normal):

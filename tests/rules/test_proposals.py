@@ -1,11 +1,14 @@
 from pathlib import Path
 
 import pytest
+import torch
 from msgspec.structs import replace
 
+from kernelopt.dispatch.capture import describe, trace
 from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.rules import catalog, cuda_graph, long_row, memory_format, two_term_matmul, vendor_settings
 from tests.dispatch.replay import setting
+from tests.rules.measured import on_gpu
 from tests.rules.scenes import GPU, call, scene
 
 CPU = replace(GPU, kind="cpu", capability=None)
@@ -80,11 +83,57 @@ def test_vendor_settings_are_for_gpu_library_calls_above_their_roofline(made, ha
 @pytest.mark.parametrize(("shared_kib", "block_k"), [(227, 64), (99, 32)])
 def test_a_large_fp32_product_is_split_with_tiles_that_fit(shared_kib, block_k):
     hardware = replace(GPU, shared_memory_bytes=shared_kib << 10)
-    (proposal,) = two_term_matmul.propose(scene([linear()], hardware=hardware))
+    proposal, _ = two_term_matmul.propose(scene([linear()], hardware=hardware))
     (site,) = proposal.edit.sites
     assert (site.graph, site.inputs, site.outputs) == ("print", ("x", "w", "bias"), ("addmm",))
     assert site.constants == {"block_k": block_k}
-    assert proposal.saving_ms == pytest.approx(1.71, abs=0.01)
+    assert proposal.saving_ms == pytest.approx(1.66, abs=0.01)
+
+
+def test_tma_is_a_second_choice_on_hopper_only():
+    plain, with_tma = two_term_matmul.propose(scene([linear()]))
+    assert with_tma.edit.sites[0].constants == plain.edit.sites[0].constants | {"tma": True}
+    assert 0 < with_tma.saving_ms < plain.saving_ms
+    assert len(list(two_term_matmul.propose(scene([linear()], hardware=replace(GPU, capability=(8, 0)))))) == 1
+
+
+def first_product(function, *shapes):
+    graph = on_gpu(describe(trace(function, [torch.empty(shape, device="meta") for shape in shapes])))
+    proposal = next(two_term_matmul.propose(scene([graph])))
+    return proposal.edit.sites[0], proposal.saving_ms
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "constants"),
+    [
+        (lambda a, b: (a @ b).triu(), (4096, 4096), {"triu": 0}),
+        (lambda a, b: (a @ b).tril(-3), (2, 3, 2048, 2048), {"tril": -3, "shape": [2, 3, 2048, 2048]}),
+    ],
+)
+def test_a_triangle_is_taken_into_its_product(function, shape, constants):
+    site, saving = first_product(function, shape, shape)
+    assert site.constants == {"block_k": 64} | constants
+    assert site.outputs[0] in constants
+    assert saving > first_product(torch.matmul, shape, shape)[1] + 0.3
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a, b: ((c := a @ b).triu(), c), lambda a, b: (a @ b).view(2048, -1).triu()]
+)
+def test_a_product_that_is_also_read_whole_or_is_reshaped_keeps_its_tiles(function):
+    site, _ = first_product(function, (4096, 4096), (4096, 4096))
+    assert (site.ops, site.constants) == (("mm",), {"block_k": 64})
+
+
+def test_only_few_tiles_with_a_long_k_are_split_along_it():
+    site, _ = first_product(torch.matmul, (512, 65536), (65536, 512))
+    assert site.constants["split_k"] == 8
+    assert "split_k" not in first_product(torch.matmul, (1024, 8192), (8192, 8192))[0].constants
+
+
+def test_a_nearly_empty_last_wave_costs_a_whole_one():
+    full, over = (first_product(torch.matmul, (rows, 8192), (8192, 12 * 128))[1] for rows in (11 * 128, 11 * 128 + 1))
+    assert over < full - 0.2
 
 
 @pytest.mark.parametrize(

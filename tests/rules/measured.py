@@ -1,0 +1,35 @@
+"""Graphs traced on the host, as a rule would see them after a profile on a GPU."""
+
+from msgspec.structs import replace
+from torch.fx import Interpreter
+
+from kernelopt.dispatch.capture import describe, trace
+from kernelopt.dispatch.splice import extract, replacement
+from tests.rules.scenes import call, scene
+
+
+def on_gpu(graph):
+    return replace(graph, ops=tuple(replace(op, type=op.type and replace(op.type, device="cuda")) for op in graph.ops))
+
+
+def measured(function, inputs, *calls, ms=1.0):
+    """Each call is the kinds of its source ops, and reads the first input."""
+    graph = on_gpu(describe(trace(function, inputs)))
+    made = call("triton_fused", ms, "triton", (graph.ops[0].type,))
+    return scene([graph], [replace(made, source_ops=tuple(f"aten.{kind}" for kind in kinds)) for kinds in calls])
+
+
+def both_ways(function, inputs, edit):
+    """The one site's result by the edit, and by the ops that it replaces."""
+    module = trace(function, inputs)
+    (site,) = edit.sites
+    values = {}
+
+    class Recorder(Interpreter):
+        def run_node(self, node):
+            values[node.name] = super().run_node(node)
+            return values[node.name]
+
+    Recorder(module).run(*inputs)
+    arguments = [values[name] for name in site.inputs]
+    return replacement(edit, site)(*arguments), extract(module, site)(*arguments)
