@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+import torch
+import triton.testing
+
+from kernelopt.dispatch.code import load_source
+from kernelopt.dispatch.wrapper import Wrapper
+from kernelopt.rules.launch_settings import propose, retuned
+from kernelopt.verify.static import objection
+from tests.kernels.test_split_matmul import interpreted_loop_bounds  # noqa: F401 (an automatic fixture)
+from tests.rules.scenes import call, scene
+
+RECORDED = Path(__file__).parents[1] / "recorded"
+WRAPPED = {
+    name: kernel.source
+    for path in sorted(RECORDED.glob("inductor_*.txt"))
+    for name, kernel in Wrapper(path.read_text()).kernels.items()
+}
+ROW_SUM, MUTATING = ((RECORDED / "kernels" / f"{name}.txt").read_text() for name in ("row_sum", "mutating"))
+TRANSPOSE = WRAPPED["triton_poi_fused_convolution_1"]
+
+
+def view(source, ms=2.0, moved=3 * 10**9, **options):
+    return scene(calls=[call("kernel", ms, "triton", moved=moved, kernel="hash")], kernels={"hash": source}, **options)
+
+
+def normal(device, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_each_recorded_kernel_above_its_floor_gets_an_edit(name):
+    (proposal,) = propose(view(WRAPPED[name]))
+    assert proposal.edit.kernels == ("hash",) and 0 < proposal.saving_ms < 0.5
+    assert objection(proposal.edit, (), "keep") is None
+    assert "triton_heuristics" not in proposal.edit.source
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        pytest.param(view(ROW_SUM, ms=1.2), id="near the floor"),
+        pytest.param(view(ROW_SUM, ms=0.03, moved=0), id="short"),
+        pytest.param(view(ROW_SUM.replace("Grid1D", "CooperativeReductionGrid")), id="other grid"),
+        pytest.param(view(ROW_SUM.replace("heuristics.reduction", "heuristics.split_scan")), id="other family"),
+        pytest.param(view(ROW_SUM.replace("    xnumel = 2\n", "")), id="symbolic size"),
+        pytest.param(view(ROW_SUM.replace("out_ptr0, xnumel", "out_ptr0, ks0, xnumel")), id="scalar argument"),
+    ],
+)
+def test_other_kernels_are_left_alone(scene):
+    assert list(propose(scene)) == []
+
+
+def test_every_setting_of_a_reduction_matches_float64(device):
+    x = normal(device, 2, 301)
+    for launch in load_source(retuned(ROW_SUM)).tuned.launches:
+        out = x.new_full((2,), torch.nan)
+        launch(x, out)
+        torch.testing.assert_close(out.double(), x.double().sum(1), rtol=0, atol=1e-5)
+
+
+def test_every_setting_of_a_tiled_kernel_covers_it_and_no_unmasked_block_overhangs(device):
+    x = normal(device, 3, 16, 9)
+    launches = load_source(retuned(TRANSPOSE.replace("ynumel = 1024", "ynumel = 48"))).tuned.launches
+    assert {launch.keywords["YBLOCK"] for launch in launches} == {4, 16}
+    for launch in launches:
+        out = x.new_full((3, 9, 16), torch.nan)
+        launch(x, out)
+        assert torch.equal(out, x.mT)
+
+
+def test_tuning_keeps_the_fastest_setting_and_restores_what_is_updated_in_place(device, monkeypatch):
+    module = load_source(retuned(MUTATING))
+    launches, times = module.tuned.launches, iter([2, 1, 3, 4, 5, 6])
+    monkeypatch.setattr(triton.testing, "do_bench", lambda run, **_: run() or next(times))
+    original = normal(device, 2, 301).abs()
+    x = original.clone()
+    module.tuned.tune((x, x))
+    assert module.tuned.launches == [launches[1]] and torch.equal(x, original)
+    module.launch(x, x, 2, 301)
+    torch.testing.assert_close(x, original / original.sum(1, keepdim=True))
