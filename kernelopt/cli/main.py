@@ -2,7 +2,7 @@
 
 import typer
 
-from kernelopt.cli import relay, search, verify
+from kernelopt.cli import doctor, relay, report, search, verify
 
 app = typer.Typer(
     help="Verified drop-in speedups for PyTorch models.",
@@ -10,7 +10,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (search.optimize, verify.verify, search.profile, search.bench, search.resume, relay.relay):
+for command in (
+    search.optimize,
+    verify.verify,
+    search.profile,
+    search.bench,
+    search.resume,
+    report.report,
+    relay.relay,
+    doctor.doctor,
+):
     app.command()(command)
 
 

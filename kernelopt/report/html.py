@@ -1,0 +1,89 @@
+"""report.html: one file that needs no script and no network. The wording and the layout are in templates/."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from kernelopt.agents.profiler import mappable
+from kernelopt.errors import InputError, StorageError
+from kernelopt.report import html_charts, html_comparison, html_search
+from kernelopt.report.html_subjects import read_subjects
+from kernelopt.report.terminal import DEGENERATE, missing_text
+from kernelopt.store.files import write_bytes
+from kernelopt.verify.gates import GATE_NAMES
+
+
+def write_report(directories: Sequence[Path], target: Path) -> None:
+    """Report on a finished run or campaign, or compare several."""
+    if not directories:
+        raise InputError("Name a run or a campaign to report on.")
+    subjects = read_subjects(directories)
+    extent = html_search.extent_for(sum(len(subject.problems) for subject in subjects))
+    page = _templates().get_template("page.html").render(subjects=subjects, extent=extent)
+    try:
+        write_bytes(target, page.encode(errors="replace"))  # a folder's name need not be valid Unicode
+    except StorageError as error:
+        why = error.__context__.strerror if isinstance(error.__context__, OSError) else "the write failed"
+        raise StorageError(
+            f"Cannot write {target}: {why}. Choose another file with `kernelopt report --out`."
+        ) from None
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("kernelopt.report", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "times": _times,
+        "figure": _figure,
+        "percent": _percent,
+        "duration": _duration,
+        "dollars": _dollars,
+        "thousands": "{:,}".format,
+        "missing": missing_text,
+        "numbered": lambda items: list(enumerate(items, start=1)),
+        "mappable": mappable,
+    }
+    templates.globals |= {
+        "charts": html_charts,
+        "compare": html_comparison.compare,
+        "search_of": html_search.search_of,
+        "DEGENERATE": DEGENERATE,
+        "GATE_NAMES": GATE_NAMES,
+    }
+    return templates
+
+
+def _times(speedup: float | None) -> str:
+    return "-" if speedup is None else f"{speedup:.2f}\N{MULTIPLICATION SIGN}"
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _dollars(dollars: float | None) -> str:
+    return "price unknown" if dollars is None else "under $0.01" if 0 < dollars < 0.005 else f"${dollars:,.2f}"
