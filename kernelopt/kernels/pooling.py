@@ -140,10 +140,10 @@ def _pool_kernel(
     # Flat, since Triton would spread a warp down the rows of a 2-d tile whose loads are strided.
     row = top + tl.arange(0, ROWS * COLUMNS) // COLUMNS
     column = left + tl.arange(0, ROWS * COLUMNS) % COLUMNS
+    results = out + (sheet.to(tl.int64) * H[_OUTPUTS] + row) * W[_OUTPUTS] + column
     if not QUADS:
         # A vector store would give each thread adjacent outputs, and so spread each load over more cache lines.
-        column = tl.max_contiguous(column, 1)
-    results = out + (sheet.to(tl.int64) * H[_OUTPUTS] + row) * W[_OUTPUTS] + column
+        results = tl.max_contiguous(results, 1)
 
     # Quads reach past the windows only as far as a multiple of four columns, which the width is too.
     if _is_interior(layer, 1, D) & _is_interior(top, ROWS, H) & _is_interior(left, COLUMNS, W):
