@@ -21,11 +21,8 @@ def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, shape
     if not geometry:
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
         return torch.addmm(shift, x, weight * scale).reshape(shape)
-    weight = _by_group(weight, geometry)
-    scale, shift = _scale_and_shift(tensors, steps, weight.shape[0] * weight.shape[1])
-    weight = weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2))
-    shifted = any(kind in ("add", "sub", "rsub") for kind, _, _ in steps)
-    return _convolve(x, weight, shift if shifted else None, geometry).reshape(shape)
+    weight, bias = _folded(tensors, steps, geometry)
+    return _convolve(x, weight, bias, geometry).reshape(shape)
 
 
 def summed_convolution(
@@ -59,7 +56,8 @@ def summed_convolution(
         # A matmul could round to TF32, an error that the original averages away and this form does not.
         total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
     repeats = math.prod(sizes[dim] for dim in dims if dim != 1)
-    return _affine(total, scale * share, shift * (share * repeats)).to(x.dtype).reshape(shape)
+    scale, shift = (value.view(-1, *[1] * len(kept)) for value in (scale * share, shift * (share * repeats)))
+    return (total * scale + shift).to(x.dtype).reshape(shape)
 
 
 def pooled_layer(
@@ -76,29 +74,24 @@ def pooled_layer(
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
         rows, shift = (value.unfold(0, *windows[1]).mean(-1).to(x.dtype) for value in ((weight * scale).t(), shift))
         return torch.addmm(shift, x, rows.t()).reshape(shape)
-    scale, shift = _scale_and_shift(tensors, steps, sizes[1])
-    weight = _by_group(weight, geometry)
-    if set(weight.shape[3:]) == set(geometry["stride"]) == {1} and not any(
-        geometry["padding"] + geometry["output_padding"]
-    ):
-        for dim in range(2, len(sizes)):
-            x = x.unfold(dim, *windows[dim])
-        total = _convolve(x.mean(list(range(len(sizes), x.ndim))), weight, None, geometry)
-    else:
-        total = _smeared_convolution(x, weight.to(scale.dtype), geometry, sizes, windows)
-        scale = scale / math.prod(size for size, _ in windows) * _headroom(windows)
-    return _affine(total, scale, shift).to(x.dtype).reshape(shape)
-
-
-def _headroom(windows: list[list[int]]) -> int:
-    """Divides summed taps so that 16-bit results stay in range. A power of two adds no rounding."""
-    return 1 << (math.prod(size for size, _ in windows) - 1).bit_length()
+    weight, bias = _folded(tensors, steps, geometry)
+    padded = any(geometry["padding"] + geometry["output_padding"])
+    if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
+        return _smeared_convolution(x, weight, bias, geometry, sizes, windows).reshape(shape)
+    for dim in range(2, len(sizes)):
+        x = x.unfold(dim, *windows[dim])
+    return _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), bias, geometry).reshape(shape)
 
 
 def _smeared_convolution(
-    x: torch.Tensor, weight: torch.Tensor, geometry: Geometry, sizes: list[int], windows: list[list[int]]
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    geometry: Geometry,
+    sizes: list[int],
+    windows: list[list[int]],
 ) -> torch.Tensor:
-    """The sum of each window of the convolution, over `_headroom`, as one plain convolution."""
+    """The mean of each window of the convolution, as one plain convolution."""
     strides, margins = [], []
     for dim in range(2, x.ndim):
         stride, padding, dilation = (geometry[name][dim - 2] for name in ("stride", "padding", "dilation"))
@@ -116,14 +109,14 @@ def _smeared_convolution(
             offsets = torch.arange(count, device=x.device) - taps
             reaches = (offsets >= 0) & (offsets < window * stride) & (offsets % stride == 0)
             strides.append(step * stride)
-        weight = _gather_sums(weight, dim + 1, reaches)
+        weight = _gather_sums(weight, dim + 1, reaches) / window
         margins.append((margin, (sizes[dim] - 1) * strides[-1] + count - margin - x.shape[dim]))
     paddings = [before for before, _ in margins]
     if any(before < max(after, 0) for before, after in margins):  # a convolution pads both sides alike
         x, paddings = F.pad(x, [max(side, 0) for pair in margins[::-1] for side in pair]), [0] * len(margins)
         x = x[(..., *(slice(max(-before, 0), None) for before, _ in margins))]
     plain = {"stride": strides, "padding": paddings, "dilation": [1], "transposed": False, "output_padding": [0]}
-    total = _convolve(x, (weight / _headroom(windows)).to(x.dtype), None, plain)
+    total = _convolve(x, weight.to(x.dtype), bias, plain)
     return total[tuple(slice(size) for size in sizes)]
 
 
@@ -191,9 +184,14 @@ def _scale_and_shift(tensors: Sequence[torch.Tensor], steps: Steps, channels: in
     return scale, shift
 
 
-def _affine(values: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
-    shape = [-1, *[1] * (values.ndim - 2)]
-    return values * scale.view(shape) + shift.view(shape)
+def _folded(
+    tensors: Sequence[torch.Tensor], steps: Steps, geometry: Geometry
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The scaled weight, by group and at least float32, and a bias if one is needed: it costs cuDNN a pass."""
+    weight = _by_group(tensors[1], geometry)
+    scale, shift = _scale_and_shift(tensors, steps, weight.shape[0] * weight.shape[1])
+    shifted = any(kind in ("add", "sub", "rsub") for kind, _, _ in steps)
+    return weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2)), shift.to(weight.dtype) if shifted else None
 
 
 def _by_group(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:

@@ -163,3 +163,13 @@ def test_the_replayed_edit_follows_new_weights():
     for tensor in (model[0].weight, model[1].weight, model[1].running_mean):
         tensor.normal_()
         assert_close(module(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("rule", "last"),
+    [(sum_through_convolution, lambda y: y.mean((2, 3))), (pool_through_layer, lambda y: F.avg_pool2d(y, 8))],
+)
+def test_half_precision_averages_do_not_overflow(rule, last):
+    inputs = [torch.full((1, 2, 18, 18), 1000.0).half(), torch.ones(8, 2, 3, 3).half()]
+    result = rewritten([rule], lambda x, weight: last(F.conv2d(x, weight)), inputs)(*inputs)
+    assert_close(result, torch.full_like(result, 18000))
