@@ -14,6 +14,7 @@ from kernelopt.agents.diagnosis import Diagnosis
 from kernelopt.agents.steps import LATEST_HARDWARE
 from kernelopt.errors import InputError, StorageError
 from kernelopt.profile.roofline import Hardware
+from kernelopt.report.html import write_report
 from kernelopt.result import Result
 from kernelopt.settings import Settings
 from kernelopt.store.files import read_json
@@ -52,6 +53,7 @@ def optimize(
             ):  # nothing was done, so nothing stays
                 shutil.rmtree(run.path, ignore_errors=True)
             raise
+        write_report([run.path], run.report)
     return run.read_result()
 
 

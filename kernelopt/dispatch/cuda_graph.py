@@ -1,6 +1,8 @@
 """A whole call as one CUDA graph, with live weights, whose earlier results stay valid."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +10,24 @@ from torch.utils import _pytree as pytree
 
 from kernelopt.dispatch.internals import version_of
 from kernelopt.dispatch.splice import EditError
+
+
+@contextlib.contextmanager
+def _recording(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """A capture that CUDA itself aborts leaves torch half inside it, so a sync is made to raise first."""
+    stream, mode = torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+    except Exception:
+        torch.cuda.set_stream(stream)
+        generator = torch.cuda.default_generators[stream.device.index]
+        generator.graphsafe_set_state(generator.clone_state())  # a state that is not being captured
+        raise
 
 
 class GraphedCall:
@@ -26,12 +46,8 @@ class GraphedCall:
         versions = list(map(version_of, self._inputs))
         self._watch(module)
         self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.current_stream()
-        try:
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                result = function(module, *args, **kwargs)
-        finally:
-            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
+        with _recording(self._graph):
+            result = function(module, *args, **kwargs)
         self._outputs, self._output_spec = pytree.tree_flatten(result)
         if not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in self._outputs):
             raise EditError("a CUDA graph cannot copy out a result that holds other objects than tensors")

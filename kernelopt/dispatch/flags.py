@@ -53,7 +53,10 @@ def current() -> dict[str, Any]:
     """The settings that change the accuracy or speed of other code in the process."""
     matmul = torch.backends.cuda.matmul
     return {
-        **{f"{backend}.{op} fp32_precision": _C._get_fp32_precision_getter(backend, op) for backend, op in _PRECISIONS},
+        **{
+            f"{backend}.{op} fp32_precision": _C._get_fp32_precision_getter(backend, op).replace("none", "ieee")
+            for backend, op in _PRECISIONS
+        },
         "cudnn.benchmark": _C._get_cudnn_benchmark(),
         "cudnn.enabled": _C._get_cudnn_enabled(),
         "cudnn.deterministic": _C._get_cudnn_deterministic(),

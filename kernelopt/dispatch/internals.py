@@ -1,11 +1,12 @@
 """The few private parts of torch that other packages need, under names of our own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-__all__ = ["BatchNorm", "Event", "idle", "pytree", "synchronize", "tables_of", "version_of"]
+__all__ = ["BatchNorm", "Event", "idle", "on_cuda_init", "pytree", "synchronize", "tables_of", "version_of"]
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 # These are C objects, bound before any candidate loads, so that patching torch.cuda does not reach them.
@@ -17,6 +18,11 @@ def synchronize() -> None:
     """Wait for every stream of the GPU, if this process uses one."""
     if torch.cuda.is_initialized():
         _synchronize()
+
+
+def on_cuda_init(callback: Callable[[], object]) -> None:
+    """Call back as this process first turns to the GPU, or now if it already has."""
+    torch.cuda._lazy_call(callback)
 
 
 def idle(cycles: int) -> None:

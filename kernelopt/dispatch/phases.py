@@ -19,6 +19,7 @@ _BENCHMARKS = (
     "torch._inductor.runtime.benchmarking:benchmarker.benchmark_cpu",
     "torch._inductor.select_algorithm:AlgorithmSelectorCache.benchmark_in_current_process",
     "triton.runtime.autotuner:Autotuner._bench",
+    "triton.testing:do_bench",
 )
 # These launch kernels in the middle of a compile, without timing them.
 _DEVICE_USERS = (

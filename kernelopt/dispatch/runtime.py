@@ -42,8 +42,7 @@ def optimized_module(
     module = object.__new__(type(model))
     vars(module).update(vars(model))
     vars(module).pop("_compiled_call_impl", None)
-    own = vars(model).get("forward")
-    stock = own.stock if isinstance(own, Forward) else _stock_forward(own)
+    stock = _stock_forward(model)
     module.forward = Forward(
         module, stock, recipe, Terms(precision, None if signatures is None else frozenset(signatures), strict, frozen)
     )
@@ -91,17 +90,28 @@ def _key(leaf: Any) -> Any:
     return type(leaf), leaf if isinstance(leaf, bool | int | float | str | None) else None
 
 
-def _class_forward(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
+def _stock_forward(model: torch.nn.Module) -> Callable[..., Any]:
+    """The model's forward, as a function of the module.
 
-
-def _stock_forward(own: Callable[..., Any] | None) -> Callable[..., Any]:
-    return _class_forward if own is None else lambda module, *args, **kwargs: own(*args, **kwargs)
+    Where it can be, it is the class's own function and no wrapper of it: Dynamo cannot inline
+    code from a module that is not in sys.modules, as when a model is loaded by its path.
+    """
+    own = vars(model).get("forward")
+    if isinstance(own, Forward):
+        return own.stock
+    if own is None and isinstance(type(model).forward, types.FunctionType):
+        return type(model).forward
+    bound = model.forward
+    return lambda module, *args, **kwargs: bound(*args, **kwargs)
 
 
 def _private_copy(function: Any) -> Callable[..., Any]:
     """Dynamo's entries then go with the module, instead of piling up on code that all share."""
-    return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    copy = types.FunctionType(
+        function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _copying_out(function: Callable[..., Any]) -> Callable[..., Any]:

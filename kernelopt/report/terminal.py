@@ -77,6 +77,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
             ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),
             ("Warning", DEGENERATE if result.degenerate else None),
             ("Artifact", str(run / "artifact" / ("" if result.language == "torch" else result.problem))),
+            ("Report", str(run / "report.html")),
         ],
     )
 

@@ -1,5 +1,6 @@
 import copy
 import inspect
+import runpy
 
 import pytest
 import torch
@@ -170,3 +171,12 @@ def test_vendor_flags_are_set_only_round_the_call(x, fails):
             module(x)
         assert flags.current() == before
     assert seen == [(True, True)] * 2
+
+
+@torch.no_grad()
+def test_a_model_that_was_loaded_by_its_path_is_edited(tmp_path, x):
+    file = tmp_path / "net.py"
+    file.write_text("import torch\nclass Net(torch.nn.Module):\n def forward(self, x, k=2): return torch.sin(x) * k\n")
+    model = runpy.run_path(str(file))["Net"]().eval()
+    (graph,) = graphs_of(model, x)
+    assert [op.kind for op in graph.ops] == ["input", "sin", "mul", "output"]

@@ -12,6 +12,7 @@ import torch
 
 from kernelopt.dispatch import phases
 from kernelopt.dispatch.backend import Program
+from kernelopt.dispatch.internals import on_cuda_init
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, describe
 from kernelopt.profile.call_times import dispatch_map, expose_calls
@@ -52,10 +53,20 @@ class Session:
     @handle.register
     def _load(self, command: p.Load) -> p.Reply:
         self.load = command
-        with self.link.lease("shared", "load"):
+        with contextlib.ExitStack() as held:
+
+            def take_device() -> None:
+                held.enter_context(self.link.lease("shared", "load"))
+                if command.device == "cuda":
+                    torch.cuda.set_per_process_memory_fraction(command.memory_fraction)
+
+            # Weights are mostly made on the host, which takes seconds that need not hold a GPU's timings up.
             if command.device == "cuda":
-                torch.cuda.set_per_process_memory_fraction(command.memory_fraction)
+                on_cuda_init(take_device)
+            else:
+                take_device()
             self.problem = load_problem(command.workload, torch.device(command.device), command.seed)
+            torch.empty(1, device=command.device)
         if command.workload.language == "helion":
             phases.install_for_helion(functools.partial(self.link.lease, "exclusive", "autotune"))
         if command.precision == "tf32":
@@ -195,15 +206,8 @@ class Session:
                 reply = self.handle(command)
             conduct.check_unpatched(self.functions)
             self._release_memory()
-        except Rejected as rejection:
-            return p.Failed("candidate", str(rejection), rejection.error_ratio)
-        except (InputError, Undefined) as error:
-            return p.Failed("input", str(error))
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            return p.Failed("memory", describe(error, 400).partition(". GPU ")[0])
         except Exception as error:
-            traceback.print_exc()
-            return p.Failed("ours", describe(error))
+            return _failure(error)
         return reply
 
     def _release_memory(self) -> None:
@@ -211,6 +215,22 @@ class Session:
             with self.link.lease("shared", "free memory"):
                 gc.collect(1)
                 torch.cuda.empty_cache()
+
+
+def _failure(error: Exception) -> p.Failed:
+    # After a candidate's illegal access, our own clean-up fails too. The first error is the one to blame.
+    first: BaseException | None = error
+    while first and not isinstance(first, Rejected):
+        first = first.__context__
+    if first and (first is error or isinstance(error, torch.AcceleratorError)):
+        aftermath = "" if first is error else f" The device then reported: {str(error).splitlines()[0]}"
+        return p.Failed("candidate", f"{first}{aftermath}", first.error_ratio)
+    if isinstance(error, InputError | Undefined):
+        return p.Failed("input", str(error))
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return p.Failed("memory", describe(error, 400).partition(". GPU ")[0])
+    traceback.print_exc()
+    return p.Failed("ours", describe(error))
 
 
 def serve(connection: socket.socket) -> None:
