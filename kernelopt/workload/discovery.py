@@ -21,11 +21,13 @@ class Listing(Record, frozen=True):
 
 
 def discover(paths: Sequence[Path], select: str | None = None) -> list[Listing]:
-    files = list(dict.fromkeys(file for path in paths for file in _files(path.expanduser().absolute())))
+    files: dict[Path, Path] = {}  # by where each really is, so that two ways to one file give one problem
+    for file in (file for path in paths for file in _files(path.expanduser().absolute())):
+        files.setdefault(file.resolve(), file)
     if len(files) > MAX_PROBLEMS:
         raise InputError(f"There are {len(files)} files, and a campaign holds at most {MAX_PROBLEMS}. Name fewer.")
     listings, seen = [], Counter[str]()
-    for file in files:
+    for file in files.values():
         level, number = re.fullmatch(r"level(\d+)", file.parent.name), re.match(r"(\d+)_", file.name)
         name = f"{level[1]}/{number[1]}" if level and number else file.stem
         seen[name] += 1
@@ -46,13 +48,17 @@ def _files(path: Path) -> list[Path]:
         file
         for folder in levels or [path]
         for file in folder.rglob("*.py")
-        if not any(
-            part.startswith((".", "_")) or (folder.joinpath(part) / "events.jsonl").exists()
-            for part in file.relative_to(folder).parts
-        )
+        if not _is_aside(file.relative_to(folder), folder)
     ]
     imported = set(_imported(found[:MAX_PROBLEMS]))
     return sorted((file for file in found if file not in imported), key=_natural)
+
+
+def _is_aside(file: Path, folder: Path) -> bool:
+    """Hidden, private, or in the directory of an earlier run."""
+    return any(part.startswith((".", "_")) for part in file.parts) or any(
+        (folder / parent / "events.jsonl").exists() for parent in file.parents[:-1]
+    )
 
 
 def _imported(files: Iterable[Path]) -> Iterable[Path]:
@@ -63,7 +69,7 @@ def _imported(files: Iterable[Path]) -> Iterable[Path]:
             yield from (
                 file.parent / name
                 for name, text in source.texts.items()
-                if name != source.name and "get_inputs" not in text
+                if name != source.name and "get_inputs" not in text and "get_cases" not in text
             )
 
 
