@@ -19,3 +19,17 @@ def pytest_runtest_setup(item):
 def device():
     """Where Triton kernels run: the GPU, or else the interpreter on the CPU."""
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def interpreted_loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter calls int() on a one-element array for `range`, which NumPy 2.5 refuses."""
+    from triton.runtime import interpreter  # only after TRITON_INTERPRET is set
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_item(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)

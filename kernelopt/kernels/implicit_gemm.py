@@ -1,0 +1,350 @@
+"""A convolution, plain or transposed, in 1 to 3 dimensions, as a product on tensor cores.
+
+Rows are output positions, columns are output channels, and the depth runs over taps and input channels. Rows are
+gathered from the input as it lies, so no layout is copied. fp32 operands are rounded to the nearest TF32.
+
+Along each axis an output position is `cell * period + member`. A tile holds many cells and one member, so all
+its rows use the same taps. The members of a cell are a pool's window, or the phases of a transposed convolution.
+
+This file is copied whole into artifacts, so it imports only torch and Triton.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+_MAX_UNROLLED = 16384  # elements of weights that an unrolled tile may keep in shared memory
+_LEAST_TUNED = 2**16  # elements of input; under it the launch is most of the time
+_SHIFT, _COUNT, _FIRST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class _Axis(NamedTuple):
+    """Tap `j` reads input `(cell * pace + member // phases * lead + shift + j * hop) / spread`."""
+
+    size: int
+    pace: int
+    lead: int
+    hop: int
+    spread: int  # above 1, the input is read as if zeros lay between its elements
+    phases: int
+    table: tuple[tuple[int, int, int], ...]  # for each phase: its shift, its count of taps, and its first
+    skip: int  # tap `j` is element `first + j * skip` of the filter
+    taps: int  # the largest count
+    masked: bool
+    cells: int
+    window: int  # members that are pooled into one output
+    split: int  # members that are stored apart
+    outputs: int
+
+
+class _Layer(NamedTuple):
+    batch: int
+    groups: int
+    inputs: int  # channels of one group
+    outputs: int
+    pitch: int  # `inputs`, padded as in the packed weights
+    depth: int
+    block_k: int
+    block_n: int
+    blocks_n: int
+    unrolled: bool  # a block of the depth then spans taps, and its offsets are constants in the code
+    pair: int  # 2 where one program interleaves both phases of the last axis, to store whole sectors
+    reduction: str
+    over_channels: bool
+
+
+@triton.jit
+def _unchanged(y: tl.tensor, channel: tl.tensor, operands: tl.tuple) -> tl.tensor:
+    return y
+
+
+@triton.jit
+def _rounded(x: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate fp32. Half a unit is added as a float, since an integer add can turn NaN into zero."""
+    if x.dtype == tl.float32:
+        binade = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+        x = ((x + binade * 2.0**-11).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return x
+
+
+@triton.jit
+def _of_phase(A: tl.constexpr, column: tl.constexpr, member: tl.tensor) -> tl.tensor:
+    value = tl.full((), A.table[0][column], tl.int32)
+    for phase in tl.static_range(1, tl.constexpr(A.phases)):
+        value = tl.where(member % A.phases == phase, A.table[phase][column], value)
+    return value
+
+
+@triton.jit
+def _filter_tap(A: tl.constexpr, phase: tl.tensor, tap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    element = _of_phase(A, _FIRST, phase) + tap % A.taps * A.skip
+    return element, tap % A.taps < _of_phase(A, _COUNT, phase)
+
+
+@triton.jit
+def _pack_kernel(
+    weight: tl.tensor, packed: tl.tensor, S: tl.constexpr,
+    L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """To [phase, group, output channel, tap, input channel], rounded, and padded with zeros to whole blocks."""
+    row, k = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    column, rest = row % (L.blocks_n * L.block_n), row // (L.blocks_n * L.block_n)
+    group, phase, channel, tap = rest % L.groups, rest // L.groups, k % L.pitch, k // L.pitch
+    d, has_d = _filter_tap(D, phase // (H.phases * W.phases), tap // (H.taps * W.taps))
+    h, has_h = _filter_tap(H, phase // W.phases, tap // W.taps)
+    w, has_w = _filter_tap(W, phase, tap)
+    live = has_d & has_h & has_w & (tap < D.taps * H.taps * W.taps) & (channel < L.inputs) & (column < L.outputs)
+    value = tl.load(weight + group * S[0] + column * S[1] + channel * S[2] + d * S[3] + h * S[4] + w * S[5], live, 0.0)
+    tl.store(packed + row.to(tl.int64) * L.depth + k, _rounded(value), k < L.depth)
+
+
+@triton.jit
+def _start(A: tl.constexpr, cell: tl.tensor, member: tl.tensor) -> tl.tensor:
+    return cell * A.pace + (member // A.phases * A.lead + _of_phase(A, _SHIFT, member))
+
+
+@triton.jit
+def _reach(
+    A: tl.constexpr, stride: tl.constexpr, start: tl.tensor, member: tl.tensor, tap: tl.tensor,
+    offset: tl.tensor, live: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Add one axis to a tap's offset, which is the same for every row unless the input is spread."""
+    position = start + tap * A.hop
+    if A.masked:
+        live &= position.to(tl.uint32) < A.size * A.spread
+    if A.phases > 1:
+        live &= tap < _of_phase(A, _COUNT, member)
+    if A.spread > 1:
+        live &= position % A.spread == 0
+    return offset + (position // A.spread if A.spread > 1 else tap * A.hop).to(tl.int64) * stride, live
+
+
+@triton.jit
+def _product(
+    x: tl.tensor, packed: tl.tensor, cell: tl.tuple, member: tl.tuple, S: tl.constexpr,
+    L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Rows come first, because Triton lays a warp along the first dimension when it sees no better one."""
+    phase = (member[0] % D.phases * H.phases + member[1] % H.phases) * W.phases + member[2] % W.phases
+    packed += phase.to(tl.int64) * (L.groups * L.blocks_n * L.block_n * L.depth)
+    k = tl.arange(0, L.block_k)[None, :]
+    total = tl.zeros((x.shape[0], tl.constexpr(L.block_n)), tl.float32)
+    start = (_start(D, cell[0], member[0]), _start(H, cell[1], member[1]), _start(W, cell[2], member[2]))
+    x += start[0].to(tl.int64) * (S[2] * (D.spread == 1)) + start[1].to(tl.int64) * (S[3] * (H.spread == 1))
+    x += start[2].to(tl.int64) * (S[4] * (W.spread == 1))
+    if L.unrolled:
+        for block in tl.static_range(L.depth // L.block_k):
+            tap, at = (block * L.block_k + k) // L.pitch, ((block * L.block_k + k) % L.pitch).to(tl.int64) * S[1]
+            d = tap // (H.taps * W.taps)
+            at, live = _reach(D, S[2], start[0], member[0], d, at, d < D.taps)
+            at, live = _reach(H, S[3], start[1], member[1], tap // W.taps % H.taps, at, live)
+            at, live = _reach(W, S[4], start[2], member[2], tap % W.taps, at, live)
+            rows = _rounded(tl.load(x + at, live, 0.0))
+            total = tl.dot(rows, tl.load(packed + block * L.block_k), total, input_precision="tf32")
+    else:
+        deep, high = _of_phase(D, _COUNT, member[0]), _of_phase(H, _COUNT, member[1])
+        wide = _of_phase(W, _COUNT, member[2])
+        # Taps are innermost, so that neighbouring steps find the same lines in the L1 cache.
+        for step in range(deep * high * wide * (L.pitch // L.block_k)):
+            w, h, d = step % wide, step // wide % high, step // wide // high % deep
+            first = step // wide // high // deep * L.block_k
+            live = k < L.inputs - first if L.inputs < L.pitch else tl.full(k.shape, True, tl.int1)
+            at, live = _reach(D, S[2], start[0], member[0], d, tl.cast(first, tl.int64) * S[1], live)
+            at, live = _reach(H, S[3], start[1], member[1], h, at, live)
+            at, live = _reach(W, S[4], start[2], member[2], w, at, live)
+            rows = _rounded(tl.load(x + at + k.to(tl.int64) * S[1], live, 0.0))
+            columns = tl.load(packed + (((d * H.taps + h) * W.taps + w) * L.pitch + first))
+            total = tl.dot(rows, columns, total, input_precision="tf32")
+    return total
+
+
+@triton.jit
+def _pooled(
+    x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, channel: tl.tensor,
+    cell: tl.tuple, first: tl.tuple, epilogue: tl.constexpr, S: tl.constexpr,
+    L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, channels] of results. A minimum is taken as the maximum of the negated values."""
+    members: tl.constexpr = D.window * H.window * W.window
+    adds: tl.constexpr = L.reduction == "sum" or L.reduction == "mean"
+    result = tl.full((x.shape[0], tl.constexpr(L.block_n)), 0.0 if adds else -math.inf, tl.float32)
+    for index in range(members):
+        d, h, w = index // (H.window * W.window), index // W.window % H.window, index % W.window
+        y = _product(x, packed, cell, (first[0] + d, first[1] + h, first[2] + w), S, L, D, H, W)
+        if bias is not None:
+            y += tl.load(bias + channel).to(tl.float32)
+        y = epilogue(y, channel, operands)
+        y = -y if L.reduction == "min" else y
+        if members > 1:
+            y = result + y if adds else tl.maximum(result, y, propagate_nan=tl.PropagateNan.ALL)
+        result = y
+    if L.over_channels:
+        if adds:
+            result = tl.sum(tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, 0.0), 1, keep_dims=True)
+        else:
+            # tl.max drops NaNs.
+            result = tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, -math.inf)
+            nans = tl.sum(tl.where(result == result, 0.0, result), 1, keep_dims=True)
+            result = tl.max(result, 1, keep_dims=True) + nans
+    if L.reduction == "mean":
+        result /= members * (L.outputs if L.over_channels else 1)
+    return -result if L.reduction == "min" else result
+
+
+@triton.jit
+def _convolution_kernel(
+    x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, out: tl.tensor,
+    epilogue: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`S` and `T` are the strides of the input and of the output."""
+    # Programs that read the same input are neighbours, and so share it in the L2 cache.
+    program = tl.program_id(0)
+    block, program = program % L.blocks_n, program // L.blocks_n
+    phase_h, program = program % H.split, program // H.split
+    phase_d, program = program % D.split, program // D.split
+    group, tile = program % L.groups, program // L.groups
+    volume: tl.constexpr = D.cells * H.cells * W.cells
+    if (L.batch * volume + BLOCK) * L.pair >= 2**31:
+        tile = tile.to(tl.int64)
+    # Rows and channels past the end repeat the last one, which saves a mask on every load.
+    row = tl.minimum(tile * BLOCK + tl.arange(0, BLOCK), L.batch * volume - 1)[:, None]
+    within = (row % volume).to(tl.int32)
+    cell = (within // (H.cells * W.cells), within // W.cells % H.cells, within % W.cells)
+    x += (row // volume).to(tl.int64) * S[0] + group.to(tl.int64) * (L.inputs * S[1])
+    column = block * L.block_n + tl.arange(0, L.block_n)
+    channel = group * L.outputs + tl.minimum(column, L.outputs - 1)[None, :]
+    packed += (group * (L.blocks_n * L.block_n) + column[None, :]) * L.depth + tl.arange(0, L.block_k)[:, None]
+    y = _pooled(x, packed, bias, operands, channel, cell, (phase_d, phase_h, 0), epilogue, S, L, D, H, W)
+    if L.pair == 2:
+        odd = _pooled(x, packed, bias, operands, channel, cell, (phase_d, phase_h, 1), epilogue, S, L, D, H, W)
+        y = tl.trans(tl.interleave(tl.trans(y), tl.trans(odd)))
+
+    place = (tile * (BLOCK * L.pair) + tl.arange(0, BLOCK * L.pair))[:, None]
+    w, line = place % (W.cells * L.pair), place // (W.cells * L.pair)
+    h, d = line % H.cells * H.split + phase_h, line // H.cells % D.cells * D.split + phase_d
+    n = line // (H.cells * D.cells)
+    live = (n < L.batch) & (d < D.outputs) & (h < H.outputs) & (w < W.outputs)
+    out += n.to(tl.int64) * T[0] + d.to(tl.int64) * T[2] + h.to(tl.int64) * T[3] + w.to(tl.int64) * T[4]
+    if not L.over_channels:
+        out += (group * L.outputs + column[None, :]).to(tl.int64) * T[1]
+        live &= column[None, :] < L.outputs
+    # A store of the gathers' shape would lend them its layout, in which their offsets are not constants.
+    tl.store(out[:, :, None], y[:, :, None], live[:, :, None])
+
+
+def _axis(
+    size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int, window: int,
+    transposed: bool, last: bool,
+) -> _Axis:  # fmt: skip
+    span = dilation * (kernel - 1) + 1
+    full = (size - 1) * stride - 2 * padding + span + extra if transposed else (size + 2 * padding - span) // stride + 1
+    outputs = full // window
+    plain = _Axis(
+        size=size, pace=window * stride, lead=stride, hop=dilation, spread=1, phases=1, table=((-padding, kernel, 0),),
+        skip=1, taps=kernel, masked=padding > 0, cells=outputs, window=window, split=1, outputs=outputs,
+    )  # fmt: skip
+    if not transposed:
+        return plain
+    flipped = plain._replace(pace=window, lead=1, hop=-dilation, table=((padding, kernel, 0),), masked=True)
+    # Phases would scatter the stores of the last axis, and a window must hold each of them equally often.
+    if stride == 1 or (last and stride > 2 if window == 1 else window % stride and outputs > 1):
+        return flipped._replace(spread=stride)
+    taps = [[t for t in range(kernel) if (phase + padding - t * dilation) % stride == 0] for phase in range(stride)]
+    firsts = [min(some, default=0) for some in taps]
+    shifts = [(phase + padding - first * dilation) // stride for phase, first in enumerate(firsts)]
+    split, shared = stride if window == 1 else 1, math.gcd(stride, dilation)
+    return flipped._replace(
+        pace=window * split // stride, hop=-dilation // shared, phases=stride, skip=stride // shared,
+        table=tuple(zip(shifts, map(len, taps), firsts, strict=True)), taps=max(map(len, taps)),
+        cells=-(-outputs // split), split=split,
+    )  # fmt: skip
+
+
+def _padded(size: int, block: int) -> int:
+    return -(-size // block) * block
+
+
+def _tiles(layer: _Layer, live_tiles: int) -> list[triton.Config]:
+    """At most 128 accumulators a thread. An unrolled tile has a thread for each row, or its offsets would vary."""
+    shapes = [(128, 4, 3), (128, 4, 1), (256, 8, 3), (128, 8, 3), (256, 4, 2)]
+    if layer.unrolled:
+        shapes = [(128, 4, 1), (256, 8, 1), (256, 4, 1), (64, 2, 1)]
+    return [
+        triton.Config({"BLOCK": rows}, num_warps=warps, num_stages=stages)
+        for rows, warps, stages in shapes
+        if rows * layer.block_n * live_tiles <= (128 if rows <= 32 * warps else 64) * 32 * warps
+    ]
+
+
+@functools.cache
+def _plan(
+    shape: tuple[int, ...], filters: tuple[int, ...], settings: tuple[tuple[int, ...], ...], transposed: bool,
+    groups: int, reduction: str, over_channels: bool, itemsize: int, tuned: bool,
+) -> tuple[_Layer, list[_Axis], Any]:  # fmt: skip
+    axes = [_axis(1, 1, 1, 0, 1, 0, 1, False, False)] * (5 - len(shape))
+    for dim, (size, kernel, stride, padding, dilation, extra, window) in enumerate(
+        zip(shape[2:], filters[2:], *settings, strict=True), start=3
+    ):
+        axes.append(_axis(size, kernel, stride, padding, dilation, extra, window, transposed, dim == len(shape)))
+    inputs, outputs = shape[1] // groups, filters[1] if transposed else filters[0] // groups
+    pair, taps = axes[2].split, math.prod(axis.taps for axis in axes)
+    live_tiles = pair + any(axis.window > 1 for axis in axes)
+    block_n = max(16, triton.next_power_of_2(outputs))
+    if over_channels and (groups > 1 or block_n > 128 or live_tiles > pair):
+        raise ValueError("A reduction over channels needs one group, at most 128 channels and no window.")
+    block_n = block_n if over_channels else min(block_n, 128 // triton.next_power_of_2(live_tiles))
+    unrolled = inputs < 16 and inputs * taps * max(block_n, 32) <= _MAX_UNROLLED
+    run = inputs * taps if unrolled else inputs
+    block_k = next(k for k in (128 // itemsize, 32, 16) if _padded(run, k) <= 1.125 * _padded(run, 16))
+    pitch = inputs if unrolled else _padded(inputs, block_k)
+    layer = _Layer(
+        shape[0], groups, inputs, outputs, pitch, _padded(pitch * taps, block_k), block_k, block_n,
+        -(-outputs // block_n), unrolled, pair, reduction, over_channels,
+    )  # fmt: skip
+    configs = _tiles(layer, 1 if over_channels else live_tiles)
+    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S", "T"])
+    return layer, axes, tune(_convolution_kernel)
+
+
+def _in_3d(strides: Sequence[int]) -> tuple[int, ...]:
+    return (*strides[:2], *[0] * (5 - len(strides)), *strides[2:])
+
+
+def convolution(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int = 1,
+    transposed: bool = False, output_padding: Sequence[int] = (), channels_last: bool = False,
+    epilogue: Any = _unchanged, operands: Sequence[torch.Tensor] = (),
+    reduction: str = "sum", window: Sequence[int] = (), over_channels: bool = False,
+) -> torch.Tensor:  # fmt: skip
+    """`epilogue(y, channel, operands)` maps fp32 results. Then the `reduction` (sum, mean, max or min) is taken
+    over each whole `window`, or over the channels."""
+    rank, tuned = x.ndim - 2, x.is_cuda and x.numel() >= _LEAST_TUNED
+    settings = tuple(map(tuple, (stride, padding, dilation, output_padding or [0] * rank, window or [1] * rank)))
+    layer, axes, kernel = _plan(
+        x.shape, weight.shape, settings, transposed, groups, reduction, over_channels, x.element_size(), tuned
+    )
+    channels, sizes = 1 if over_channels else groups * layer.outputs, [axis.outputs for axis in axes[-rank:]]
+    if channels_last:
+        out = x.new_empty((layer.batch, *sizes, channels)).movedim(-1, 1)
+    else:
+        out = x.new_empty((layer.batch, channels, *sizes))
+    first, second, *taps = _in_3d(weight.stride())
+    filters = (layer.inputs * first, second, first) if transposed else (layer.outputs * first, first, second)
+    rows = math.prod(axis.phases for axis in axes) * groups * layer.blocks_n * layer.block_n
+    packed = x.new_empty((rows, layer.depth))
+    cells = layer.batch * math.prod(axis.cells for axis in axes)
+    programs = groups * layer.blocks_n * axes[0].split * axes[1].split
+    with torch.cuda.device_of(x):
+        _pack_kernel[rows, -(-layer.depth // 512)](weight, packed, (*filters, *taps), layer, *axes, 512)
+        kernel[lambda meta: (-(-cells // meta["BLOCK"]) * programs,)](
+            x, packed, bias if bias is None else bias.contiguous(), tuple(operands) or (x,), out,
+            epilogue, _in_3d(x.stride()), _in_3d(out.stride()), layer, *axes,
+        )  # fmt: skip
+    return out
