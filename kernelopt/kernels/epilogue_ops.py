@@ -1,0 +1,211 @@
+"""Pointwise ops in fp32, from which a convolution's epilogue is composed.
+
+`_aten_relu` stands for `aten.relu`, and takes that op's arguments by their schema names, with `x` for the first.
+To make another op fusible, add its function here. NaNs and infinities give what they give in torch.
+
+An edit gets the functions that it uses appended to its kernel's file, whose imports must cover theirs.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+
+def fused_convolution(
+    x: torch.Tensor, weight: torch.Tensor, *tensors: torch.Tensor, biased: bool, epilogue: str, shape: list[int],
+    **settings: Any,
+) -> torch.Tensor:  # fmt: skip
+    """The entry of a composed edit, in which `convolution` and the epilogues are neighbours of this function."""
+    operands = [tensor.contiguous() for tensor in tensors[biased:]]
+    bias, names = tensors[0] if biased else None, globals()
+    return names["convolution"](x, weight, bias, epilogue=names[epilogue], operands=operands, **settings).view(shape)
+
+
+@triton.jit
+def _epilogue(y: tl.tensor, channel: tl.tensor, operands: tl.tuple) -> tl.tensor:
+    return y
+
+
+@triton.jit
+def _per_channel(operands: tl.tuple, index: tl.constexpr, channel: tl.tensor) -> tl.tensor:
+    return tl.load(operands[index] + channel).to(tl.float32)
+
+
+@triton.jit
+def _shared(operands: tl.tuple, index: tl.constexpr, channel: tl.tensor) -> tl.tensor:
+    return tl.load(operands[index]).to(tl.float32)
+
+
+@triton.jit
+def _expm1(x: tl.tensor) -> tl.tensor:
+    # exp(x) - 1 cancels near zero. Under 0.35 the series' first missing term is below 2^-25 of the result.
+    series = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))
+    return tl.where(tl.abs(x) < 0.35, x + x * x * (1 / 2 + x * (1 / 6 + x * series)), tl.exp(x) - 1)
+
+
+@triton.jit
+def _aten_clone(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
+def _aten_add(x: tl.tensor, other: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+    return x + other * alpha
+
+
+@triton.jit
+def _aten_sub(x: tl.tensor, other: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+    return x - other * alpha
+
+
+@triton.jit
+def _aten_rsub(x: tl.tensor, other: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+    return other - x * alpha
+
+
+@triton.jit
+def _aten_mul(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return x * other
+
+
+@triton.jit
+def _aten_div(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return x / other
+
+
+@triton.jit
+def _aten_neg(x: tl.tensor) -> tl.tensor:
+    return x * -1.0
+
+
+@triton.jit
+def _aten_abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def _aten_exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x)
+
+
+@triton.jit
+def _aten_maximum(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, other, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _aten_minimum(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, other, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _aten_clamp(x: tl.tensor, min: tl.tensor, max: tl.tensor) -> tl.tensor:
+    if min is not None:
+        x = _aten_maximum(x, min)
+    if max is not None:
+        x = _aten_minimum(x, max)
+    return x
+
+
+@triton.jit
+def _aten_clamp_min(x: tl.tensor, min: tl.tensor) -> tl.tensor:
+    return _aten_maximum(x, min)
+
+
+@triton.jit
+def _aten_clamp_max(x: tl.tensor, max: tl.tensor) -> tl.tensor:
+    return _aten_minimum(x, max)
+
+
+@triton.jit
+def _aten_hardtanh(x: tl.tensor, min_val: tl.constexpr, max_val: tl.constexpr) -> tl.tensor:
+    return _aten_clamp(x, min_val, max_val)
+
+
+@triton.jit
+def _aten_relu(x: tl.tensor) -> tl.tensor:
+    return _aten_maximum(x, 0.0)
+
+
+@triton.jit
+def _aten_leaky_relu(x: tl.tensor, negative_slope: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, x, x * negative_slope)
+
+
+@triton.jit
+def _aten_prelu_kernel(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x, x * weight)
+
+
+@triton.jit
+def _aten_elu(x: tl.tensor, alpha: tl.constexpr, scale: tl.constexpr, input_scale: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, x * scale, _expm1(x * input_scale) * (alpha * scale))
+
+
+@triton.jit
+def _aten_hardsigmoid(x: tl.tensor) -> tl.tensor:
+    return _aten_clamp(x + 3, 0.0, 6.0) * (1 / 6)
+
+
+@triton.jit
+def _aten_hardswish(x: tl.tensor) -> tl.tensor:
+    return x * _aten_hardsigmoid(x)
+
+
+@triton.jit
+def _aten_sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def _aten_silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def _aten_tanh(x: tl.tensor) -> tl.tensor:
+    less = _expm1(-2 * tl.abs(x))
+    return tl.where(x < 0, less, -less) / (less + 2)
+
+
+@triton.jit
+def _aten_softplus(x: tl.tensor, beta: tl.constexpr, threshold: tl.constexpr) -> tl.tensor:
+    # log(1 + u) for u <= 1 as 2 atanh(u / (2 + u)), which keeps its accuracy for small u.
+    u = tl.exp(-tl.abs(x * beta))
+    z = u / (2 + u)
+    q = z * z
+    log = 2 * z * (1 + q * (1 / 3 + q * (1 / 5 + q * (1 / 7 + q * (1 / 9 + q * (1 / 11 + q * (1 / 13)))))))
+    return tl.where(x * beta > threshold, x, (_aten_relu(x * beta) + log) / beta)
+
+
+@triton.jit
+def _aten_mish(x: tl.tensor) -> tl.tensor:
+    # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). It is 1 in fp32 from x = 20, where n is still finite.
+    e = tl.exp(tl.minimum(x, 20.0))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+@triton.jit
+def _aten_gelu(x: tl.tensor, approximate: tl.constexpr) -> tl.tensor:
+    if approximate == "tanh":
+        share = _aten_sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 2 sqrt(2 / pi)
+    else:
+        share = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+    return x * share
+
+
+@triton.jit
+def _aten_batch_norm(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor,
+    eps: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    scale = tl.rsqrt(running_var + eps)
+    if weight is not None:
+        scale *= weight
+    x = (x - running_mean) * scale
+    if bias is not None:
+        x += bias
+    return x

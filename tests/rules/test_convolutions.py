@@ -1,0 +1,141 @@
+import msgspec
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from kernelopt.dispatch.capture import describe, trace
+from kernelopt.dispatch.precision import round_to_tf32
+from kernelopt.dispatch.splice import splice
+from kernelopt.rules import depthwise_convolution, implicit_gemm_convolution
+from kernelopt.verify.static import objection
+from tests.rules.scenes import GPU, call, scene
+
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
+
+
+def proposed(rule, module, ms=1.0, device="cuda", hardware=GPU, neighbours=()):
+    """What the rule proposes if the graph lies on this device and each convolution takes `ms`."""
+    graph, replace = describe(module), msgspec.structs.replace
+    ops = tuple(replace(op, type=replace(op.type, device=device)) if op.type else op for op in graph.ops)
+    calls = [
+        call("convolution", ms, arguments=(graph.operand(op, "input").type, graph.operand(op, "weight").type))
+        for op in graph.of_kind("convolution")
+    ]
+    return list(rule.propose(scene([replace(graph, ops=ops)], [*neighbours, *calls, *neighbours], hardware=hardware)))
+
+
+def check(rule, function, inputs, **tolerances):
+    """Splice the edit in, compare with float64, and give the kinds of the ATen ops that are left."""
+    module = trace(function, inputs)
+    # Slow memory makes fusion pay even on tiny tensors.
+    (proposal,) = proposed(rule, module, hardware=msgspec.structs.replace(GPU, bytes_per_ms=1e5))
+    assert objection(proposal.edit, [], "replace") is None
+    for site in proposal.edit.sites:
+        splice(module, proposal.edit, site)
+    exact = function(*(value.double().cpu() for value in inputs))
+    tolerances = {"rtol": 1e-4, "atol": 1e-4} | tolerances
+    assert_close(module(*inputs), exact, check_dtype=False, check_device=False, equal_nan=True, **tolerances)
+    return [op.kind for op in describe(module).ops if op.target.startswith("aten.")]
+
+
+@pytest.fixture
+def normal(device):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shapes: [round_to_tf32(torch.randn(shape, generator=generator)).to(device) for shape in shapes]
+
+
+POINTWISE = [
+    *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.hardsigmoid, F.hardswish, F.silu, F.mish, F.softplus),
+    *(torch.sigmoid, torch.tanh, torch.neg, torch.abs),
+    lambda y: F.gelu(y.clamp(-1e4, 1e4)),  # torch's own answers for infinities differ between its code paths
+    lambda y: F.gelu(y.clamp(min=-1e4), approximate="tanh"),
+    lambda y: F.softplus(y, beta=-2, threshold=5),
+    lambda y: y.clamp_max(9).exp(),
+    lambda y: (1 - y).clamp_min(-torch.inf).sub(2, alpha=3) / 7,
+    lambda y: torch.maximum(y, y * 0.5).clone(),
+]
+
+
+def test_every_pointwise_op_matches_torch_from_tiny_values_to_infinities(device):
+    sizes = torch.cat([torch.logspace(-8, 3, 50), torch.tensor([0, 0.34, 0.36, torch.inf, torch.nan])])
+    x, ones = torch.stack([sizes, -sizes])[None].to(device), torch.ones(2, 1, 1, device=device)
+
+    def function(x, weight):
+        return [op(F.conv1d(x, weight, groups=2)) for op in POINTWISE]
+
+    assert check(depthwise_convolution, function, [x, ones], rtol=2e-6, atol=3e-7) == []
+
+
+def test_tanh_keeps_its_relative_accuracy_near_zero(device):
+    inputs = [torch.logspace(-20, 1, 110, device=device).view(1, 2, -1), torch.ones(2, 1, 1, device=device)]
+    check(depthwise_convolution, lambda x, w: F.conv1d(x, w, groups=2).tanh(), inputs, rtol=1e-6, atol=0)
+
+
+def test_a_depthwise_convolution_takes_in_batch_norm_and_tensors_for_each_channel(normal):
+    def function(x, weight, bias, mean, root, gain, shift):
+        y = F.batch_norm(F.conv2d(x, weight, bias, padding=1, groups=3), mean, root * root, gain, bias)
+        return F.prelu(y * torch.sigmoid(y), gain) + shift
+
+    inputs = normal((2, 3, 3, 7), (3, 1, 2, 3), *[(3,)] * 4, ())
+    assert check(depthwise_convolution, function, inputs) == ["mul", "view"]
+
+
+@pytest.mark.parametrize(
+    ("tail", "left"),
+    [
+        pytest.param(lambda y, c: F.max_pool2d(F.leaky_relu(y) * c, 2), [], id="max pool"),
+        pytest.param(lambda y, c: F.avg_pool2d(y, (3, 2)).tanh(), ["tanh"], id="average pool"),
+        pytest.param(lambda y, c: y.min(-2)[0], [], id="minimum over rows"),
+        pytest.param(lambda y, c: (y - c).sum(1), [], id="sum over channels"),
+        pytest.param(lambda y, c: F.avg_pool2d(y, 2, stride=1), ["avg_pool2d"], id="overlapping windows"),
+        pytest.param(lambda y, c: F.avg_pool2d(y, 2, ceil_mode=True), ["avg_pool2d"], id="partial windows"),
+        pytest.param(lambda y, c: F.avg_pool2d(y, 2, padding=1), ["avg_pool2d"], id="padded pool"),
+        pytest.param(lambda y, c: y.max(2)[1], ["max"], id="indices"),
+        pytest.param(lambda y, c: y + c.flatten(), ["view", "add"], id="a value for each column"),
+        pytest.param(lambda y, c: (y.relu(), y), ["relu"], id="second reader"),
+        pytest.param(lambda y, c: y.div(64, rounding_mode="floor"), ["div"], id="rounded division"),
+        pytest.param(lambda y, c: y - y.mean((0, 2, 3), keepdim=True), ["mean", "sub"], id="own mean"),
+    ],
+)
+def test_what_follows_a_convolution_is_fused_only_where_that_is_exact(normal, tail, left):
+    inputs = normal((2, 3, 8, 7), (5, 3, 2, 3), (5,), (5, 1, 1))
+    assert check(implicit_gemm_convolution, lambda x, w, b, c: tail(F.conv2d(x, w, b), c), inputs) == left
+
+
+def test_one_edit_replaces_a_transposed_convolution_and_the_one_that_reads_it(normal):
+    def function(x, first, second):
+        # Small integers are exact in TF32, so the second convolution rounds nothing.
+        return F.conv1d(F.conv_transpose1d(x, first, stride=2, output_padding=1).relu(), second, padding=1)
+
+    inputs = [value.round() for value in normal((2, 3, 9), (3, 4, 3), (2, 4, 3))]
+    assert check(implicit_gemm_convolution, function, inputs) == []
+
+
+def convolved(x, filters, groups=1, dtype=torch.float32):
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in (x, filters)]
+    return trace(lambda x, weight: F.conv2d(x, weight, groups=groups), inputs)
+
+
+@pytest.mark.parametrize(
+    ("rule", "other", "filters", "groups", "fast_ms"),
+    [
+        (depthwise_convolution, implicit_gemm_convolution, (256, 1, 3, 3), 256, 0.15),
+        (implicit_gemm_convolution, depthwise_convolution, (256, 256, 3, 3), 1, 1.0),
+    ],
+)
+def test_the_rules_leave_alone_what_they_cannot_speed_up(rule, other, filters, groups, fast_ms):
+    shape = (64, 256, 56, 56)
+    module = convolved(shape, filters, groups)
+    assert 0 < proposed(rule, module, ms=10)[0].saving_ms < 10
+    assert proposed(rule, module, ms=fast_ms) == []
+    assert proposed(rule, module, ms=10, device="cpu") == []
+    assert proposed(other, module, ms=10) == []
+    assert proposed(rule, convolved(shape, filters, groups, torch.float64), ms=10) == []
+
+
+@pytest.mark.parametrize(("source", "fires"), [("aten.convolution", True), ("aten.cat", False)])
+def test_only_a_convolutions_own_layout_copies_count_as_its_time(source, fires):
+    copy = msgspec.structs.replace(call("copy", 0.15, "triton"), source_ops=(source,))
+    module = convolved((64, 256, 56, 56), (256, 1, 3, 3), 256)
+    assert bool(proposed(depthwise_convolution, module, ms=0.15, neighbours=[copy])) == fires
