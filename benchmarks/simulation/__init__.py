@@ -1,0 +1,1 @@
+"""Campaigns on simulated devices. Only the worker processes are fakes: they sleep, and make their timings up."""

@@ -1,0 +1,11 @@
+"""The `kernelopt` command, on simulated devices: python -m benchmarks.simulation bench FOLDER ..."""
+
+import importlib
+
+from cluster import launch
+
+launch.DRIVER = "benchmarks.simulation.driver"
+# The command would import these with a copy of `launch` of its own.
+for module in ("kernelopt.runs", "kernelopt.campaigns"):
+    importlib.import_module(module)
+importlib.import_module("kernelopt.cli.main").main()
