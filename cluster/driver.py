@@ -1,10 +1,13 @@
 """The process that starts or joins Ray, places the actors and sees a job through. `launch` starts it."""
 
 import asyncio
+import contextlib
 import os
+import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ from actors.messages import CheckLlm
 from cluster import loopback
 from cluster.campaign import Campaign
 from cluster.job import Ending, Job
+from cluster.launch import STOP_SECONDS
 from cluster.placement import CONCURRENT, Devices, gpus, place
 from kernelopt.errors import InputError, KernelOptError, describe
 from kernelopt.settings import DeviceKind
@@ -86,21 +90,33 @@ async def drive(job: Job, kind: DeviceKind, scratch: Path, device_actor: type) -
         await recorder.flush()
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(scratch: Path, dismissed: threading.Event) -> None:
     """Standard input closes when the front door ends, however it ends."""
     os.read(0, 1)
+    dismissed.set()
     os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(STOP_SECONDS)  # a driver that hung would hold the run's lock for ever
+    _leave_nothing(scratch)
+
+
+def _leave_nothing(scratch: Path) -> None:
+    """A killed front door cannot tidy up, and `scratch` may hold credentials."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.killpg(os.getpid(), signal.SIGKILL)  # `launch` made this process a session of its own
 
 
 def main(scratch: Path, device_actor: type = Device) -> None:
     job = msgspec.json.decode((scratch / "job.json").read_bytes(), type=Job)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    dismissed = threading.Event()
     try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        threading.Thread(target=_end_with_parent, args=(scratch, dismissed), daemon=True).start()
         kind = join_ray(job) if job.ray_address else start_ray(job, scratch)
         asyncio.run(drive(job, kind, scratch, device_actor))
         ending = Ending(0)
     except KernelOptError as error:
-        ending = Ending(error.exit_status, str(error))
+        ending = Ending(error.exit_status, str(error), type(error).__name__)
     except (asyncio.CancelledError, SystemExit):
         ending = Ending(128 + signal.SIGTERM, "The driver was stopped by a signal.")
     except Exception as error:
@@ -109,6 +125,8 @@ def main(scratch: Path, device_actor: type = Device) -> None:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         ray.shutdown()
+        if dismissed.is_set():
+            _leave_nothing(scratch)
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(ending) + b"\n")
 
 

@@ -19,3 +19,4 @@ class Job(Record, frozen=True):
 class Ending(Record, frozen=True):
     exit_status: int
     message: str = ""
+    error: str = ""  # its class's name, where the status does not tell

@@ -16,13 +16,13 @@ import msgspec
 
 from cluster import loopback
 from cluster.job import Ending, Job
-from kernelopt.errors import AwaitingRelay, InputError, KernelOptError
+from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, StorageError
 from kernelopt.store.run import RunDirectory
 from kernelopt.verify.process import package_path
 
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
-_STOP_SECONDS = 20
+STOP_SECONDS = 20
 DRIVER = "cluster.driver"
 
 
@@ -81,7 +81,7 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
     child.stdin.close()
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_STOP_SECONDS)
+            child.wait(STOP_SECONDS)
     finally:
         with contextlib.suppress(OSError):
             os.killpg(child.pid, signal.SIGKILL)  # the session is the child's own
@@ -98,6 +98,8 @@ def _raise_if_failed(output: bytes, status: int) -> None:
         ending = Ending(
             KernelOptError.exit_status, f"The driver ended with status {status}. The run can be resumed. {last}"
         )
+    if ending.error == StorageError.__name__:
+        raise StorageError(ending.message)
     if ending.exit_status:
         kinds = {kind.exit_status: kind for kind in (InputError, AwaitingRelay)}
         raise kinds.get(ending.exit_status, KernelOptError)(ending.message)

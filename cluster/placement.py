@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 CONCURRENT: dict[str, Any] = {"max_concurrency": 10_000}
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 900  # with no device at all; an autoscaler or a queue can take minutes
+_START_SECONDS = 120  # after which no work is kept back for a device: another job may hold its GPU
 
 
 def place(actor: type, name: str, *arguments: Any, node: str | None = None, **options: Any) -> Any:
@@ -35,13 +37,30 @@ def gpus() -> int:
     return int(sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
 
 
+async def _started(handle: Any) -> None:
+    """An actor that cannot be built, as on a node without our packages, would fail alike every time."""
+    try:
+        await handle.__ray_ready__.remote()
+    except ray.exceptions.RayActorError as error:
+        if not error.actor_init_failed:
+            raise
+        why = str(error).strip().splitlines()[-1]
+        raise InputError(f"A device's actor cannot start ({why}). Every node needs the same KernelOpt.") from None
+
+
 @dataclass
 class _Device:
     name: str
     handle: Any
     node: str | None  # where it is pinned; Ray itself finds a free GPU
     ready: bool = False
+    usable: bool = True
     load: int = 0
+    created: float = field(default_factory=time.monotonic)
+
+    @property
+    def starting(self) -> bool:
+        return self.usable and not self.ready and time.monotonic() - self.created < _START_SECONDS
 
 
 class Devices:
@@ -51,13 +70,14 @@ class Devices:
         self._actor, self._kind, self._settings, self._most = actor, kind, settings, most
         self._devices: dict[str, _Device] = {}
         self._broken: list[KernelOptError] = []
+        self._waiting = 0  # problems
         self._numbers = itertools.count()
         self._changed = asyncio.Condition()
 
     async def maintain(self) -> None:
         """Runs until it is cancelled, or until no device can be had."""
         watchers: set[asyncio.Task[None]] = set()
-        idle_polls = 0
+        idle_polls = starting = 0
         try:
             while True:
                 for node in self._vacancies():
@@ -72,6 +92,9 @@ class Devices:
                     raise InputError(
                         f"The cluster has had no free {self._kind} device for 15 minutes. Add one, and resume."
                     )
+                if starting != self._starting:
+                    starting = self._starting
+                    await self._notify()
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             for watcher in list(watchers):
@@ -94,11 +117,11 @@ class Devices:
 
     async def _watch(self, device: _Device) -> None:
         try:
+            await _started(device.handle)
             hardware = await client_for(Request(run="", device=device.name)).hardware()
             log.info("device_joined", device=device.name, hardware=hardware.name)
-            async with self._changed:
-                device.ready = True
-                self._changed.notify_all()
+            device.ready = True
+            await self._notify()
             await device.handle.live.remote()
         except (DeviceLost, ray.exceptions.RayError):
             device.ready = False
@@ -106,36 +129,46 @@ class Devices:
             ray.kill(self._devices.pop(device.name).handle)
         except KernelOptError as error:  # its actor stays, so that the same device is not tried again
             log.warning("device_unusable", device=device.name, why=str(error))
+            device.usable = False
             self._broken.append(error)
+        await self._notify()
+
+    async def _notify(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
 
     @contextlib.asynccontextmanager
     async def lend(self) -> AsyncIterator[str]:
         """The least busy device. Its own bookings decide how many problems use its memory at once."""
-
-        def least_busy() -> _Device | None:
-            free = (
-                device for device in self._devices.values() if device.ready and device.load < self._settings.in_flight
-            )
-            return min(free, key=lambda device: device.load, default=None)
-
-        async with self._changed:
-            # While others are still starting, the first device must not take all the work.
-            device = await self._changed.wait_for(lambda: (found := least_busy()) and self._fair(found) and found)
-            assert isinstance(device, _Device)
-            device.load += 1
+        self._waiting += 1
+        try:
+            async with self._changed:
+                device = await self._changed.wait_for(self._next)
+        finally:
+            self._waiting -= 1
+        assert device is not None
+        device.load += 1
         try:
             yield device.name
         finally:
             device.load -= 1
-            async with self._changed:
-                self._changed.notify_all()
+            await self._notify()
 
-    def _fair(self, device: _Device) -> bool:
-        return device.load < -(-self._most // max(len(self._devices), 1))
+    @property
+    def _starting(self) -> int:
+        return sum(device.starting for device in self._devices.values())
+
+    def _next(self) -> _Device | None:
+        """A device that is still starting has its share kept for it, or the first would take all the work."""
+        ready = [device for device in self._devices.values() if device.ready]
+        device = min(ready, key=lambda device: device.load, default=None)
+        if device is None or device.load >= self._settings.in_flight:
+            return None
+        return device if self._waiting > device.load * self._starting else None
 
 
 class Coordinators:
-    """Each serves one problem at a time. One that failed is ended, so that nothing else writes its run."""
+    """Each serves one problem at a time. One that did not finish is ended, so that nothing else writes its run."""
 
     def __init__(self) -> None:
         self._idle: list[tuple[str, Any]] = []
@@ -152,7 +185,7 @@ class Coordinators:
         name, handle = self._idle.pop()
         try:
             yield name
-        except Exception:
+        except (Exception, asyncio.CancelledError):
             ray.kill(handle)
             mailbox.forget(name)
             with contextlib.suppress(ray.exceptions.RayError):

@@ -34,6 +34,7 @@ def bench(
         pending = {}
         for listing, workload in orders.items():
             if workload:
+                (runs[listing].path / "error.json").unlink(missing_ok=True)  # it was about an earlier try
                 runs[listing].write_order(Order(workload, settings))
                 pending[listing.name] = str(runs[listing].path)
         del orders

@@ -1,0 +1,78 @@
+"""Which problems a resumed campaign hands to its driver, and how a launch ends. No Ray is started."""
+
+import socket
+
+import msgspec
+import pytest
+
+from benchmarks.simulation.problem import Behaviour
+from cluster import launch
+from cluster.job import Job
+from kernelopt import campaigns
+from kernelopt.errors import InputError, StorageError
+from kernelopt.settings import Settings
+from kernelopt.store.campaign import CampaignDirectory, Programme
+from kernelopt.store.run import Failure, locked
+from kernelopt.workload.discovery import discover
+
+
+@pytest.fixture
+def queued(tmp_path, monkeypatch):
+    """The problems that one more `bench --resume` would run. It is interrupted before any does."""
+    jobs = []
+    monkeypatch.setattr(campaigns, "launch", lambda job, *_: jobs.append(job))
+
+    def queued(**settings):
+        jobs.clear()
+        programme = Programme(tuple(discover([tmp_path / "models"])), Settings(**settings))
+        campaigns.bench(CampaignDirectory(tmp_path / "out"), programme, True, None, print)
+        return [name for job in jobs for name in job.runs]
+
+    return queued
+
+
+def test_a_mended_file_stays_queued_until_it_has_run(queued, tmp_path):
+    Behaviour().write(model := tmp_path / "models/net.py")
+    source = model.read_text()
+    model.write_text("class Model(:")
+    assert queued() == []
+    model.write_text(source)
+    assert queued() == ["net"]
+    assert queued() == ["net"]
+
+
+@pytest.mark.parametrize(("final", "expected"), [(True, []), (False, ["net"])])
+def test_a_failure_is_tried_again_unless_the_file_caused_it(queued, tmp_path, final, expected):
+    Behaviour().write(tmp_path / "models/net.py")
+    queued()
+    (listing,) = discover([tmp_path / "models"])
+    CampaignDirectory(tmp_path / "out").run_of(listing).write_failure(Failure("It failed.", final))
+    assert queued() == expected
+
+
+def test_other_problems_or_settings_are_refused(queued, tmp_path):
+    Behaviour().write(tmp_path / "models/net.py")
+    queued()
+    with pytest.raises(InputError, match="was started with seed = 0, not 1"):
+        queued(seed=1)
+    Behaviour().write(tmp_path / "models/other.py")
+    with pytest.raises(InputError, match=r"was started on other problems \(other\)"):
+        queued()
+
+
+def test_an_address_with_no_cluster_is_refused(tmp_path):
+    with socket.socket() as unheard, locked(tmp_path) as lock:
+        unheard.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{unheard.getsockname()[1]}"
+        for address, complaint in ((closed, "There is no Ray cluster at"), (f"ray://{closed}", "takes HOST:PORT")):
+            with pytest.raises(InputError, match=complaint):
+                launch.launch(Job("bench", str(tmp_path), {}, Settings(), address), lock, print)
+
+
+def test_a_failed_write_in_the_driver_is_still_one_at_the_front_door(tmp_path, monkeypatch):
+    ending = {"exit_status": 2, "message": "The disk is full.", "error": "StorageError"}
+    (tmp_path / "failing_driver.py").write_text(f"print({msgspec.json.encode(ending).decode()!r})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(launch, "DRIVER", "failing_driver")
+    with locked(tmp_path) as lock, pytest.raises(StorageError, match="The disk is full"):
+        launch.launch(Job("bench", str(tmp_path), {}, Settings()), lock, print)
