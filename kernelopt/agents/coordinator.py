@@ -41,6 +41,7 @@ class Coordinator:
         self.tree = Tree()
         self.learning = Learning(steps)
         self.verdicts: dict[str, Verdict] = {}
+        self.finals: list[tuple[Recipe, Verdict]] = []
         self.contracts: dict[str, str] = {}
         self.plans: dict[Node, Plan] = {}
         self.studies: dict[Node, tuple[Profile, Analysis]] = {}
@@ -57,15 +58,13 @@ class Coordinator:
         except OutOfBudget:
             stop = "budget"
         log.info("search_ended", why=stop, tried=len(self.verdicts))
-        self.learning.persist()
-        await self.team.abandon()
-        finals = await self._finals()
+        await settled(self.learning.conclude(), self._verify_finalists())
         profile, analysis = await self._profile(root, counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.verdicts.items()]
-        findings = Findings(searched, finals, profile, analysis, stop == "budget" or self.out_of_money)
+        findings = Findings(searched, self.finals, profile, analysis, stop == "budget" or self.out_of_money)
         if (delivered := conclude(self.steps, findings)[1]).edits:
             await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
-        self.chronicle = self._chronicle({recipe.id: verdict for recipe, verdict in finals}, delivered, stop)
+        self.chronicle = self._chronicle({recipe.id: verdict for recipe, verdict in self.finals}, delivered, stop)
         return conclude(self.steps, findings)
 
     async def _profile(self, node: Node, counters: bool, budgeted: bool = True) -> tuple[Profile, Analysis]:
@@ -125,7 +124,10 @@ class Coordinator:
             self.directions.clear()  # a bar lasts one iteration
         # Only an LLM reads counters, and only for the recipes that it gets to plan on.
         counted = self.settings.search.plans if self.settings.llm.is_on else 0
-        studies = await settled(*(self._profile(node, rank < counted) for rank, node in enumerate(nodes)))
+        # The last iteration's lessons are written meanwhile, so that neither waits for the other.
+        profiles = [self._profile(node, rank < counted) for rank, node in enumerate(nodes)]
+        await settled(self.learning.learn(), *profiles)
+        studies = [self.studies[node] for node in nodes]
         await self.learning.recall(studies[0][0].dispatch)
         log.debug("planning_began", beam=len(nodes))
         return {
@@ -186,13 +188,10 @@ class Coordinator:
             )
         finally:
             # Results join the tree in the order of their plans, so that a resumed run decides alike.
-            attempts = [
-                self._adopt(node, situations[node], plan, own)
-                for (node, plan), own in zip(plans, tries, strict=True)
-                if own
-            ]
-        last = next(iter(situations.values())).iteration == self.settings.search.iterations
-        await settled(self._combine(), self.learning.learn([attempt for attempt in attempts if attempt], last))
+            for (node, plan), own in zip(plans, tries, strict=True):
+                if attempt := self._adopt(node, situations[node], plan, own):
+                    self.learning.note(attempt)
+        await self._combine()
 
     def _adopt(self, parent: Node, situation: Situation, plan: Plan, tries: list[Try]) -> Attempt | None:
         """None where no model answered, which says nothing about the plan."""
@@ -224,10 +223,10 @@ class Coordinator:
             return self.tree.add(Node(recipe, parent))
         return self.tree.add(Node(recipe, parent, verdict.speed.speedup, verdict.speed.interval[0]))
 
-    async def _finals(self) -> list[tuple[Recipe, Verdict]]:
+    async def _verify_finalists(self) -> None:
         """All four gates again in fresh workers, so that picking the best does not inflate its figure."""
         gates = self.settings.gates
-        finals: list[tuple[Recipe, Verdict]] = []
+        await self.team.abandon()
         worth_it = 1 / MARGIN if gates.performance else 0.0
         for node in self.tree.finalists()[:FINALISTS]:
             if node.score < worth_it:
@@ -235,9 +234,8 @@ class Coordinator:
             log.info("verifying", recipe=node.recipe.label)
             verdict = await self.steps.examine(node.recipe, "final", 0.0)
             announce("final", node.recipe, verdict)
-            finals.append((node.recipe, verdict))
+            self.finals.append((node.recipe, verdict))
             if verdict.speed and not verdict.failed_gate:
                 if verdict.speed.wins_by(gates.least_speedup) or not gates.performance:
                     break
                 worth_it = gates.least_speedup if verdict.speed.passes else worth_it
-        return finals

@@ -1,10 +1,10 @@
 """What a search knows from its own attempts, and from earlier runs."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
 from pathlib import Path
 
-from kernelopt.agents.steps import Steps
+from kernelopt.agents.steps import OutOfBudget, Steps
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.dispatch.calls import DispatchMap
 from kernelopt.search import memory
@@ -22,6 +22,7 @@ class Learning:
         self.steps, self.mode = steps, steps.settings.memory
         self.history: tuple[str, ...] = ()
         self._own: tuple[Lesson, ...] = ()
+        self._unlearnt: list[Attempt] = []
         self._recalled: tuple[Lesson, ...] = ()
         self._pattern: set[str] | None = None
         # Only an LLM reads lessons, so without one none is kept beyond the run.
@@ -41,18 +42,19 @@ class Learning:
                 "recall", tuple[Lesson, ...], lambda: asyncio.to_thread(experience.recall, *arguments), budgeted=False
             )
 
-    async def learn(self, attempts: Sequence[Attempt], last: bool) -> None:
-        """After the `last` iteration, a lesson is worth its price only if it outlives the run."""
-        if self.mode == "off":
-            return
-        self.history = (*self.history, *(attempt.line for attempt in attempts))[-_HISTORY:]
-        if not last or self._folder:
-            instructive = [attempt for attempt in attempts if memory.is_instructive(attempt.gain)]
-            lessons = await settled(
-                *(self.steps.within_budget(self.steps.team.summarize(attempt)) for attempt in instructive)
-            )
-            self._own = memory.retain([*self._own, *lessons])
+    def note(self, attempt: Attempt) -> None:
+        if self.mode != "off":
+            self.history = (*self.history, attempt.line)[-_HISTORY:]
+            self._unlearnt += [attempt] if memory.is_instructive(attempt.gain) else []
 
-    def persist(self) -> None:
+    async def learn(self) -> None:
+        attempts, self._unlearnt = self._unlearnt, []
+        lessons = await settled(*(self.steps.within_budget(self.steps.team.summarize(attempt)) for attempt in attempts))
+        self._own = memory.retain([*self._own, *lessons])
+
+    async def conclude(self) -> None:
+        """Once the search is over, a lesson is worth its price only if it outlives the run."""
         if self._folder and self._pattern:
+            with contextlib.suppress(OutOfBudget):
+                await self.learn()
             experience.remember(self._folder, self.steps.setup.hardware.name, self._pattern, self._own)
