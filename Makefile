@@ -18,10 +18,16 @@ BIN := .venv/bin
 # The name holds the pins, so that changing them installs again.
 INSTALLED := .venv/installed$(if $(TORCH),-torch$(TORCH))$(if $(TRITON),-triton$(TRITON))
 
-.PHONY: demo test lint install
+.PHONY: demo bench test lint install
 
 demo: install
 	$(BIN)/kernelopt optimize examples/pooled_scorer.py --effort quick
+
+# The problems whose id ends in 4, and then, apart, those of levels 1 and 2 whose id ends in 8.
+bench: install
+	@test -n "$(KERNELBENCH)" || { echo "Name a KernelBench checkout: make bench KERNELBENCH=PATH"; exit 2; }
+	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --out runs/sample --resume
+	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*8,2/*8' --effort quick --out runs/held_out --resume
 
 test: lint
 	$(BIN)/pytest

@@ -1,29 +1,16 @@
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from kernelopt.kernels import split_matmul
 from kernelopt.kernels.split_matmul import matmul
 
 # The interpreter computes with NumPy, which warns of the infinities and NaNs that these tests intend.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 
 # Two tiles each way, with tails. Most tests share these sizes so that a GPU compiles few kernels.
 M, K, N = 131, 203, 137
 ROUNDOFF = 2.0**-24
 SMALLEST_DENORMAL = 2.0**-149
-
-
-@pytest.fixture(autouse=True)
-def interpreted_loop_bounds(monkeypatch):
-    """Triton 3.6's interpreter calls int() on a one-element array for `range`, which NumPy 2.5 refuses."""
-    patch = interpreter._patch_lang_tensor
-
-    def patch_with_item(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from kernelopt.dispatch.code import load_source
 from kernelopt.dispatch.wrapper import Wrapper
 from kernelopt.rules.launch_settings import propose, retuned
 from kernelopt.verify.static import objection
-from tests.kernels.test_split_matmul import interpreted_loop_bounds  # noqa: F401 (an automatic fixture)
 from tests.rules.scenes import call, scene
 
+pytestmark = pytest.mark.usefixtures("interpreted_loop_bounds")
 RECORDED = Path(__file__).parents[1] / "recorded"
 WRAPPED = {
     name: kernel.source

@@ -222,7 +222,7 @@ def _failure(error: Exception) -> p.Failed:
     first: BaseException | None = error
     while first and not isinstance(first, Rejected):
         first = first.__context__
-    if first and (first is error or isinstance(error, torch.AcceleratorError)):
+    if isinstance(first, Rejected) and (first is error or isinstance(error, torch.AcceleratorError)):
         aftermath = "" if first is error else f" The device then reported: {str(error).splitlines()[0]}"
         return p.Failed("candidate", f"{first}{aftermath}", first.error_ratio)
     if isinstance(error, InputError | Undefined):
