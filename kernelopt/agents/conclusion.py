@@ -116,9 +116,18 @@ def _caveats(gates: Gates, usage: LlmUsage) -> Iterator[str]:
         yield f"Some LLM requests got no usable reply: {counts}."
 
 
+def _lost_in_model(searched: list[tuple[Recipe, Verdict]]) -> str:
+    for _, verdict, speed in _sound(searched):
+        for name, alone in verdict.alone.items():
+            if alone > MARGIN and not speed.wins:
+                return f" '{name}' ran at {alone:.2f}x alone, but the model with it at {speed.speedup:.2f}x."
+    return ""
+
+
 def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
     analysis = findings.analysis
     tried = f" The best of {len(findings.searched)} candidates measured {best.speedup:.2f}x." if best else ""
+    tried += _lost_in_model(findings.searched)
     failed = [(recipe, verdict) for recipe, verdict in (*findings.finals, *findings.searched) if verdict.failed_gate]
     promising = [entry for entry in failed if entry[1].speed and entry[1].speed.speedup > MARGIN]
     if analysis.at_roofline:

@@ -38,6 +38,7 @@ class Verdict(Record, frozen=True):
     speed: Speed | None = None
     known: p.KnownErrors = {}  # noqa: RUF012
     device_seconds: float = 0.0
+    alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
 
 
 async def examine(client: Client, setup: Setup, examination: Examination) -> Verdict:
@@ -94,7 +95,7 @@ class _Run:
         self.gate = 2
         exam = self.examination
         if isinstance(exam.contender, p.Edited):
-            await candidate.ask(p.CheckRegions(self.signed), p.Passed)
+            self.note(alone=(await candidate.ask(p.CheckRegions(self.signed), p.Passed)).alone)
         elif exam.model_gate_above is not None:  # all of a foreign candidate is its edited region
             await candidate.ask(p.CheckModel((self.signed,), exam.baseline, exam.known), p.Passed)
 

@@ -108,6 +108,7 @@ class Passed(Tagged, frozen=True):
     error_ratio: float
     dropped: tuple[str, ...]
     known: KnownErrors
+    alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
 
 
 class Timed(Tagged, frozen=True):

@@ -26,6 +26,7 @@ class Idea:
     final_gain: float | None = None  # when timed again, if that differs
     fails_in: str | None = None  # "search" or "final"
     hangs: bool = False
+    alone: float = 1.0  # the speedup of its kernel, outside the model
     kernel: str | None = None  # by default, one of its own
     direction: str = "tiling"
 
@@ -77,7 +78,8 @@ class ScriptedTeam:
             return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
         gain = math.prod((timing == "final" and idea.final_gain) or idea.gain for idea in ideas)
         timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, [[self.stock_ms[recipe.mode] / gain]] * 3)
-        return Verdict(model_checked=True, error_ratio=1.5, speed=timed, device_seconds=1.0)
+        alone = {idea.name: idea.alone for idea in ideas}
+        return Verdict(model_checked=True, error_ratio=1.5, speed=timed, device_seconds=1.0, alone=alone)
 
     async def profile(self, setup, recipe, counters):
         await self._serve(f"profile {recipe.label}")

@@ -158,3 +158,8 @@ def test_on_another_model_of_device_everything_is_measured_again(search):
     search(here)
     result = search(there).result
     assert (result.device, result.speedup, there.measured) == ("GPU B", pytest.approx(1.5), here.measured)
+
+
+def test_a_kernel_that_won_alone_and_lost_in_the_model_is_reported_with_both_figures(search):
+    result, _, _ = search(ScriptedTeam([Idea("tiled", 0.9, alone=1.4)]))
+    assert "'tiled' ran at 1.40x alone, but the model with it at 0.90x." in result.reason

@@ -1,5 +1,6 @@
 """Gate 2: each edited region alone, so that the rest of the model can hide none of its error."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from kernelopt.dispatch.wrapper import buffer_of
 from kernelopt.record import digest
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
-from kernelopt.verify.protocol import Draw
+from kernelopt.verify.protocol import Draw, Passed
 from kernelopt.verify.worker import paper
 from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
@@ -32,26 +33,22 @@ _CLOSE_TO_STOCK = accuracy.FLOOR / 2
 
 def check_regions(
     programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link, as_in_paper: bool
-) -> float:
-    """`run_model(seed)` makes one call, with no CUDA graph, on signed inputs. Returns the worst error ratio."""
-    ratios, seen = [0.0], set()
+) -> Passed:
+    """`run_model(seed)` makes one call, with no CUDA graph, on signed inputs. Equal regions are checked once."""
+    ratios: dict[str, float] = {}
+    alone: dict[str, float] = {}
     for program in programs:
         for region in program.regions:
             types = [tensor_type(value) for value in region.input_values]
-            key = digest(region.edit.id, region.site.constants, types, region.original.code)
-            if key not in seen:
-                seen.add(key)
-                ratios.append(
-                    _check_graph_edit(
-                        region, _exact_inputs(program, region, run_model, link), device, link, as_in_paper
-                    )
-                )
-        checked = set()
+            if (key := digest(region.edit.id, region.site.constants, types, region.original.code)) not in ratios:
+                exact = _exact_inputs(program, region, run_model, link)
+                ratios[key] = _check_graph_edit(region, exact, device, link, as_in_paper)
         for seam in program.seams:
-            if seam.edit.id not in checked:
-                checked.add(seam.edit.id)
-                ratios.append(_KernelCheck(program, seam, link, as_in_paper).run(run_model, device))
-    return max(ratios)
+            if seam.edit.id not in ratios:
+                check = _KernelCheck(program, seam, link, as_in_paper)
+                ratios[seam.edit.id] = check.run(run_model, device)
+                alone[seam.edit.name] = check.speedup
+    return Passed(max(ratios.values(), default=0.0), (), {}, alone)
 
 
 def _exact_inputs(
@@ -126,6 +123,7 @@ class _KernelCheck:
         }
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self.against_twin = False
+        self.speedup = 0.0
 
     def run(self, run_model: Callable[[int], object], device: torch.device) -> float:
         name, original = self.seam.name, self.scope[self.seam.name]
@@ -176,6 +174,17 @@ class _KernelCheck:
         self._launch([self.scope[kernel.name] for kernel in self.kernels], arguments)
         for path, index in self.compared.items():
             self._compare(path, edited[index], arguments[index], truth[index])
+        self.speedup = self.speedup or self._time(edited)
+
+    def _time(self, spare: Sequence[Any]) -> float:
+        """A rough speedup of the kernel alone. It explains a result, and is never claimed."""
+        from triton.testing import do_bench  # a CPU build of torch may come without Triton
+
+        stock = functools.partial(self._launch, [self.scope[kernel.name] for kernel in self.kernels], spare)
+        edited = functools.partial(launcher(self.seam.edit), *spare)
+        with candidate_code("launch()"):
+            old, new = (do_bench(launch, warmup=2, rep=15, return_mode="median") for launch in (stock, edited))
+        return float(old / new)
 
     def _launch(self, kernels: Sequence[Any], arguments: Sequence[Any]) -> None:
         start = 0

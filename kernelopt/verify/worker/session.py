@@ -111,9 +111,7 @@ class Session:
             with restored(self.entrant.module, self.judge.facts.changed_state):
                 forward.call_unrecorded(*args, **kwargs)
 
-        return p.Passed(
-            check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper), (), {}
-        )
+        return check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper)
 
     @handle.register
     def _check_model(self, command: p.CheckModel) -> p.Reply:
