@@ -1,15 +1,19 @@
 """The module that a user gets: the model itself, with a guarded `forward` that replays a recipe."""
 
+import contextlib
+import copy
+import dataclasses
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.compile_fx import compile_fx
 from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
 
 from kernelopt.dispatch import flags, freezing
 from kernelopt.dispatch.backend import Backend
@@ -22,7 +26,7 @@ from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision, Recipe
 _DYNAMO_LIMITS = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Terms:
     precision: Precision
     signatures: frozenset[str] | None  # the inputs that were verified; None while nothing is
@@ -42,10 +46,8 @@ def optimized_module(
     module = object.__new__(type(model))
     vars(module).update(vars(model))
     vars(module).pop("_compiled_call_impl", None)
-    stock = _stock_forward(model)
-    module.forward = Forward(
-        module, stock, recipe, Terms(precision, None if signatures is None else frozenset(signatures), strict, frozen)
-    )
+    terms = Terms(precision, None if signatures is None else frozenset(signatures), strict, frozen)
+    module.forward = Forward(module, _stock_forward(model), recipe, terms, model)
     return module
 
 
@@ -107,23 +109,63 @@ def _stock_forward(model: torch.nn.Module) -> Callable[..., Any]:
 
 def _private_copy(function: Any) -> Callable[..., Any]:
     """Dynamo's entries then go with the module, instead of piling up on code that all share."""
-    copy = types.FunctionType(
+    private = types.FunctionType(
         function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__
     )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    private.__kwdefaults__ = function.__kwdefaults__
+    return private
+
+
+def _inductor_or_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """No one has tried these inputs on Inductor, which fails on some that the model itself takes."""
+    try:
+        return compile_fx(graph, inputs)
+    except BackendCompilerFailed:
+        return graph.forward
+
+
+def tensors_inside(value: Any) -> list[torch.Tensor]:
+    """Also those in objects that pytree takes for leaves, such as a dataclass or a key-value cache."""
+    found, seen, pending = [], set(), [value]
+    while pending:
+        for leaf in pytree.tree_leaves(pending.pop()):
+            if id(leaf) in seen or isinstance(leaf, type | types.ModuleType):
+                continue
+            seen.add(id(leaf))
+            if isinstance(leaf, torch.Tensor):
+                found.append(leaf)
+            elif dataclasses.is_dataclass(leaf):
+                pending.append([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
+            else:
+                pending.append(list(getattr(leaf, "__dict__", {}).values()))
+    return found
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    clones = {id(tensor): tensor.clone() for tensor in tensors_inside(leaf)}
+    return copy.deepcopy(leaf, clones) if clones else leaf
 
 
 def _copying_out(function: Callable[..., Any]) -> Callable[..., Any]:
     """Stock CUDA graph modes overwrite a result on the next call, which a drop-in must not."""
-    return lambda *args, **kwargs: pytree.tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))
+    return lambda *args, **kwargs: pytree.tree_map(_copied, function(*args, **kwargs))
 
 
 class Forward:
     """Runs the recipe on the calls that it was verified for, and the stock model on all others."""
 
-    def __init__(self, module: torch.nn.Module, stock: Callable[..., Any], recipe: Recipe, terms: Terms) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        stock: Callable[..., Any],
+        recipe: Recipe,
+        terms: Terms,
+        original: torch.nn.Module | None = None,
+    ) -> None:
         self.module, self.stock, self.recipe, self.terms = module, stock, recipe, terms
+        self._original = module if original is None else original
         self.backend = Backend(recipe, terms.frozen)
         self.__wrapped__ = types.MethodType(type(module).forward, module)  # for inspect.signature
         self._flags = flags.wanted_by(recipe, terms.precision)
@@ -134,7 +176,9 @@ class Forward:
         )
         self._wants_graph = not self._is_stock and (graphed or bool(recipe.dispatch("cuda_graph")))
         self._compiled = self._compile()
-        self._other_shapes = stock if recipe.mode == "eager" else torch.compile(_private_copy(stock))
+        self._other_shapes = (
+            stock if recipe.mode == "eager" else torch.compile(_private_copy(stock), backend=_inductor_or_eager)
+        )
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._graphs: dict[Any, GraphedCall] = {}
         self._seen: set[str] = set()
@@ -171,7 +215,8 @@ class Forward:
         leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
         if reason := self._unsupported(leaves):
             self._warn(reason)
-            return self.stock(self.module, *args, **kwargs)
+            with self._hooking_once():
+                return self.stock(self.module, *args, **kwargs)
         if self.terms.frozen and (self._is_stock or self._wants_graph):
             self._thaw_if_changed()
         key = (spec, torch.is_inference_mode_enabled(), *map(_key, leaves))
@@ -180,8 +225,24 @@ class Forward:
         with flags.applied(self._flags), torch.no_grad():
             route = self._routes.get(key)
             if route is None or graph:
-                return self._first_call(key, args, kwargs)
+                with self._hooking_once():
+                    return self._first_call(key, args, kwargs)
             return route(self.module, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _hooking_once(self) -> Iterator[None]:
+        """A forward may hook its children on first use and note that on itself, as Hugging Face models do.
+
+        The two handles share their children, so they must share that note, or every hook would run twice.
+        """
+        ours, theirs = vars(self.module), vars(self._original)
+        ours.update({name: theirs[name] for name in theirs.keys() - ours.keys() - {"_compiled_call_impl"}})
+        names, hooks = set(ours), RemovableHandle.next_id
+        try:
+            yield
+        finally:
+            if RemovableHandle.next_id != hooks:
+                theirs.update({name: ours[name] for name in ours.keys() - names})
 
     def call_unrecorded(self, *args: Any, **kwargs: Any) -> Any:
         """Run the compiled program itself, never a CUDA graph of it."""

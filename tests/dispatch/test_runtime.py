@@ -1,13 +1,15 @@
 import copy
 import inspect
 import runpy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor.exc import InductorError
 from torch.testing import assert_close
 
-from kernelopt.dispatch import flags
+from kernelopt.dispatch import flags, runtime
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.recipe import KernelEdit, Recipe
@@ -180,3 +182,39 @@ def test_a_model_that_was_loaded_by_its_path_is_edited(tmp_path, x):
     model = runpy.run_path(str(file))["Net"]().eval()
     (graph,) = graphs_of(model, x)
     assert [op.kind for op in graph.ops] == ["input", "sin", "mul", "output"]
+
+
+class HooksItself(Net):
+    def forward(self, x):
+        if not hasattr(self, "hook"):
+            self.hook = self.linear.register_forward_hook(lambda module, args, output: output + 1)
+        return self.linear(x)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_hook_that_forward_installs_on_first_use_is_installed_once(x, ours_first):
+    model = HooksItself()
+    expected, handles = model.linear(x) + 1, [loaded(model, [], x), model]
+    for handle in handles if ours_first else reversed(handles):
+        assert_close(handle(x), expected)
+
+
+def test_a_shape_that_inductor_cannot_compile_runs_eagerly(model, x, monkeypatch):
+    def fail(*args):
+        raise InductorError(RuntimeError("no code for this shape"), None)
+
+    monkeypatch.setattr(runtime, "compile_fx", fail)
+    other = torch.randn(5, 4)
+    with pytest.warns(KernelOptWarning, match="differ in shape"):
+        assert_close(loaded(model, [], x, mode="default")(other), model(other))
+
+
+def test_tensors_inside_a_returned_object_outlive_the_next_call_in_a_cuda_graph_mode(x, monkeypatch):
+    buffer = torch.empty_like(x)
+
+    def replay(module, x):
+        return {"cache": SimpleNamespace(layers=[SimpleNamespace(keys=buffer.copy_(x))])}
+
+    monkeypatch.setattr(runtime, "_stock_compiled", lambda *args: replay)
+    module = loaded(Net(), [], x, mode="reduce-overhead")
+    assert_close([result["cache"].layers[0].keys for result in (module(x), module(-x))], [x, -x])
