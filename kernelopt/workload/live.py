@@ -1,6 +1,8 @@
 """Handing a model that lives in the caller's process to local workers."""
 
+import itertools
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from pathlib import Path
@@ -11,11 +13,38 @@ import torch
 
 from kernelopt.dispatch import flags
 from kernelopt.dispatch.internals import pytree
-from kernelopt.dispatch.runtime import signature_of
+from kernelopt.dispatch.runtime import signature_of, tensors_inside
 from kernelopt.errors import InputError, describe
 from kernelopt.record import digest
 from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.spec import LiveWorkload
+
+_NAMESPACES = itertools.count()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Gives the code of a script or notebook a module of its own in the worker.
+
+    Dynamo looks up a function's globals by its module's name, and a worker's `__main__` has none of them.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType):
+            name = value.__globals__.get("__name__", "__main__")
+            if name == "__main__" or name not in sys.modules:
+                self.globals_ref.setdefault(id(value.__globals__), _Globals())
+        return super().reducer_override(value)
+
+
+class _Globals(dict[str, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_globals, ()
+
+
+def _new_globals() -> dict[str, Any]:
+    name = f"kernelopt_model_live_{next(_NAMESPACES)}"
+    sys.modules[name] = types.ModuleType(name)
+    return vars(sys.modules[name])
 
 
 def pack(
@@ -25,7 +54,7 @@ def pack(
     path = folder / "model.pt"
     cases = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, [Arguments(*as_inputs(case)) for case in cases])
     for leaf in pytree.tree_leaves(cases):
-        if not torch.is_tensor(leaf) and any(map(torch.is_tensor, pytree.tree_leaves(getattr(leaf, "__dict__", None)))):
+        if not torch.is_tensor(leaf) and tensors_inside(leaf):
             kind = type(leaf).__name__
             raise InputError(
                 f"The tensors inside the {kind} input cannot be varied. Pass them in a tuple, list or dict."
@@ -34,7 +63,7 @@ def pack(
         torch.save(
             (model, cases, dict(domains), (flags.allows_tf32("matmul"), flags.allows_tf32("conv"))),
             path,
-            pickle_module=cloudpickle,
+            pickle_module=types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler),
         )
     except Exception as error:
         raise InputError(
