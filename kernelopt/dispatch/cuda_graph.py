@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from kernelopt.dispatch.internals import version_of
+from kernelopt.dispatch.results import copied
 from kernelopt.dispatch.splice import EditError
 
 
@@ -49,8 +50,6 @@ class GraphedCall:
         with _recording(self._graph):
             result = function(module, *args, **kwargs)
         self._outputs, self._output_spec = pytree.tree_flatten(result)
-        if not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in self._outputs):
-            raise EditError("a CUDA graph cannot copy out a result that holds other objects than tensors")
         if versions != list(map(version_of, self._inputs)):
             raise EditError("forward() writes to its inputs, of which a CUDA graph has only copies")
         if not self.is_current():
@@ -85,5 +84,4 @@ class GraphedCall:
         for static, index in zip(self._inputs, self._slots, strict=True):
             static.copy_(leaves[index])
         self._graph.replay()
-        outputs = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in self._outputs]
-        return pytree.tree_unflatten(outputs, self._output_spec)
+        return pytree.tree_unflatten(map(copied, self._outputs), self._output_spec)

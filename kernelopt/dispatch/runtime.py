@@ -1,7 +1,6 @@
 """The module that a user gets: the model itself, with a guarded `forward` that replays a recipe."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import types
@@ -18,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from kernelopt.dispatch import flags, freezing
 from kernelopt.dispatch.backend import Backend
 from kernelopt.dispatch.cuda_graph import GraphedCall
+from kernelopt.dispatch.results import copied
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision, Recipe
 
@@ -124,33 +124,9 @@ def _inductor_or_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Ca
         return graph.forward
 
 
-def tensors_inside(value: Any) -> list[torch.Tensor]:
-    """Also those in objects that pytree takes for leaves, such as a dataclass or a key-value cache."""
-    found, seen, pending = [], set(), [value]
-    while pending:
-        for leaf in pytree.tree_leaves(pending.pop()):
-            if id(leaf) in seen or isinstance(leaf, type | types.ModuleType):
-                continue
-            seen.add(id(leaf))
-            if isinstance(leaf, torch.Tensor):
-                found.append(leaf)
-            elif dataclasses.is_dataclass(leaf):
-                pending.append([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
-            else:
-                pending.append(list(getattr(leaf, "__dict__", {}).values()))
-    return found
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.clone()
-    clones = {id(tensor): tensor.clone() for tensor in tensors_inside(leaf)}
-    return copy.deepcopy(leaf, clones) if clones else leaf
-
-
 def _copying_out(function: Callable[..., Any]) -> Callable[..., Any]:
     """Stock CUDA graph modes overwrite a result on the next call, which a drop-in must not."""
-    return lambda *args, **kwargs: pytree.tree_map(_copied, function(*args, **kwargs))
+    return lambda *args, **kwargs: pytree.tree_map(copied, function(*args, **kwargs))
 
 
 class Forward:

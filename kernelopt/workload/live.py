@@ -13,7 +13,8 @@ import torch
 
 from kernelopt.dispatch import flags
 from kernelopt.dispatch.internals import pytree
-from kernelopt.dispatch.runtime import signature_of, tensors_inside
+from kernelopt.dispatch.results import tensors_inside
+from kernelopt.dispatch.runtime import signature_of
 from kernelopt.errors import InputError, describe
 from kernelopt.record import digest
 from kernelopt.workload.problem import Arguments, Domain, as_inputs

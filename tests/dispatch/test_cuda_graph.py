@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch import nn
@@ -37,6 +39,18 @@ def module(model, x):
 def test_earlier_results_stay_valid(model, module, x):
     inputs = [x + shift for shift in range(3)]
     assert_close([module(value) for value in inputs], [model(value) for value in inputs])
+
+
+@dataclass
+class Scores:
+    values: torch.Tensor
+
+
+def test_earlier_results_stay_valid_inside_an_object(x):
+    module = graphed(Function(lambda x: Scores(x * 2)))
+    results = [module(x + shift) for shift in range(3)]
+    assert module.forward.edits_that_ran() == {EDIT.id}, module.forward.graph_failure
+    assert_close([result.values for result in results], [(x + shift) * 2 for shift in range(3)])
 
 
 def test_a_replay_does_not_run_the_python_again(x):
