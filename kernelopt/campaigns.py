@@ -6,8 +6,11 @@ from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.agents.llm.accounts import usage_of
 from kernelopt.errors import InputError
+from kernelopt.report.html import write_report
 from kernelopt.report.summary import CampaignResult, Row, as_csv, summarize
+from kernelopt.result import Result
 from kernelopt.runs import check_same_settings, check_unchanged, claim, on_same_device, stored_workload
+from kernelopt.settings import Settings
 from kernelopt.store.campaign import CampaignDirectory, Programme
 from kernelopt.store.files import write_bytes, write_json
 from kernelopt.store.run import Failure, Order, RunDirectory, locked
@@ -21,20 +24,18 @@ def bench(
     campaign: CampaignDirectory, programme: Programme, resume: bool, ray_address: str | None, listener: Listener
 ) -> CampaignResult:
     with locked(campaign.path) as lock:
-        richer = False
         if not claim(campaign.path, campaign.programme, resume):
             before = campaign.read_programme()
             _check_same_problems(campaign, before.problems, programme.problems)
             check_same_settings(campaign, before.settings, programme.settings)
-            richer = _budgets(before) != _budgets(programme)
         campaign.write_programme(programme)
         runs = {listing: campaign.run_of(listing) for listing in programme.problems}
         settings = on_same_device(list(runs.values()), programme.settings)
-        orders = {listing: _order(listing, run, richer) for listing, run in runs.items()}
+        orders = {listing: _order(listing, run, settings) for listing, run in runs.items()}
         pending = {}
         for listing, workload in orders.items():
             if workload:
-                (runs[listing].path / "error.json").unlink(missing_ok=True)  # it was about an earlier try
+                runs[listing].clear_failure()  # it was about an earlier try
                 runs[listing].write_order(Order(workload, settings))
                 pending[listing.name] = str(runs[listing].path)
         del orders
@@ -54,11 +55,14 @@ def bench(
         )
         write_bytes(campaign.table, as_csv(result).encode())
         write_json(campaign.result, result)
+        write_report([campaign.path], campaign.report)
     return result
 
 
-def _budgets(programme: Programme) -> tuple[float | None, ...]:
-    return programme.settings.budget_minutes, programme.settings.budget_usd, programme.total_budget_usd
+def _may_go_further(result: Result, settings: Settings) -> bool:
+    """Going through a finished search again costs nothing where its budgets still stop it."""
+    changed = any(result.settings[name] != getattr(settings, name) for name in ("budget_minutes", "budget_usd"))
+    return changed or "budget" in result.llm.failures
 
 
 def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing], now: Sequence[Listing]) -> None:
@@ -68,11 +72,11 @@ def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing],
         )
 
 
-def _order(listing: Listing, run: RunDirectory, richer: bool) -> Workload | None:
-    """The problem's workload, if there is work to do on it. With a changed budget, a finished search may go further."""
+def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | None:
+    """The problem's workload, if there is work to do on it."""
     if run.result.exists():
         check_unchanged(run, stored_workload(run, listing.path))
-        return stored_workload(run, listing.path) if richer else None
+        return stored_workload(run, listing.path) if _may_go_further(run.read_result(), settings) else None
     try:
         workload = stored_workload(run, listing.path) if run.order.exists() else read_workload(listing.path)
     except InputError as error:

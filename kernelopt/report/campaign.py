@@ -129,6 +129,6 @@ def show_campaign(console: Console, campaign: CampaignResult, directory: Path) -
             ),
             ("GPU time", f"{overall.gpu_seconds:.0f} s" if overall.gpu_seconds else None),
             ("LLM", f"${overall.dollars:.2f}" if overall.dollars else None),
-            ("Results", f"{directory / 'result.json'} and results.csv"),
+            ("Results", f"{directory / 'result.json'}, results.csv and report.html"),
         ],
     )

@@ -84,6 +84,9 @@ class RunDirectory:
     def write_failure(self, failure: Failure) -> None:
         write_json(self.path / "error.json", failure)
 
+    def clear_failure(self) -> None:
+        (self.path / "error.json").unlink(missing_ok=True)
+
     def has_begun(self) -> bool:
         """Whether the model has ever run. A damaged snapshot may hide that it has."""
         try:
