@@ -33,3 +33,19 @@ def interpreted_loop_bounds(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)
+
+
+@pytest.fixture(autouse=True)
+def interpreted_comparisons(monkeypatch):
+    """Triton 3.9's interpreter gives a comparison its operands' type, and then refuses it as a mask."""
+    if HAS_GPU:
+        return
+    from triton.runtime import interpreter
+
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed(*args):
+        result = binary_op(*args)
+        return interpreter.TensorHandle(result.data, interpreter.tl.int1) if result.data.dtype == bool else result
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
