@@ -236,6 +236,10 @@ class Coordinator:
             announce("final", node.recipe, verdict)
             self.finals.append((node.recipe, verdict))
             if verdict.speed and not verdict.failed_gate:
-                if verdict.speed.wins_by(gates.least_speedup) or not gates.performance:
+                if not gates.performance:
                     break
-                worth_it = gates.least_speedup if verdict.speed.passes else worth_it
+                if verdict.speed.wins_by(gates.least_speedup):
+                    # The outside clock can cut a gain to below a runner-up's, as when the host is the limit.
+                    worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
+                elif verdict.speed.passes:
+                    worth_it = max(worth_it, gates.least_speedup)

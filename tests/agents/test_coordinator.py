@@ -56,11 +56,20 @@ def test_the_claimed_speedup_is_the_second_timing_not_the_one_that_won(search):
     assert search(ScriptedTeam([Idea("a", 2.0, final_gain=1.6)])).result.speedup == pytest.approx(1.6)
 
 
-@pytest.mark.parametrize("flaw", [{"fails_in": "final"}, {"final_gain": 0.8}, {"final_gain": 1.01}])
+@pytest.mark.parametrize(
+    "flaw", [{"fails_in": "final"}, {"final_gain": 0.8}, {"final_gain": 1.01}, {"final_gain": 1.7}]
+)
 def test_the_runner_up_is_delivered_when_the_best_fails_its_final(search, flaw):
     team = ScriptedTeam([Idea("a", 3.0, kernel="k", **flaw), Idea("b", 2.0, kernel="k"), Idea("c", 1.5, kernel="k")])
     result, recipe, _ = search(team)
     assert (result.outcome, result.speedup, recipe.label) == ("optimized", pytest.approx(2.0), "default + b")
+    assert steps_of(team, "final") == ["a", "b"]
+
+
+def test_a_runner_up_that_does_no_better_in_its_own_final_is_not_delivered(search):
+    team = ScriptedTeam([Idea("a", 3.0, 1.7, kernel="k"), Idea("b", 2.0, 1.2, kernel="k"), Idea("c", 1.5, kernel="k")])
+    result, recipe, _ = search(team)
+    assert (result.speedup, recipe.label) == (pytest.approx(1.7), "default + a")
     assert steps_of(team, "final") == ["a", "b"]
 
 
