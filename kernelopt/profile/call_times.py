@@ -19,7 +19,8 @@ from kernelopt.profile.ncu import RANGE
 
 REPEATS = 5
 # GPU cycles to idle before each call, so that the host's launch time stays outside the events.
-_HEAD_START = 200_000
+_HEAD_START, _LONGEST_HEAD_START = 200_000, 4_000_000
+_CYCLES_PER_HOST_SECOND = 4e9  # twice a GPU's clock, for a margin
 _Place = tuple[int, int]  # a program, and a launch in its wrapper
 
 
@@ -28,16 +29,20 @@ class _Recorder:
         self.cuda, self.timing = cuda, False
         self.costs: dict[_Place, dict[str, Any]] = {}
         self.readings: dict[_Place, list[Callable[[], float]]] = defaultdict(list)
+        self._host_seconds: dict[_Place, float] = defaultdict(float)  # a replaced call may launch several kernels
 
     def __call__(self, program: int, launch: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.timing:
             return self._count((program, launch), function, args, kwargs)
         if self.cuda:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            idle(_HEAD_START)
+            cycles = int(self._host_seconds[program, launch] * _CYCLES_PER_HOST_SECOND)
+            idle(min(max(cycles, _HEAD_START), _LONGEST_HEAD_START))
+            began = time.perf_counter()
             start.record()
             result = function(*args, **kwargs)
             end.record()
+            self._host_seconds[program, launch] = time.perf_counter() - began
             self.readings[program, launch].append(lambda: start.elapsed_time(end))
         else:
             began = time.perf_counter()
