@@ -42,6 +42,7 @@ class Program:
     regions: list[Region] = field(default_factory=list)
     seams: list[Seam] = field(default_factory=list)
     edits: set[str] = field(default_factory=set)
+    edit_names: dict[str, str] = field(default_factory=dict)  # by the name that the wrapper calls
     source: str = ""  # the wrapper as it runs; empty in eager mode
     module: ModuleType | None = None  # the stitched wrapper
     inductor: Any = None
@@ -105,7 +106,8 @@ class Backend:
             for site in edit.sites:
                 if site.graph == fingerprint:
                     program.regions.append(_region(aten, edit, site))
-                    splice(aten, edit, site)
+                    if op := splice(aten, edit, site):
+                        program.edit_names[op] = edit.name
                     program.edits.add(edit.id)
         program.graph = capture.describe(aten, fingerprint)
         layout = self.recipe.dispatch("channels_last") or self.recipe.dispatch("contiguous")
@@ -126,6 +128,7 @@ class Backend:
                 program.module = load_wrapper(program, source)
                 install(program, program.module)
                 program.edits |= {seam.edit.id for seam in program.seams}
+                program.edit_names |= {seam.name: seam.edit.name for seam in program.seams}
         return compiled
 
 

@@ -40,6 +40,14 @@ class DispatchMap(Record, frozen=True):
     def ms(self) -> float:
         return sum(call.ms for call in self.calls)
 
+    def repeats(self) -> list[tuple[int, ...]]:
+        """The calls, with those that differ only in their place together, as repeated layers do."""
+        groups: dict[object, tuple[int, ...]] = {}
+        for index, call in enumerate(self.calls):
+            key = (call.kernel or call.name, call.arguments)
+            groups[key] = (*groups.get(key, ()), index)
+        return list(groups.values())
+
     def fusible_groups(self) -> list[tuple[int, ...]]:
         """Runs of Triton calls in which each reads a buffer that an earlier one reads or writes."""
         groups: list[list[int]] = [[0]]

@@ -45,14 +45,15 @@ def extract(module: GraphModule, site: Site) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def splice(module: GraphModule, edit: GraphEdit, site: Site) -> None:
+def splice(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
+    """Gives the name of the opaque op, where the replacement becomes one."""
     inputs, region, outputs = _locate(module, site)
     function = replacement(edit, site)
     wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
+    name = None
     if uses_triton(edit.source):
-        function = _opaque(
-            function, digest(edit.source, edit.entry, site.constants, wanted, len(inputs)), len(inputs), wanted
-        )
+        name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, len(inputs))}"
+        function = _opaque(function, name, len(inputs), wanted)
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
     body = trace(lambda *values: _conform(function(*values), wanted), [node.meta["val"] for node in inputs])
     _copy_views_of_inputs(body)
@@ -68,6 +69,7 @@ def splice(module: GraphModule, edit: GraphEdit, site: Site) -> None:
     stable_topological_sort(module.graph)
     module.graph.eliminate_dead_code(has_effect)
     module.recompile()
+    return name and f"kernelopt.{name}"
 
 
 def input_names(module: GraphModule, site: Site) -> list[str]:
@@ -132,10 +134,9 @@ def in_order(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
 
 
 def _opaque(
-    function: Callable[..., tuple[Any, ...]], key: str, arity: int, wanted: Sequence[TensorType]
+    function: Callable[..., tuple[Any, ...]], name: str, arity: int, wanted: Sequence[TensorType]
 ) -> Callable[..., Any]:
     """Register the function as an op that the compiler calls but never looks into."""
-    name = f"edit_{key}"
 
     def fake(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(

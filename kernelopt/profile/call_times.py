@@ -99,7 +99,7 @@ def dispatch_map(
                 Call(
                     number,
                     launch.kind,
-                    launch.name,
+                    program.edit_names.get(launch.name, launch.name),
                     launch.source_ops,
                     launch.reads,
                     launch.writes,

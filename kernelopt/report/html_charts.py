@@ -68,8 +68,12 @@ def axis_over(rows: Iterable[Against | Problem]) -> Axis:
 
 @dataclass(frozen=True)
 class TimedCall:
+    """A call and its repeats. The finding and the counters are those of the first."""
+
     number: int
     call: Call
+    count: int
+    ms: float  # of them all
     finding: Finding | None
     counters: list[Counters]
 
@@ -86,18 +90,30 @@ class Breakdown:
 def breakdown(profile: Profile, analysis: Analysis | None, most: int) -> Breakdown:
     calls = profile.dispatch.calls
     findings = {finding.call: finding for finding in analysis.findings} if analysis else {}
-    ranked = sorted(range(len(calls)), key=lambda number: -calls[number].ms)
+    rows = [
+        TimedCall(
+            first,
+            calls[first],
+            1 + len(others),
+            sum(calls[number].ms for number in (first, *others)),
+            findings.get(first),
+            profile.counters_of(first),
+        )
+        for first, *others in profile.dispatch.repeats()
+    ]
+    rows.sort(key=lambda row: -row.ms)
     kinds = sorted({call.kind for call in calls}, reverse=True)  # vendor first, so that two bars line up
     return Breakdown(
         profile.dispatch.ms,
         {kind: sum(call.ms for call in calls if call.kind == kind) for kind in kinds},
-        [
-            TimedCall(number, calls[number], findings.get(number), profile.counters_of(number))
-            for number in sorted(ranked[:most])
-        ],
-        len(ranked[most:]),
-        sum(calls[number].ms for number in ranked[most:]),
+        sorted(rows[:most], key=lambda row: row.number),
+        sum(row.count for row in rows[most:]),
+        sum(row.ms for row in rows[most:]),
     )
+
+
+def longest_ms(profiles: Iterable[Profile]) -> float:
+    return max((row.ms for profile in profiles for row in breakdown(profile, None, 1).slowest), default=0.0)
 
 
 def width(part: float, whole: float) -> float:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelopt.agents.diagnosis import Diagnosis
+from kernelopt.agents.diagnosis import CallReport, Diagnosis
 from kernelopt.recipe import Mode
 from kernelopt.result import LlmUsage, Result
 from kernelopt.settings import Gates
@@ -105,21 +105,26 @@ def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
     for heading in ("ms", "share", "floor ms", "MB", "GFLOP"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("tier", no_wrap=True)
-    slowest = sorted(enumerate(diagnosis.calls), key=lambda item: -item[1].ms)[:_MOST_CALLS]
-    for index, call in sorted(slowest, key=lambda item: item[0]):
+    repeats: dict[object, list[tuple[int, CallReport]]] = {}
+    for index, call in enumerate(diagnosis.calls):
+        repeats.setdefault((call.name, call.bytes, call.flops), []).append((index, call))
+    slowest = sorted(repeats.values(), key=lambda alike: -sum(call.ms for _, call in alike))[:_MOST_CALLS]
+    for alike in sorted(slowest, key=lambda alike: alike[0][0]):
+        (index, first), count = alike[0], len(alike)
         figures = (
-            f"{call.ms:.3g}",
-            f"{call.share:.0%}",
-            f"{call.floor_ms:.3g}",
-            f"{call.bytes / 1e6:.1f}",
-            f"{call.flops / 1e9:.1f}",
+            f"{sum(call.ms for _, call in alike):.3g}",
+            f"{sum(call.share for _, call in alike):.0%}",
+            f"{sum(call.floor_ms for _, call in alike):.3g}",
+            f"{count * first.bytes / 1e6:.1f}",
+            f"{count * first.flops / 1e9:.1f}",
         )
-        table.add_row(str(index), Text(call.name), call.kind, *figures, call.tier)
+        name = first.name if count == 1 else f"{first.name} ({count} calls)"
+        table.add_row(str(index), Text(name), first.kind, *figures, first.tier)
     console.print(table if slowest else "torch.compile captures no graph of this model.")
     for index, call in enumerate(diagnosis.calls):
         for counters in call.ncu:
             console.print(Text(f"\nNsight Compute, call {index}: {counters}"))
-    hidden = len(diagnosis.calls) - len(slowest)
+    hidden = len(diagnosis.calls) - sum(map(len, slowest))
     show_fields(
         console,
         Text(

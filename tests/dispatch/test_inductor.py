@@ -1,5 +1,6 @@
 """Replay through Inductor. The CPU has no Triton kernels, so a C++ kernel is given a hash and stands in."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from kernelopt.dispatch.wrapper import Kernel, Wrapper
-from kernelopt.recipe import KernelEdit
+from kernelopt.profile.call_times import dispatch_map
+from kernelopt.recipe import GraphEdit, KernelEdit
 from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, site_of
 
 
@@ -49,6 +51,21 @@ def test_live_recipes_with_the_same_stitched_text_keep_their_own_edits():
     modules = [loaded(model, edits, x, mode="default") for edits in ([scaling(2)], [scaling(3)], [])]
     for _ in range(2):
         assert_close([module(x) for module in modules], [x * 2, x * 3, x.sin()])
+
+
+@pytest.mark.usefixtures("stitchable_cpp")
+def test_the_dispatch_map_calls_edits_by_their_names():
+    model, x = Function(lambda x: x.sin().cos()), torch.randn(8)
+    source = "import triton\nentry = lambda x: x + 1\n"
+    opaque = GraphEdit("plus one", "llm", source, "entry", (site_of(graphs_of(model, x)[0], "sin"),))
+    module = loaded(model, [opaque], x, mode="default")
+    module(x)
+    calls = dispatch_map(module.forward.backend.programs, lambda: module(x), False, contextlib.nullcontext).calls
+    assert [call.name for call in calls if call.kind == "edit"] == ["plus one"]
+    module = loaded(model, [scaling(2)], x, mode="default")
+    module(x)
+    calls = dispatch_map(module.forward.backend.programs, lambda: module(x), False, contextlib.nullcontext).calls
+    assert [call.name for call in calls] == ["times 2"]
 
 
 def test_a_graph_edit_and_a_write_to_the_input_survive_inductor():

@@ -167,6 +167,19 @@ def test_time_by_call_is_shown_before_and_after_with_the_vendor_share_and_ceilin
     assert f"{COUNTERS[0].memory:.0f}% memory, of peak" in text
 
 
+class LayeredTeam(ScriptedTeam):
+    async def profile(self, setup, recipe, counters):
+        layer = Call(0, "vendor", "mm", (), (), (), ("wide",), 0.25, 1, 0)
+        head = Call(0, "vendor", "mm", (), (), (), ("narrow",), 2.0, 1, 0)
+        return Profile(DispatchMap((), (*[layer] * 32, head), {}), None, 1.0)
+
+
+def test_the_calls_of_repeated_layers_share_one_row(page, tmp_path):
+    text = page(finish(tmp_path / "layers", LayeredTeam([]))).text
+    assert "mm 32 calls, vendor library, near-optimal, floor 8 ms 8 ms 80%" in text
+    assert "mm call 32, vendor library, memory-bound, floor 1 ms 2 ms 20%" in text
+
+
 def test_the_tree_nests_candidates_and_links_each_to_its_details(page, won):
     found = page(won)
     assert (
