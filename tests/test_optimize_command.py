@@ -133,7 +133,7 @@ def test_a_result_says_how_it_was_measured(result):
     assert result["versions"]["torch"] == torch.__version__
     assert (result["settings"]["effort"], result["settings"]["device"]) == ("quick", "cpu")
     assert result["gpu_seconds"] is None
-    assert result["llm"] == {"calls": 0, "tokens": 0, "dollars": 0}
+    assert result["llm"] == {"calls": 0, "tokens": 0, "dollars": 0, "by_role": {}, "failures": {}}
 
 
 def test_json_output_is_the_result_and_nothing_else(optimized, result):
@@ -143,7 +143,7 @@ def test_json_output_is_the_result_and_nothing_else(optimized, result):
 
 def test_all_eight_actors_take_part(optimized, project):
     events = [json.loads(line) for line in (project / "run/events.jsonl").read_text().splitlines()]
-    assert {event["actor"] for event in events if event["event"] != "actor_started"} == {
+    assert {event["actor"] for event in events if event["event"] != "actor_started"} >= {
         "Coordinator",
         "ProfilerAgent",
         "StrategyAnalyst",

@@ -18,6 +18,7 @@ RECIPE = Recipe(
 )
 RESULT = SimpleNamespace(
     problem="net.py",
+    language="torch",
     outcome="optimized",
     speedup=2.0,
     baseline_mode="eager",
