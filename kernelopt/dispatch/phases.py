@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Phase = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -69,6 +70,10 @@ def preload() -> None:
     ):
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(place.partition(":")[0])
-    importlib.import_module("torch._inductor.codecache").torch_key()
+    codecache = importlib.import_module("torch._inductor.codecache")
+    codecache.torch_key()
+    # Inductor keeps its C++ header in the temporary folder, and ours ends with the command. It takes 10 s to build.
+    headers = Path(codecache.cache_dir(), "precompiled_headers")
+    vars(codecache).update(_HEADER_DIR=str(headers), _HEADER_LOCK_DIR=str(headers / "locks"))
     with contextlib.suppress(ImportError, AttributeError):
         importlib.import_module("triton.runtime.cache").triton_key()
