@@ -1,0 +1,95 @@
+"""What a release stored opens whole in every later one. The fixtures come from real runs, and are never rewritten.
+
+The campaign ran on a CPU with a scripted LLM, and the Triton run on an H100. Their paths were made neutral.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import kernelopt
+from kernelopt.agents.chronicle import Chronicle
+from kernelopt.agents.llm.transcript import Transcript
+from kernelopt.agents.profiler import Profile
+from kernelopt.profile.roofline import Hardware
+from kernelopt.report.html import write_report
+from kernelopt.search.memory import Lesson
+from kernelopt.store import experience
+from kernelopt.store.artifact import read_artifact
+from kernelopt.store.files import FORMAT_VERSION, read_json
+from kernelopt.store.run import RunDirectory
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.calibration import Prepared
+from kernelopt.verify.gates import Verdict
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SUMMED = "campaign/problems/summed"
+STEPS = {
+    "hardware": Hardware,
+    "prepare": Prepared,
+    "baselines": Baselines,
+    "profile": Profile,
+    "recall": tuple[Lesson, ...],
+    "search": Verdict,
+    "final": Verdict,
+}
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path):
+    return shutil.copytree(FIXTURES / f"v{request.param}", tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", [SUMMED, "triton_run"])
+def test_a_run_is_read_and_reported_and_its_steps_are_found_again(stored, name):
+    run = RunDirectory(stored / name)
+    result, snapshot = run.read_result(), Snapshot(run.snapshot)
+    assert run.read_order().workload.hash == result.source_hash
+    for key in json.loads(run.snapshot.read_text())["steps"]:
+        kind = STEPS[key.split("/")[1] if "/" in key else key]
+        assert snapshot.get(key, kind) is not None
+    _, recipe = read_artifact(run.artifact)
+    assert snapshot.holds(f"final/{recipe.id}")
+    assert read_json(run.search, Chronicle, "search").delivered == recipe.id
+    write_report([run.path], run.report)
+    assert f"{result.speedup:.2f}" in run.report.read_text()
+
+
+def test_a_finished_campaign_resumes_to_the_same_results(stored):
+    before = json.loads((stored / "campaign/result.json").read_text())
+    command = [sys.executable, "-m", "kernelopt", "resume", stored / "campaign", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    broken, summed = json.loads(done.stdout)["problems"]
+    assert broken["error"]
+    assert summed.items() >= before["problems"][1].items()
+
+
+@pytest.mark.filterwarnings("ignore:This artifact was verified and timed on")
+def test_an_artifact_still_applies(stored):
+    run, names = RunDirectory(stored / SUMMED), {}
+    exec(run.read_order().workload.source.texts["summed.py"], names)
+    model, (x,) = names["Model"]().eval(), names["get_inputs"]()
+    with torch.no_grad():
+        fast = kernelopt.load(run.artifact, model, strict=True)
+        torch.testing.assert_close(fast(x), model(x), atol=1e-3, rtol=1e-4)
+
+
+def test_stored_replies_are_found_again_by_their_prompts(stored):
+    transcript = Transcript(stored / SUMMED)
+    entries = transcript.entries()
+    assert len(entries) == RunDirectory(stored / SUMMED).read_result().llm.calls == 3
+    assert all(entry.reply and transcript.get(entry.prompt.id) == entry for entry in entries)
+
+
+def test_lessons_are_recalled(stored):
+    (file,) = (stored / "memory").glob("*/*.json")
+    past = json.loads(file.read_text())
+    lessons = experience.recall(stored / "memory", past["device"], past["pattern"])
+    assert [lesson.text for lesson in lessons] == ["Sum the weight first, and the bias with it. [16.80x]"]
