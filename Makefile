@@ -29,8 +29,9 @@ bench: install
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --out runs/sample --resume
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*8,2/*8' --effort quick --out runs/held_out --resume
 
+# One thread for each of the two runners: where OpenMP teams share cores, CPU timings mean nothing.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,6 +15,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session")
+def compile_cache(request):
+    """One for every search in the suite, since a cold one costs half a minute."""
+    return request.config.cache.mkdir("compiled")
+
+
 @pytest.fixture
 def device():
     """Where Triton kernels run: the GPU, or else the interpreter on the CPU."""

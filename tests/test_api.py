@@ -30,9 +30,8 @@ def sample():
 
 
 @pytest.fixture(scope="module")
-def found(model, sample, tmp_path_factory):
-    cache = tmp_path_factory.getbasetemp() / "compiled"
-    return kernelopt.optimize(model, (sample,), effort="quick", cache_dir=cache, progress=False)
+def found(model, sample, compile_cache):
+    return kernelopt.optimize(model, (sample,), effort="quick", cache_dir=compile_cache, progress=False)
 
 
 def test_a_model_with_nothing_to_gain_gets_the_best_stock_mode_and_a_cause(found):

@@ -86,8 +86,8 @@ def is_alive(process):
 
 
 @pytest.fixture(scope="module")
-def kernelopt(tmp_path_factory):
-    options = ("--device", "cpu", "--cache-dir", str(tmp_path_factory.getbasetemp() / "compiled"))
+def kernelopt(compile_cache):
+    options = ("--device", "cpu", "--cache-dir", str(compile_cache))
     return lambda folder, *arguments: python(folder, "-m", "kernelopt", *arguments, *options)
 
 

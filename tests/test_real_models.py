@@ -228,7 +228,7 @@ class Scorer(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, compile_cache):
     """The one real search. The model is in training mode, as it is when it has just been built."""
     model, inputs = Scorer(), {"features": {"dense": torch.randn(512, 512)}, "scale": 0.5}
 
@@ -237,7 +237,8 @@ def run(tmp_path_factory):
         return weights, model.training, flags.current(), torch.get_rng_state().tolist(), host_random_state()
 
     before, out = state(), tmp_path_factory.mktemp("run")
-    found = kernelopt.optimize(model, inputs, effort="quick", timing={"modes": ["eager"]}, out=out, progress=False)
+    settings = {"effort": "quick", "timing": {"modes": ["eager"]}, "cache_dir": compile_cache}
+    found = kernelopt.optimize(model, inputs, out=out, progress=False, **settings)
     return SimpleNamespace(found=found, inputs=inputs, before=before, after=state())
 
 

@@ -17,7 +17,8 @@ from typing import Any
 from cluster import loopback
 from kernelopt.isolation import ROOT
 
-_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "USER", "CC", "CXX")  # so no credential, and no proxy
+# No credential, and no proxy.
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "USER", "CC", "CXX", "OMP_NUM_THREADS")
 _NODE = {"num_cpus": 2, "node_ip_address": loopback.ADDRESS, "include_dashboard": False}
 
 

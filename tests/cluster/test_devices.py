@@ -82,11 +82,11 @@ def test_the_total_budget_holds_over_all_problems(campaign):
     assert result["summary"]["all"]["causes"] == {"budget": 2, "gemm_dominant": 2}
 
 
-def test_real_workers_solve_a_problem_whose_file_no_node_can_read(campaign):
+def test_real_workers_solve_a_problem_whose_file_no_node_can_read(campaign, compile_cache):
     campaign.models.mkdir()
     (campaign.models / "summed.py").write_text(SUMMED)
     config = '[timing]\nmodes = ["eager"]\n[search]\niterations = 1\nplans = 1'
-    command = campaign.bench("--device", "cpu", config=config, module="kernelopt")
+    command = campaign.bench("--device", "cpu", "--cache-dir", compile_cache, config=config, module="kernelopt")
     command.until(lambda: command.driver and (campaign.out / "problems/summed/run.json").exists())
     (campaign.models / "summed.py").unlink()
     command.until(lambda: campaign.events("stock_compiled"))

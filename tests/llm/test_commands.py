@@ -71,13 +71,12 @@ def kernelopt(tmp_path):
 
 
 @pytest.fixture
-def optimize(kernelopt, tmp_path, tmp_path_factory):
+def optimize(kernelopt, tmp_path, compile_cache):
     def optimize(*options, iterations=1, status=0):
         (tmp_path / "summed.py").write_text(MODEL.format(mark=str(tmp_path / "imported")))
         (tmp_path / "short.toml").write_text(SETTINGS.format(iterations=iterations))
         fixed = ("summed.py", "--out", "run", "--no-rules", "--device", "cpu", "--config", "short.toml")
-        cache = tmp_path_factory.getbasetemp() / "compiled"
-        return kernelopt("optimize", *fixed, "--cache-dir", str(cache), *options, status=status)
+        return kernelopt("optimize", *fixed, "--cache-dir", str(compile_cache), *options, status=status)
 
     return optimize
 
