@@ -1,0 +1,97 @@
+"""Print results as the Markdown table of docs/results.md, and draw its chart.
+
+python -m benchmarks.tabulate RESULT.json... [--chart FILE.svg]
+
+A file holds the result of a run or of a campaign.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from kernelopt.report.html_charts import axis
+
+Named = tuple[str, dict[str, Any]]
+_HEADER = (
+    *("Problem", "GPU", "Effort", "Stock ms, mode", "Our ms", "Speedup", "95% interval"),
+    *("Error ratio", "What won", "Over the floor", "GPU s"),
+)
+_LEFT, _PLOT, _RIGHT, _ROW = 110, 540, 50, 24  # pixels
+
+
+def read(path: Path) -> Iterator[Named]:
+    stored = json.loads(path.read_text())
+    if "problems" in stored:
+        yield from ((result["problem"], result) for result in stored["problems"])
+    else:
+        yield re.sub(r"^(\d+)_(\d+)$", r"\1/\2", path.stem), stored
+
+
+def _gpu(result: dict[str, Any]) -> str:
+    return result.get("device", "").removeprefix("NVIDIA ").partition(" ")[0]
+
+
+def _cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
+    if "outcome" not in result:
+        return name, "", "", "", "", "1.00x", "", "", f"error: {result['error'].splitlines()[0]}", "", ""
+    won = result["outcome"] == "optimized"
+    mode = result["baseline_mode"] if result.get("language", "torch") == "torch" else "own kernel"
+    return (
+        name,
+        _gpu(result),
+        result["settings"]["effort"],
+        f"{result['baseline_ms']:#.3g}, {mode}",
+        f"{result['optimized_ms']:#.3g}",
+        f"{result['speedup']:.2f}x",
+        "{:.2f} to {:.2f}".format(*result["speedup_interval"]) if won else "",
+        f"{result['error_ratio']:.2f}" if won else "",
+        " + ".join(edit["name"] for edit in result["edits"]) or f"{result['outcome']}: `{result['cause']}`",
+        f"{result['optimized_ms'] / result['floor_ms']:.1f}x",
+        f"{result['gpu_seconds'] or 0:.0f}",
+    )
+
+
+def table(results: list[Named]) -> str:
+    rows = [_HEADER, ("---",) * len(_HEADER), *(_cells(*named) for named in results)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def chart(results: list[Named]) -> str:
+    scale, bottom = axis(result.get("speedup") for _, result in results), _ROW * len(results) + 8
+
+    def x(speedup: float) -> int:
+        return round(_LEFT + scale.at(speedup) * _PLOT / 100)
+
+    parts = ['<rect width="100%" height="100%" fill="white"/>']
+    for tick in scale.ticks:
+        parts.append(f'<path d="M{x(tick)} 4V{bottom}" stroke="#ccc"/>')
+        parts.append(f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:g}x</text>')
+    for row, (name, result) in enumerate(results):
+        speedup, y = result.get("speedup", 1.0), 8 + row * _ROW
+        parts.append(f'<text x="{x(1) - 8}" y="{y + 13}" text-anchor="end">{escape(name)} ({_gpu(result)})</text>')
+        parts.append(f'<rect x="{x(1)}" y="{y}" width="{max(x(speedup) - x(1), 1)}" height="16" fill="#2563a8"/>')
+        parts.append(f'<text x="{x(speedup) + 6}" y="{y + 13}">{speedup:.2f}x</text>')
+    caption = "Speedup over the fastest stock mode that was timed, on a log scale"
+    parts.append(f'<text x="{_LEFT + _PLOT // 2}" y="{bottom + 36}" text-anchor="middle">{caption}</text>')
+    size = f'width="{_LEFT + _PLOT + _RIGHT}" height="{bottom + 46}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
+    results = [named for path in options.files for named in read(path)]
+    print(table(results))
+    if options.chart:
+        options.chart.write_text(chart(results))
+
+
+if __name__ == "__main__":
+    main()
