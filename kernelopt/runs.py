@@ -1,7 +1,6 @@
 """Starting a run, or going on with one."""
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,10 +47,8 @@ def optimize(
                 Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address), lock, listener
             )
         except InputError as error:
-            if (
-                fresh and not isinstance(error, StorageError) and not run.has_begun()
-            ):  # nothing was done, so nothing stays
-                shutil.rmtree(run.path, ignore_errors=True)
+            if fresh and not isinstance(error, StorageError) and not run.has_begun():
+                run.discard()
             raise
         write_report([run.path], run.report)
     return run.read_result()

@@ -17,6 +17,7 @@ from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
 
+_LOCK = ".lock"
 _LOCK_WAITS = 20  # the children of a killed run take a moment to notice
 
 
@@ -87,6 +88,14 @@ class RunDirectory:
     def clear_failure(self) -> None:
         (self.path / "error.json").unlink(missing_ok=True)
 
+    def discard(self) -> None:
+        """For a run that never began. The folder stays if the user keeps hidden files in it, or works there."""
+        with contextlib.suppress(OSError):
+            for path in (self.order, self.snapshot, self.events, self.path / _LOCK):
+                path.unlink(missing_ok=True)
+            if not self.path.samefile("."):
+                self.path.rmdir()
+
     def has_begun(self) -> bool:
         """Whether the model has ever run. A damaged snapshot may hide that it has."""
         try:
@@ -97,15 +106,16 @@ class RunDirectory:
 
 def unused_directory(name: str) -> Path:
     """runs/NAME, or else runs/NAME-2, and so on. Making it is what claims it."""
-    for number in itertools.count(1):
-        path = Path("runs", name if number == 1 else f"{name}-{number}").absolute()
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise InputError(f"Cannot make {path}: {error.strerror}. Choose another place with --out.") from None
-        return path
+    path = runs = Path("runs").absolute()
+    try:
+        runs.mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            path = runs / (name if number == 1 else f"{name}-{number}")
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                return path
+    except OSError as error:
+        raise InputError(f"Cannot make {path}: {error.strerror}. Choose another place with --out.") from None
     raise AssertionError
 
 
@@ -114,7 +124,7 @@ def locked(folder: Path, patient: bool = True) -> Iterator[int]:
     """The kernel drops this lock when its last holder ends, so a dead run never blocks."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o644)
+        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place with --out.") from None
     try:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from kernelopt.errors import InputError
-from kernelopt.store.run import locked, unused_directory
+from kernelopt.store.run import RunDirectory, locked, unused_directory
 
 HOLDER = """\
 import pathlib, sys
@@ -37,3 +37,26 @@ def test_a_file_in_place_of_the_folder_is_bad_input(tmp_path):
 def test_runs_of_one_model_get_numbered_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert [unused_directory("net") for _ in range(3)] == [tmp_path / f"runs/net{end}" for end in ("", "-2", "-3")]
+
+
+def test_discarding_a_run_keeps_the_users_hidden_files_and_working_folder(tmp_path, monkeypatch):
+    for name in ("plain", "project/.git", "here"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    for name in ("plain", "project", "here"):
+        run = RunDirectory(tmp_path / name)
+        with locked(run.path):
+            run.snapshot.touch()
+            run.discard()
+    assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")) == [
+        "here",
+        "project",
+        "project/.git",
+    ]
+
+
+def test_a_dangling_link_in_place_of_the_runs_folder_is_bad_input(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match="Choose another place"):
+        unused_directory("net")
