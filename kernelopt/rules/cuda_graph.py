@@ -10,7 +10,7 @@ _EVENT_MS = 0.003  # what timing a call alone adds to it
 
 def propose(scene: Scene) -> Iterator[Proposal]:
     recorded = scene.recipe.mode in WITHOUT_CUDA_GRAPHS and scene.recipe.edits
-    if scene.hardware.kind != "cuda" or recorded:
+    if scene.hardware.kind != "cuda" or recorded or scene.dispatch.file:
         return
     busy = sum(max(call.ms - _EVENT_MS, 0) for call in scene.dispatch.calls)
     if busy < 0.9 * scene.ms:

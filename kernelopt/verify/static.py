@@ -26,7 +26,9 @@ _GLOBAL_SETTINGS = frozenset(
 
 
 def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor, file: KernelFile | None = None) -> str | None:
-    if file and isinstance(edit, KernelEdit):
+    if file:
+        if not isinstance(edit, KernelEdit):
+            return "A Triton or Helion file can only be given a new text."
         return _file_objection(edit.source, file.source)
     if (refusal := vendor_objection(edit, graphs, vendor)) or isinstance(edit, DispatchEdit):
         return refusal

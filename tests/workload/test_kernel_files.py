@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernelopt.dispatch.calls import KernelFile
-from kernelopt.recipe import WHOLE_FILE, KernelEdit, Recipe
+from kernelopt.recipe import WHOLE_FILE, DispatchEdit, KernelEdit, Recipe
 from kernelopt.verify import protocol as p
 from kernelopt.verify import static
 from kernelopt.verify.worker import tuning
@@ -142,3 +142,8 @@ def test_a_helion_kernel_keeps_its_other_settings():
 )
 def test_a_rewritten_file_keeps_the_signature_and_the_language(text, words):
     assert words in static.objection(KernelEdit("new", "llm", text, WHOLE_FILE), (), "keep", KernelFile(SCALE))
+
+
+def test_a_kernel_file_takes_no_dispatch_edit():
+    edit = DispatchEdit("CUDA graph", "llm", "cuda_graph")
+    assert "only be given a new text" in static.objection(edit, (), "replace", KernelFile(SCALE))
