@@ -60,9 +60,10 @@ def pack(
             raise InputError(
                 f"The tensors inside the {kind} input cannot be varied. Pass them in a tuple, list or dict."
             )
+    tf32 = (flags.allows_tf32("matmul"), flags.allows_tf32("conv"))
     try:
         torch.save(
-            (model, cases, dict(domains), (flags.allows_tf32("matmul"), flags.allows_tf32("conv"))),
+            (model, cases, dict(domains), tf32),
             path,
             pickle_module=types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler),
         )
@@ -75,7 +76,8 @@ def pack(
         for name, value in model.state_dict().items()
         if torch.is_tensor(value)
     ]
-    identity = digest(repr(model), weights, _forward_code(model), [signature_of(*as_inputs(case)) for case in cases])
+    signatures = [signature_of(*as_inputs(case)) for case in cases]
+    identity = digest(repr(model), weights, _forward_code(model), signatures, sorted(map(repr, domains.items())), tf32)
     paths = tuple(str(Path(entry).absolute()) for entry in sys.path)
     return LiveWorkload(type(model).__name__, identity, str(path), paths, str(Path.cwd()))
 

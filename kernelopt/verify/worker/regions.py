@@ -34,7 +34,7 @@ _CLOSE_TO_STOCK = accuracy.FLOOR / 2
 def check_regions(
     programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link, as_in_paper: bool
 ) -> Passed:
-    """`run_model(seed)` makes one call, with no CUDA graph, on signed inputs. Equal regions are checked once."""
+    """`run_model(seed)` calls each case, with no CUDA graph, on signed inputs. Equal regions are checked once."""
     ratios: dict[str, float] = {}
     alone: dict[str, float] = {}
     for program in programs:

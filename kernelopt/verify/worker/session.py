@@ -107,9 +107,10 @@ class Session:
         forward = self.entrant.module.forward
 
         def run_model(seed: int) -> None:
-            args, kwargs = self.judge.samples.inputs(_AS_GIVEN if self.load.paper else command.draw, 0, seed)
-            with restored(self.entrant.module, self.judge.facts.changed_state):
-                forward.call_unrecorded(*args, **kwargs)
+            for case in range(len(self.judge.facts.signatures)):
+                args, kwargs = self.judge.samples.inputs(_AS_GIVEN if self.load.paper else command.draw, case, seed)
+                with restored(self.entrant.module, self.judge.facts.changed_state):
+                    forward.call_unrecorded(*args, **kwargs)
 
         return check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper)
 
