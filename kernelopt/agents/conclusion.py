@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -9,9 +11,10 @@ from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.llm.accounts import usage_of
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.steps import Steps
+from kernelopt.errors import KernelOptError
 from kernelopt.recipe import Recipe
 from kernelopt.result import CaseResult, Cause, EditSummary, LlmUsage, Outcome, Result
-from kernelopt.settings import Gates
+from kernelopt.settings import DeviceKind, Gates, Settings
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.speed import MARGIN, Speed
 
@@ -46,6 +49,9 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     outcome: Outcome = "fallback"
     if finals and speed and (speed.passes or not gates.performance):
         outcome = "optimized" if speed.wins_by(gates.least_speedup) else "matched"
+    faults = [verdict.reason for _, verdict in (*findings.finals, *findings.searched) if verdict.our_fault]
+    if faults and outcome != "optimized" and not _judged(findings):
+        raise KernelOptError(faults[0])
     # The paper delivers, and counts, whatever passes its gates.
     as_in_paper = outcome == "matched" and gates != Gates()
     won = speed if outcome == "optimized" or as_in_paper else None
@@ -56,7 +62,7 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     cause, reason = (
         (None, f"{delivered.label} passed the gates.") if outcome == "optimized" else _cause(findings, speed)
     )
-    reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage))
+    reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage, faults))
     if cause == "no_plan" and not setup.settings.llm.is_on:
         reason += " Where no built-in rule applies, an LLM may find one (--llm)."
     signatures = setup.facts.signatures
@@ -68,7 +74,6 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     else:
         ms = baseline_ms if len(signatures) == 1 else None
         cases = [CaseResult(name, ms, ms, 1.0) for name in signatures]
-    memory = setup.settings.memory if setup.settings.memory in ("off", "run") else "lasting"  # no path is published
     result = Result(
         problem=setup.workload.name,
         language=setup.workload.language,
@@ -95,9 +100,7 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
         candidates=len(findings.searched),
         device=setup.hardware.name,
         versions=setup.hardware.versions,
-        settings=msgspec.to_builtins(
-            msgspec.structs.replace(setup.settings, device=setup.hardware.kind, cache_dir=None, memory=memory)
-        ),
+        settings=_published(setup.settings, setup.hardware.kind),
         source_hash=setup.workload.hash,
         gpu_seconds=steps.device_seconds if setup.hardware.kind == "cuda" else None,
         wall_seconds=steps.snapshot.wall_seconds,
@@ -106,7 +109,24 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     return result, delivered
 
 
-def _caveats(gates: Gates, usage: LlmUsage) -> Iterator[str]:
+def _judged(findings: Findings) -> bool:
+    """Whether "no gain" is a finding, and not the effect of our own faults."""
+    if any(verdict.our_fault for _, verdict in findings.finals):
+        return False
+    return not all(verdict.our_fault for _, verdict in findings.searched)
+
+
+def _published(settings: Settings, device: DeviceKind) -> dict[str, Any]:
+    """A result is passed round, so it names no path, and of a URL, which can hold a password, only the host."""
+    memory = settings.memory if settings.memory in ("off", "run") else "lasting"
+    host = settings.llm.base_url and urlsplit(settings.llm.base_url).netloc.rpartition("@")[2]
+    plain = msgspec.to_builtins(settings)
+    return dict(plain, device=device, cache_dir=None, memory=memory, llm=plain["llm"] | {"base_url": host})
+
+
+def _caveats(gates: Gates, usage: LlmUsage, faults: list[str]) -> Iterator[str]:
+    if faults:
+        yield f"{len(faults)} of the candidates could not be judged. {faults[0]}"
     if gates.accuracy == "paper":
         yield "Accuracy was checked as in the paper, which lets lower precision through."
     if not gates.performance:
@@ -128,7 +148,8 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
     analysis = findings.analysis
     tried = f" The best of {len(findings.searched)} candidates measured {best.speedup:.2f}x." if best else ""
     tried += _lost_in_model(findings.searched)
-    failed = [(recipe, verdict) for recipe, verdict in (*findings.finals, *findings.searched) if verdict.failed_gate]
+    examined = (*findings.finals, *findings.searched)
+    failed = [(recipe, verdict) for recipe, verdict in examined if verdict.failed_gate and not verdict.our_fault]
     promising = [entry for entry in failed if entry[1].speed and entry[1].speed.speedup > MARGIN]
     if analysis.at_roofline:
         return ("at_roofline", f"The model already runs at the memory roofline of {analysis.floor_ms:.3g} ms.{tried}")

@@ -114,8 +114,9 @@ class Steps:
             if budgeted and self._seconds_left() <= 0:
                 raise OutOfBudget
             result = await (self.within_budget(work()) if budgeted else work())
-            self.snapshot.put(key, result)
-            log.debug("step", key=key)
+            if not getattr(result, "our_fault", False):  # a resumed run tries that again
+                self.snapshot.put(key, result)
+                log.debug("step", key=key)
         self.device_seconds += getattr(result, "device_seconds", 0.0)
         return result
 

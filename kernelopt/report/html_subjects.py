@@ -79,8 +79,6 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     for name, value in settings.items():
         if isinstance(value, Mapping):
             flat |= _flat(value, f"{prefix}{name}.")
-        elif name == "base_url" and value:  # a report is passed round, and a URL can hold a password
-            flat[prefix + name] = str(value).partition("//")[2].rpartition("@")[2].partition("/")[0].partition("?")[0]
         elif isinstance(value, list | tuple):
             flat[prefix + name] = ", ".join(map(str, value))
         else:

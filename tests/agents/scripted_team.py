@@ -29,6 +29,7 @@ class Idea:
     alone: float = 1.0  # the speedup of its kernel, outside the model
     kernel: str | None = None  # by default, one of its own
     direction: str = "tiling"
+    our_fault: bool = False  # where it fails
 
     @property
     def edit(self):
@@ -75,6 +76,8 @@ class ScriptedTeam:
         if any(idea.hangs for idea in ideas):
             await asyncio.Event().wait()
         if any(idea.fails_in == timing for idea in ideas):
+            if any(idea.our_fault for idea in ideas):
+                return Verdict(1, "KernelOpt failed.", our_fault=True)
             return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
         gain = math.prod((timing == "final" and idea.final_gain) or idea.gain for idea in ideas)
         timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, [[self.stock_ms[recipe.mode] / gain]] * 3)

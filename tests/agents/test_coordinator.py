@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from kernelopt.agents.coordinator import Coordinator
 from kernelopt.agents.steps import Steps
 from kernelopt.config import resolve
-from kernelopt.errors import DeviceLost
+from kernelopt.errors import DeviceLost, KernelOptError
 from kernelopt.recipe import Recipe
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import FileWorkload, SourceFile
@@ -172,3 +172,18 @@ def test_on_another_model_of_device_everything_is_measured_again(search):
 def test_a_kernel_that_won_alone_and_lost_in_the_model_is_reported_with_both_figures(search):
     result, _, _ = search(ScriptedTeam([Idea("tiled", 0.9, alone=1.4)]))
     assert "'tiled' ran at 1.40x alone, but the model with it at 0.90x." in result.reason
+
+
+@pytest.mark.parametrize("stage", ["search", "final"])
+def test_our_own_fault_is_no_finding_and_a_resumed_run_tries_again(search, stage):
+    with pytest.raises(KernelOptError, match="KernelOpt failed"):
+        search(ScriptedTeam([Idea("a", 2.0, fails_in=stage, our_fault=True)]))
+    assert search(ScriptedTeam([Idea("a", 2.0)])).result.outcome == "optimized"
+
+
+@pytest.mark.parametrize(("gain", "cause"), [(2.0, None), (0.5, "performance_gate")])
+def test_our_own_fault_on_one_candidate_is_told_beside_the_others_result(search, gain, cause):
+    team = ScriptedTeam([Idea("a", gain, kernel="k"), Idea("b", 3.0, fails_in="search", kernel="k", our_fault=True)])
+    result = search(team).result
+    assert result.cause == cause
+    assert "1 of the candidates could not be judged. KernelOpt failed." in result.reason
