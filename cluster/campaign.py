@@ -11,7 +11,7 @@ from actors.mailbox import ask
 from actors.messages import Request, Solve
 from cluster.job import Job
 from cluster.placement import Coordinators, Devices
-from kernelopt.errors import ActorLost, AwaitingRelay, InputError, KernelOptError, StorageError
+from kernelopt.errors import ActorLost, AwaitingRelay, KernelOptError, StorageError
 from kernelopt.store.run import Failure, RunDirectory
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.bench import Release
@@ -50,7 +50,7 @@ class Campaign:
         except KernelOptError as error:
             if self.job.task != "bench" or isinstance(error, StorageError):
                 raise
-            run.write_failure(Failure(str(error), final=isinstance(error, InputError) and not run.has_begun()))
+            run.write_failure(Failure(str(error)))
             log.error("problem_failed", run=name, error=str(error))
         else:
             if self.job.task == "bench":

@@ -82,11 +82,8 @@ def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload 
     except InputError as error:
         if run.has_begun():
             raise
-        run.write_failure(Failure(str(error), final=True))
+        run.write_failure(Failure(str(error)))
         return None
-    failure = run.read_failure()
-    if run.order.exists() and run.read_order().workload.hash == workload.hash:
-        return None if failure and failure.final else workload
     if run.has_begun():  # a file that never ran may be mended
         check_unchanged(run, workload)
     return workload

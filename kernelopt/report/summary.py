@@ -145,7 +145,8 @@ def as_csv(campaign: CampaignResult) -> str:
     writer = csv.writer(text)
     writer.writerow([*_COLUMNS, *(f"speedup_vs_{mode}" for mode in Timing().modes)])
     for problem in campaign.problems:
-        low, high = problem.get("speedup_interval") or (None, None)
+        # With no edit delivered, the interval is that of a rejected candidate.
+        low, high = problem["speedup_interval"] if problem.get("edits") else (None, None)
         edits = "; ".join(edit["name"] for edit in problem.get("edits", ()))
         fields = {"outcome": "error", **problem, "interval_low": low, "interval_high": high, "edits": edits}
         fields["dollars"] = problem.get("llm", {}).get("dollars")

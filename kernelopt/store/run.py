@@ -33,7 +33,6 @@ class Failure(Record, frozen=True):
     """Why a campaign's problem has no result."""
 
     error: str
-    final: bool  # trying again, with the same file, would change nothing
     format_version: int = FORMAT_VERSION
 
 
