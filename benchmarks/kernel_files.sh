@@ -12,4 +12,5 @@ optimize() {
 
 optimize triton_rms_norm &
 optimize helion_gated_transpose
-wait
+status=$?
+wait $! && exit $status

@@ -45,6 +45,8 @@ async def main(file: str = "examples/pooled_scorer.py", times: str = "20") -> No
         "speedups": sorted(round(speed.speedup, 4) for speed in speeds),
     }
     print(json.dumps(report, indent=2))
+    if report["optimized"] or report["failed"]:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
