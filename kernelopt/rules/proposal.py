@@ -24,7 +24,7 @@ class Proposal:
     edit: Edit
     direction: Direction
     evidence: str
-    saving_ms: float  # an estimate, which only orders the proposals
+    saving_ms: float  # an estimate, which orders the proposals and drops those that promise too little
 
 
 def kernel_source(module: str) -> str:
