@@ -9,7 +9,7 @@ from actors.messages import Request, UseDevice
 from kernelopt.settings import DeviceKind
 from kernelopt.verify.bench import Answer, Bench, Operation
 from kernelopt.verify.client import Client
-from kernelopt.verify.process import usable_cores
+from kernelopt.verify.environment import usable_cores
 
 
 class Device(Actor):

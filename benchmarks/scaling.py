@@ -24,7 +24,7 @@ from benchmarks.simulation.command import Command, Event, events_of
 from benchmarks.simulation.nodes import Nodes, plain_environment, running_cluster
 from benchmarks.simulation.problem import Behaviour
 from kernelopt.search.plan import Direction
-from kernelopt.verify.process import usable_cores
+from kernelopt.verify.environment import usable_cores
 from tests.llm import answers
 from tests.llm.server import KEY, Request, Server
 

@@ -30,7 +30,7 @@ from kernelopt.errors import InputError, KernelOptError, describe
 from kernelopt.settings import DeviceKind
 from kernelopt.store.run import RunDirectory
 from kernelopt.verify import devices
-from kernelopt.verify.process import usable_cores
+from kernelopt.verify.environment import usable_cores
 
 _OBJECT_STORE_BYTES = 2**28  # only text travels
 

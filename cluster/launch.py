@@ -18,7 +18,7 @@ from cluster import loopback
 from cluster.job import Ending, Job
 from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, StorageError
 from kernelopt.store.run import RunDirectory
-from kernelopt.verify.process import package_path
+from kernelopt.verify.environment import package_path
 
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from kernelopt.config import resolve
-from kernelopt.dispatch.internals import pytree
+from kernelopt.dispatch.internals import pytree, uncompiled
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, KernelOptWarning
 from kernelopt.isolation import our_packages
@@ -80,7 +80,7 @@ def optimize(
         example_inputs = Arguments(args, kwargs | dict(example_kwargs))
     if (example_inputs is None) == (cases is None):
         raise InputError("Give either example_inputs or cases.")
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     cases = [example_inputs] if cases is None else cases
     tensors = [
         leaf for leaf in (*model.parameters(), *pytree.tree_leaves([*map(as_inputs, cases)])) if torch.is_tensor(leaf)
@@ -125,7 +125,7 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
             KernelOptWarning,
             stacklevel=2,
         )
-    return _module(getattr(model, "_orig_mod", model), manifest, recipe, strict)
+    return _module(uncompiled(model), manifest, recipe, strict)
 
 
 def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:

@@ -4,6 +4,8 @@ import hashlib
 
 import msgspec
 
+FORMAT_VERSION = 1  # of every stored file, and of what --json prints
+
 
 class Record(msgspec.Struct, frozen=True):
     """Immutable data that is validated whenever it is decoded."""

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from kernelopt.recipe import Mode, Origin
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.workload.spec import Language
 
 Outcome = Literal["optimized", "matched", "fallback"]
@@ -44,7 +44,7 @@ class LlmUsage(RoleUsage, frozen=True):
 
 
 class Result(Record, frozen=True, kw_only=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     problem: str
     language: Language = "torch"  # for a kernel file, the mode "eager" is the user's own `run`
     outcome: Outcome

@@ -3,10 +3,9 @@
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile
 from kernelopt.recipe import Recipe
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.search.memory import Lesson
 from kernelopt.search.plan import Plan
-from kernelopt.store.files import FORMAT_VERSION
 from kernelopt.verify.gates import Verdict
 
 

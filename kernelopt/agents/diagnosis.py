@@ -6,7 +6,7 @@ from kernelopt.dispatch.wrapper import CallKind
 from kernelopt.errors import InputError
 from kernelopt.profile.ncu import Counters
 from kernelopt.recipe import Mode, Recipe
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 
 
 class CallReport(Record, frozen=True):
@@ -25,7 +25,7 @@ class CallReport(Record, frozen=True):
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     problem: str
     device: str
     mode: Mode

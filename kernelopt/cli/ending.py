@@ -9,6 +9,7 @@ import msgspec
 import typer
 
 from kernelopt.errors import KernelOptError, describe
+from kernelopt.record import FORMAT_VERSION
 
 
 class _Signalled(BaseException):
@@ -44,5 +45,5 @@ def reported(as_json: bool) -> Iterator[list[str]]:
     label = {2: "error: ", 4: "internal error: "}.get(status, "")
     print(label + message, file=sys.stderr)
     if as_json:
-        print_json({"format_version": 1, "error": message, "exit_status": status})
+        print_json({"format_version": FORMAT_VERSION, "error": message, "exit_status": status})
     raise typer.Exit(status)

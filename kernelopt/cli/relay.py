@@ -13,6 +13,7 @@ from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
 from kernelopt.config import resolve
 from kernelopt.errors import AwaitingRelay, InputError
+from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.progress import send_events_to
 from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.run import RunDirectory
@@ -61,5 +62,5 @@ def relay(
         )
         typer.echo("\n".join(lines), err=json)
         if json:
-            print_json({"format_version": 1, "answered": relayed.answered, "waiting": waiting})
+            print_json({"format_version": FORMAT_VERSION, "answered": relayed.answered, "waiting": waiting})
         raise typer.Exit(AwaitingRelay.exit_status if waiting else 0)

@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-__all__ = ["BatchNorm", "Event", "idle", "on_cuda_init", "pytree", "synchronize", "tables_of", "version_of"]
+__all__ = [
+    "BatchNorm",
+    "Event",
+    "idle",
+    "on_cuda_init",
+    "pytree",
+    "synchronize",
+    "tables_of",
+    "uncompiled",
+    "version_of",
+]
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 # These are C objects, bound before any candidate loads, so that patching torch.cuda does not reach them.
@@ -38,3 +48,8 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 def version_of(tensor: torch.Tensor) -> int:
     """Grows with every write that autograd can see. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside what `torch.compile` returns, or else the module itself."""
+    return getattr(module, "_orig_mod", module)

@@ -28,7 +28,7 @@ def _tensors(*trees: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
-def _tf32_operands(op: Any, args: tuple[Any, ...]) -> tuple[int, ...]:
+def _tf32_operands(op: Any) -> tuple[int, ...]:
     flag, operands = _TF32_OPERANDS.get(op.overloadpacket.__name__, ("", ()))
     return operands if operands and flags.allows_tf32(flag) else ()
 
@@ -78,7 +78,7 @@ class Observed(TorchDispatchMode):
         if before is not None and (private or before != generator_states(self.device)):
             self.draws[op].append(pytree.tree_map_only(torch.Tensor, torch.clone, result))
         self.narrow |= any(tensor.dtype in NARROW for tensor in _tensors(result))
-        if _tf32_operands(op, args):
+        if _tf32_operands(op):
             self.tf32 |= args[0].is_cuda and args[0].dtype == torch.float32
         return result
 
@@ -128,7 +128,7 @@ class Widened(TorchDispatchMode):
         wide_args, wide_kwargs = pytree.tree_map(self.widen, (list(args), kwargs or {}))
         if op.overloadpacket.__name__ in ("_softmax", "_log_softmax"):
             wide_args[2] = False  # half_to_float
-        for index in _tf32_operands(op, args) if self.tf32 else ():
+        for index in _tf32_operands(op) if self.tf32 else ():
             wide_args[index] = pytree.tree_map_only(torch.Tensor, round_to_tf32, wide_args[index])
         result = self._compute(op, wide_args, wide_kwargs)
         if op._schema.is_mutable:

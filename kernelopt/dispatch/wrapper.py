@@ -17,7 +17,6 @@ _VIEWS = ("reinterpret_tensor", "copy_misaligned_inputs", "copy_if_misaligned")
 class Kernel:
     name: str
     source: str
-    definition: ast.Constant  # where the source stands in the wrapper
     parameters: tuple[str, ...]
     hash: str
 
@@ -138,7 +137,7 @@ def _kernel(name: str, definition: ast.Constant) -> Kernel:
     source = str(definition.value)
     functions, entry = _functions(source)
     bodies = [ast.unparse(statement) for function in functions for statement in function.body]
-    return Kernel(name, source, definition, parameters_of(source), digest(bodies, _signature(entry)))
+    return Kernel(name, source, parameters_of(source), digest(bodies, _signature(entry)))
 
 
 def _signature(function: ast.FunctionDef) -> str:

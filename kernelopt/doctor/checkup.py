@@ -3,12 +3,12 @@
 from kernelopt.doctor import machine, packages
 from kernelopt.doctor.check import Check
 from kernelopt.doctor.providers import check_providers
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.settings import DeviceKind
 
 
 class Checkup(Record, frozen=True, kw_only=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     can_run: bool
     device: DeviceKind | None  # that a run would choose
     checks: tuple[Check, ...]

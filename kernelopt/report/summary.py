@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from kernelopt.recipe import Mode
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Result
 from kernelopt.settings import Timing
 from kernelopt.workload.discovery import Listing
@@ -54,7 +54,7 @@ class Summary(Record, frozen=True):
 
 
 class CampaignResult(Record, frozen=True, kw_only=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     problems: tuple[dict[str, Any], ...]
     summary: dict[str, Summary]  # by level, and "all"
     devices: tuple[str, ...]

@@ -7,7 +7,8 @@ from typing import Any
 
 from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import Site
-from kernelopt.rules.proposal import Scene, products
+from kernelopt.rules.products import products
+from kernelopt.rules.proposal import Scene
 from kernelopt.rules.savings import arithmetic_ms, is_real, measured_ms, pass_ms
 from kernelopt.rules.views import constant_factor, is_reshape, same_dims, slot
 

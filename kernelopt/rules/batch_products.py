@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from kernelopt.dispatch.graph import Graph
 from kernelopt.recipe import Site
-from kernelopt.rules.proposal import Product, Proposal, Scene
+from kernelopt.rules.products import Product
+from kernelopt.rules.proposal import Proposal, Scene
 from kernelopt.rules.savings import Match, launch_ms, offer, pass_ms
 from kernelopt.rules.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
 

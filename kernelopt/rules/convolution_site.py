@@ -10,9 +10,9 @@ from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.profile.roofline import is_convolution
 from kernelopt.recipe import GraphEdit, Site
 from kernelopt.rules.epilogue import ENTRY, Epilogue, compose, epilogue_of
+from kernelopt.rules.own_calls import FLOAT_SIZES
 from kernelopt.rules.proposal import Scene
 
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 MEMORY_SHARE = 0.8  # of the measured bandwidth, which a kernel with unaligned rows can expect
 LAUNCH_MS = 0.005
 # An estimate is no measurement, so it must be under this share of the time that it would replace.
@@ -54,7 +54,7 @@ class Replacement:
 
 
 def size_in_bytes(tensor: TensorType) -> int:
-    return tensor.numel * _ITEM_BYTES[tensor.dtype]
+    return tensor.numel * FLOAT_SIZES[tensor.dtype]
 
 
 def l1_ms(scene: Scene, elements: float) -> float:
@@ -72,7 +72,7 @@ def convolutions(scene: Scene) -> Iterator[Convolution]:
             x, weight, bias = (graph.operand(op, name) for name in ("input", "weight", "bias"))
             if not (x and weight and op.type and x.type and weight.type and op.type.numel and x.type.numel):
                 continue
-            usable = op.type.device == "cuda" and op.type.dtype == x.type.dtype == weight.type.dtype in _ITEM_BYTES
+            usable = op.type.device == "cuda" and op.type.dtype == x.type.dtype == weight.type.dtype in FLOAT_SIZES
             calls = [call for call in scene.dispatch.calls if _computes(call, x.type, weight.type)]
             if usable and calls and len(x.type.shape) in (3, 4, 5):
                 epilogue = epilogue_of(graph, op)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from kernelopt.dispatch.graph import Graph
 from kernelopt.recipe import Site
-from kernelopt.rules.proposal import Product, Proposal, Scene, products
+from kernelopt.rules.products import Product, products
+from kernelopt.rules.proposal import Proposal, Scene
 from kernelopt.rules.savings import Match, arithmetic_ms, is_real, measured_ms, offer, pass_ms
 from kernelopt.rules.views import before_reshapes
 

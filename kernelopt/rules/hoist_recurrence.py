@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import Site
-from kernelopt.rules.proposal import Product, Proposal, Scene
+from kernelopt.rules.products import Product
+from kernelopt.rules.proposal import Proposal, Scene
 from kernelopt.rules.savings import Match, arithmetic_ms, launch_ms, measured_ms, offer, pass_ms
 from kernelopt.rules.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelopt.recipe import KernelEdit
+from kernelopt.rules.kernel_syntax import NotUnderstood, callee, require, statement, targets, used_imports
 from kernelopt.rules.own_calls import LAUNCH_MS
 from kernelopt.rules.proposal import Proposal, Scene, kernel_source
-from kernelopt.rules.row_split_loops import NotUnderstood, callee, require, statement, targets
 
 _WELL_ABOVE = 1.3  # times the memory floor
 _SHORTEST_MS = 0.05  # a launch; below it, the slower launcher costs more than a setting can gain
@@ -83,7 +83,7 @@ def _rewrite(module: ast.Module) -> str:
         options |= {"debug": True, "sanitize_overflow": False}
     tuner = statement(f"tuned = TunedLaunch({kernel.name}, {len(pointers)}, {in_place}, {settings}, **{options})")
     launch = statement("def launch(*args) -> None: tuned(*args)")
-    body = ast.Module([*_imports(module, functions), *functions, tuner, launch], [])
+    body = ast.Module([*used_imports(module, functions), *functions, tuner, launch], [])
     return f"{kernel_source('tuned_launch')}\n\n{ast.unparse(body)}\n"
 
 
@@ -153,12 +153,3 @@ def _size(kernel: ast.FunctionDef, name: str) -> int:
             case ast.Assign([ast.Name(target)], ast.Constant(int(size))) if target == name and size > 0:
                 return size
     raise NotUnderstood
-
-
-def _imports(module: ast.Module, functions: list[ast.FunctionDef]) -> list[ast.stmt]:
-    """The module's imports, less those that only Inductor's decorator used."""
-    used = {node.id for function in functions for node in ast.walk(function) if isinstance(node, ast.Name)}
-    imports = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
-    for node in imports:
-        node.names = [alias for alias in node.names if (alias.asname or alias.name) in used]
-    return [node for node in imports if node.names]

@@ -9,7 +9,8 @@ import ast
 from importlib import resources
 from typing import Any, NamedTuple
 
-from kernelopt.rules.row_split_loops import Flattener, NotUnderstood, callee, require, statement, targets
+from kernelopt.rules.kernel_syntax import NotUnderstood, callee, require, statement, targets, used_imports
+from kernelopt.rules.row_split_loops import Flattener
 
 # Elements. Shorter rows are still in cache when Inductor reads them again.
 MIN_ROW_LENGTH = 16384
@@ -66,7 +67,8 @@ def _rewrite(module: ast.Module) -> RowSplit:
         statement(f"launch_chunks({kernel.name}, args, block, num_warps, {facts})"),
     )
     exchange = resources.files("kernelopt.kernels").joinpath("row_exchange.py").read_text(encoding="utf-8")
-    parts = [exchange.rstrip(), _imports(module, rewritten), ast.unparse(rewritten), ast.unparse(launch)]
+    imports = "\n".join(map(ast.unparse, used_imports(module, [rewritten])))
+    parts = [exchange.rstrip(), imports, ast.unparse(rewritten), ast.unparse(launch)]
     return RowSplit("\n\n\n".join(parts) + "\n", row_length)
 
 
@@ -109,12 +111,3 @@ def _function(header: str, *body: ast.stmt) -> ast.stmt:
     assert isinstance(function, ast.FunctionDef)
     function.body = list(body)
     return function
-
-
-def _imports(module: ast.Module, kernel: ast.stmt) -> str:
-    """The module's imports, less those that only Inductor's decorator used."""
-    used = {node.id for node in ast.walk(kernel) if isinstance(node, ast.Name)}
-    imports = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
-    for node in imports:
-        node.names = [alias for alias in node.names if (alias.asname or alias.name) in used]
-    return "\n".join(ast.unparse(node) for node in imports if node.names)

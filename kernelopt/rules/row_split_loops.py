@@ -4,9 +4,7 @@ import ast
 import copy
 from typing import NamedTuple
 
-
-class NotUnderstood(Exception):
-    """The kernel has a form for which the rewrite is not known to be right."""
+from kernelopt.rules.kernel_syntax import NotUnderstood, callee, expression, require, targets
 
 
 class Reduction(NamedTuple):
@@ -44,33 +42,6 @@ class Value(NamedTuple):
 class Fold(NamedTuple):
     reduction: Reduction
     operand: str
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise NotUnderstood
-
-
-def statement(text: str) -> ast.stmt:
-    return ast.parse(text).body[0]
-
-
-def expression(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
-
-
-def callee(node: ast.AST) -> str:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-
-
-def targets(node: ast.stmt) -> tuple[str, ...]:
-    if isinstance(node, ast.AnnAssign):
-        return (ast.unparse(node.target),)
-    if not isinstance(node, ast.Assign):
-        return ()
-    require(len(node.targets) == 1)
-    target = node.targets[0]
-    return tuple(map(ast.unparse, target.elts if isinstance(target, ast.Tuple) else [target]))
 
 
 def operands(node: ast.expr, operator: type[ast.operator]) -> list[ast.expr]:

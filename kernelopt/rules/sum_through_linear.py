@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import GraphEdit, Site
-from kernelopt.rules.proposal import Product, Proposal, Scene, kernel_source, products
-from kernelopt.rules.views import constant_factor
-
-_RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
+from kernelopt.rules.products import Product, products
+from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.views import RESHAPES, constant_factor
 
 
 def propose(scene: Scene) -> Iterator[Proposal]:
@@ -78,7 +77,7 @@ def _match(graph: Graph, product: Product) -> Site | None:
             biases = [(name, old * factor) for name, old in biases]
         elif not transposed and (bias := _added_bias(graph, op, value, columns)):
             biases.append(bias)
-        elif op.kind not in _RESHAPES:
+        elif op.kind not in RESHAPES:
             return None
     return None
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import GraphEdit, Site
-from kernelopt.rules.proposal import Product, Proposal, Scene, kernel_source, products
+from kernelopt.rules.products import Product, products
+from kernelopt.rules.proposal import Proposal, Scene, kernel_source
 
 _TENSOR_CORE_SHARE = 0.75  # of the fp16 ceiling, which the kernel reaches on large products
 _LAUNCHES_MS = 0.03

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kernelopt.dispatch.graph import Graph, Op
-from kernelopt.rules.proposal import Product, products
+from kernelopt.rules.products import Product, products
 from kernelopt.rules.savings import is_real
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from kernelopt.dispatch.graph import Graph, Op
 
-_RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
+RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
 
 
 def is_reshape(graph: Graph, op: Op) -> bool:
     """Whether the op keeps its operand's elements in their row-major order."""
-    source = graph.operand(op, "self") if op.kind in (*_RESHAPES, "permute") else None
+    source = graph.operand(op, "self") if op.kind in (*RESHAPES, "permute") else None
     if not (source and source.type and op.type):
         return False
     moved = [dim % len(op.type.shape) for dim in op.args["dims"]] if op.kind == "permute" else []

@@ -8,9 +8,9 @@ import msgspec
 
 from kernelopt.errors import InputError
 from kernelopt.recipe import Mode, Precision, Recipe
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Outcome, Result
-from kernelopt.store.files import FORMAT_VERSION, read_json, write_bytes, write_json
+from kernelopt.store.files import read_json, write_bytes, write_json
 from kernelopt.workload.spec import Language, SourceFile
 
 MANIFEST = "manifest.json"

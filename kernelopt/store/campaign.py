@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.record import Record, digest
+from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.settings import Settings
-from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.store.files import read_json, write_json
 from kernelopt.store.run import RunDirectory
 from kernelopt.workload.discovery import Listing
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import structlog
 
 from kernelopt.errors import InputError
-from kernelopt.record import Record, digest
+from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.search.memory import Lesson, retain
-from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.store.files import read_json, write_json
 
 log = structlog.get_logger()
 _ALIKE = 0.5  # the share of op kinds that two models must have in common

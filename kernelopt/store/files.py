@@ -7,9 +7,9 @@ from typing import TypeVar
 import msgspec
 
 from kernelopt.errors import InputError, StorageError
+from kernelopt.record import FORMAT_VERSION
 
 T = TypeVar("T")
-FORMAT_VERSION = 1
 
 
 class _Versioned(msgspec.Struct):

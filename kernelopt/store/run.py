@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelopt.errors import InputError, RunBusy
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Result
 from kernelopt.settings import Settings
-from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.store.files import read_json, write_json
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
 

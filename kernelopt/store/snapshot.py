@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 
 from kernelopt.errors import InputError
-from kernelopt.record import Record, digest
-from kernelopt.store.files import FORMAT_VERSION, read_json, write_bytes
+from kernelopt.record import FORMAT_VERSION, Record, digest
+from kernelopt.store.files import read_json, write_bytes
 
 T = TypeVar("T")
 

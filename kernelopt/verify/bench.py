@@ -14,8 +14,9 @@ from kernelopt.profile.roofline import Hardware
 from kernelopt.record import Record, Tagged
 from kernelopt.settings import DeviceKind, Limits
 from kernelopt.verify import devices, host_lock
+from kernelopt.verify.environment import usable_cores, worker_environment
 from kernelopt.verify.leases import Turnstile
-from kernelopt.verify.process import Lost, Nursery, Worker, usable_cores, worker_environment
+from kernelopt.verify.process import Lost, Nursery, Worker
 from kernelopt.verify.protocol import Command, Failed, Hold, Measure, Measured, Reply, Tick
 
 log = structlog.get_logger()

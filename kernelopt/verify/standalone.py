@@ -5,7 +5,7 @@ import structlog
 
 from kernelopt.errors import KernelOptError
 from kernelopt.recipe import Mode
-from kernelopt.record import Record
+from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Outcome
 from kernelopt.settings import Settings
 from kernelopt.verify import protocol as p
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 class Verification(Record, frozen=True, kw_only=True):
     """A correct candidate that is slow has no failed gate: `outcome` is the finding of gate 4."""
 
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     correct: bool
     failed_gate: int | None = None
     reason: str

@@ -20,7 +20,7 @@ def stitchable_cpp(monkeypatch):
     def with_hash(*args):
         launch = parse(*args)
         if launch and launch.kind == "cpp":
-            return dataclasses.replace(launch, kernel=Kernel(launch.name, "", None, ("in_ptr0", "out_ptr0"), "cpp"))
+            return dataclasses.replace(launch, kernel=Kernel(launch.name, "", ("in_ptr0", "out_ptr0"), "cpp"))
         return launch
 
     monkeypatch.setattr(Wrapper, "_launch", with_hash)

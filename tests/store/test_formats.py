@@ -17,11 +17,12 @@ from kernelopt.agents.chronicle import Chronicle
 from kernelopt.agents.llm.transcript import Transcript
 from kernelopt.agents.profiler import Profile
 from kernelopt.profile.roofline import Hardware
+from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.html import write_report
 from kernelopt.search.memory import Lesson
 from kernelopt.store import experience
 from kernelopt.store.artifact import read_artifact
-from kernelopt.store.files import FORMAT_VERSION, read_json
+from kernelopt.store.files import read_json
 from kernelopt.store.run import RunDirectory
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.baselines import Baselines

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelopt.verify.process import worker_environment
+from kernelopt.verify.environment import worker_environment
 
 IMPORTS = "import ctypes, os, resource, time"
 ACCIDENTS = {

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from kernelopt.agents.llm.exchange import Prompt, Reply, Usage
-from kernelopt.record import Record
-from kernelopt.store.files import FORMAT_VERSION, read_json, write_json
+from kernelopt.record import FORMAT_VERSION, Record
+from kernelopt.store.files import read_json, write_json
 
 
 class Entry(Record, frozen=True):

@@ -1,0 +1,81 @@
+"""The environment variables that a worker gets."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelopt.isolation import ROOT
+from kernelopt.settings import DeviceKind, cache_root
+
+# Workers run code that nobody has read, so they get only the variables that compilers and torch need.
+_KEPT = (
+    *(
+        "PATH",
+        "HOME",
+        "USER",
+        "LOGNAME",
+        "LANG",
+        "TZ",
+        "CC",
+        "CXX",
+        "CPATH",
+        "LIBRARY_PATH",
+        "VIRTUAL_ENV",
+        "CONDA_PREFIX",
+    ),
+    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "XDG_CACHE_HOME", "MAX_JOBS"),
+)
+_KEPT_PREFIXES = (
+    "LC_",
+    "LD_",
+    "PYTHON",
+    "CUDA",
+    "CUBLAS",
+    "CUDNN",
+    "NVIDIA_",
+    "TORCH",
+    "PYTORCH_",
+    "TRITON_",
+    "HELION_",
+    "OMP_",
+    "MKL_",
+)
+_SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def package_path(environment: Mapping[str, str]) -> str:
+    """A PYTHONPATH on which our packages come before any of the user's that has the same name."""
+    inherited = [str(Path(entry).absolute()) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return os.pathsep.join(dict.fromkeys([ROOT, *inherited]))
+
+
+def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: str | None) -> dict[str, str]:
+    environment = {
+        name: value
+        for name, value in base.items()
+        if (name in _KEPT or name.startswith(_KEPT_PREFIXES)) and not any(word in name for word in _SECRET_WORDS)
+    }
+    environment.pop("TRITON_INTERPRET", None)  # the interpreter is never timed
+    cache = cache_root(cache_dir)
+    if cache_dir or "TORCHINDUCTOR_CACHE_DIR" not in environment:
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
+    environment.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4" if usable_cores() >= 8 else "1")
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment | {
+        "PYTHONPATH": package_path(base),
+        "PYTHONUNBUFFERED": "1",
+        # Leases cover a worker's own process, so Helion must compile and time there.
+        "HELION_AUTOTUNE_PRECOMPILE": "0",
+        "HELION_AUTOTUNE_BENCHMARK_SUBPROCESS": "0",
+        "PYTHONHASHSEED": "0",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check would break CUDA in forked workers
+        # glibc adapts these to what a process has freed, so that equal code would time unequally.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
+    }
