@@ -1,4 +1,4 @@
-"""A model's state: redrawing its weights, and putting back what a call changed."""
+"""A model's state, and redrawing its weights."""
 
 import math
 from collections.abc import Callable
