@@ -41,13 +41,12 @@ def test_a_mended_file_stays_queued_until_it_has_run(queued, tmp_path):
     assert queued() == ["net"]
 
 
-@pytest.mark.parametrize(("final", "expected"), [(True, []), (False, ["net"])])
-def test_a_failure_is_tried_again_unless_the_file_caused_it(queued, tmp_path, final, expected):
+def test_a_failed_problem_is_tried_again(queued, tmp_path):
     Behaviour().write(tmp_path / "models/net.py")
     queued()
     (listing,) = discover([tmp_path / "models"])
-    CampaignDirectory(tmp_path / "out").run_of(listing).write_failure(Failure("It failed.", final))
-    assert queued() == expected
+    CampaignDirectory(tmp_path / "out").run_of(listing).write_failure(Failure("A package is missing."))
+    assert queued() == ["net"]
 
 
 def test_other_problems_or_settings_are_refused(queued, tmp_path):

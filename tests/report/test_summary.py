@@ -93,7 +93,7 @@ def test_the_table_has_a_row_for_each_problem():
     assert [tuple(row[column] for column in columns) for row in table(ROWS)] == [
         ("10/1", "optimized", "8.0", "7.75", "fused", "", ""),
         ("2/1", "optimized", "2.0", "1.75", "fused", "16.0", ""),
-        ("2/2", "fallback", "1.0", "0.75", "", "1.0", ""),
+        ("2/2", "fallback", "1.0", "", "", "1.0", ""),
         ("2/3", "error", "", "", "", "", "It does not parse."),
     ]
 

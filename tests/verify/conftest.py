@@ -86,17 +86,17 @@ class InProcess:
 
     def prepare(self, reference, **settings):
         workload, chosen = read_workload(reference), resolve(**settings)
-        prepared = asyncio.run(calibration.prepare(Client(self._perform, "test"), workload, chosen))
+        prepared = asyncio.run(calibration.prepare(Client(self.perform, "test"), workload, chosen))
         return Setup(workload, chosen, self.hardware, prepared.facts, prepared.trials)
 
     def examine(self, setup, candidate=None):
         examination = gates.Examination(p.Foreign(candidate and read_source(candidate)), "eager", "none")
-        verdict = asyncio.run(gates.examine(Client(self._perform, "test"), setup, examination))
+        verdict = asyncio.run(gates.examine(Client(self.perform, "test"), setup, examination))
         assert not verdict.our_fault, verdict.reason
         assert verdict.model_checked != bool(verdict.reason)
         return Ruling(verdict.reason, setup.trials, verdict.error_ratio)
 
-    async def _perform(self, operation):
+    async def perform(self, operation):
         match operation:
             case Describe():
                 return Answer(p.Measured(self.hardware))
