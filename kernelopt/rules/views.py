@@ -53,7 +53,7 @@ def constant_factor(op: Op) -> float | None:
 
 
 def slot(inputs: list[str], op: Op) -> int:
-    """Where the op is among a site's inputs, which list it once: gate 2 draws each of them apart."""
+    """Where the op is among a site's inputs, which list it once."""
     if op.name not in inputs:
         inputs.append(op.name)
     return inputs.index(op.name)

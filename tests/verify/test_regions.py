@@ -1,9 +1,10 @@
-"""Gate 2 on a model with several cases."""
+"""The inputs that gate 2 gives a region."""
 
 import asyncio
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from kernelopt.recipe import Recipe
 from kernelopt.verify import gates
@@ -21,6 +22,11 @@ LOOKUP = """
 """
 
 
+def examine(judge, path, edit):
+    examination = gates.Examination(p.Edited(Recipe("eager", (edit,)), "replace"), "eager", "none", None)
+    return asyncio.run(gates.examine(Client(judge.perform, "test"), judge.prepare(path), examination))
+
+
 @pytest.mark.parametrize(("replacement", "failed_gate"), [("table[rows]", None), ("table[rows * 0 + 1]", 2)])
 def test_a_later_cases_region_gets_that_cases_own_indices(judge, write, replacement, failed_gate):
     with torch.no_grad():
@@ -28,6 +34,25 @@ def test_a_later_cases_region_gets_that_cases_own_indices(judge, write, replacem
             Function(lambda table, rows: table.index_select(0, rows)), torch.rand(8, 4), torch.arange(6)
         )
     edit = edit_of(f"lambda table, rows: {replacement}", site_of(graph, "index_select"))
-    examination = gates.Examination(p.Edited(Recipe("eager", (edit,)), "replace"), "eager", "none", None)
-    verdict = asyncio.run(gates.examine(Client(judge.perform, "test"), judge.prepare(write(LOOKUP)), examination))
+    verdict = examine(judge, write(LOOKUP), edit)
+    assert verdict.failed_gate == failed_gate, verdict.reason
+
+
+SQUARE = """
+    class Model(nn.Module):
+        def forward(self, x):
+            return x @ x
+
+    def get_inputs():
+        return [torch.rand(8, 8)]
+"""
+
+
+@pytest.mark.parametrize(("replacement", "failed_gate"), [("a @ b", None), ("a @ b.T", 2)])
+def test_a_value_that_a_site_lists_twice_is_one_value(judge, write, replacement, failed_gate):
+    with torch.no_grad():
+        (graph,) = graphs_of(Function(lambda x: x @ x), torch.rand(8, 8))
+    site = site_of(graph, "mm")
+    edit = edit_of(f"lambda a, b: {replacement}", replace(site, inputs=site.inputs * 2))
+    verdict = examine(judge, write(SQUARE), edit)
     assert verdict.failed_gate == failed_gate, verdict.reason

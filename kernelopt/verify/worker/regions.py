@@ -91,7 +91,10 @@ def _check_graph_edit(
     )
     with link.lease("shared", "verify"):
         judge = Judge(problem, inspect(problem), link)
-    entrant = Entrant(replacement(region.edit, region.site), region.original)
+    # A value that the site lists twice, as in `x @ x`, is drawn twice. The region reads the last draw.
+    function, names = replacement(region.edit, region.site), region.site.inputs
+    last = {name: index for index, name in enumerate(names)}
+    entrant = Entrant(lambda *values: function(*(values[last[name]] for name in names)), region.original)
     with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. "):
         if as_in_paper:
             return paper.check(judge, entrant, Draw("signed", positive=True), whole_model=False).error_ratio
