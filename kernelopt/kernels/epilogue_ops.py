@@ -1,4 +1,4 @@
-"""Pointwise ops in fp32, from which a convolution's epilogue is composed.
+"""Pointwise ops in fp32, from which the epilogue of a convolution or a product is composed.
 
 `_aten_relu` stands for `aten.relu`, and takes that op's arguments by their schema names, with `x` for the first.
 To make another op fusible, add its function here. NaNs and infinities give what they give in torch.
@@ -21,6 +21,15 @@ def fused_convolution(
     operands = [tensor.contiguous() for tensor in tensors[biased:]]
     bias, names = tensors[0] if biased else None, globals()
     return names["convolution"](x, weight, bias, epilogue=names[epilogue], operands=operands, **settings).view(shape)
+
+
+def fused_matmul(
+    a: torch.Tensor, b: torch.Tensor, *tensors: torch.Tensor, biased: bool, epilogue: str | None, **settings: Any
+) -> torch.Tensor:
+    """The entry of a composed edit, in which `matmul` and the epilogues are neighbours of this function."""
+    operands = [tensor.contiguous() for tensor in tensors[biased:]]
+    bias, names = tensors[0] if biased else None, globals()
+    return names["matmul"](a, b, bias, epilogue=epilogue and names[epilogue], operands=operands, **settings)
 
 
 @triton.jit

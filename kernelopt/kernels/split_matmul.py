@@ -13,6 +13,7 @@ are computed again in IEEE fp32. Nothing is read back by the host.
 This file is copied whole into artifacts, so it imports only torch and Triton.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -174,12 +175,14 @@ def _store_tile(
     tile: tl.tensor, out: tl.tensor,
     bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
     batch: tl.tensor, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
-    TRIU: tl.constexpr, TRIL: tl.constexpr,
+    epilogue: tl.constexpr, operands: tl.tuple, TRIU: tl.constexpr, TRIL: tl.constexpr,
 ) -> None:  # fmt: skip
     mask = (row < m)[:, None] & (column < n)[None, :]
     if bias is not None:
         offsets = batch * bias_stride_batch + row[:, None] * bias_stride_m + column[None, :] * bias_stride_n
         tile += tl.load(bias + offsets, mask=mask, other=0.0)
+    if epilogue is not None:
+        tile = epilogue(tile, tl.minimum(column, n - 1)[None, :], operands)
     if TRIU is not None:
         tile = tl.where(column[None, :] - row[:, None] >= TRIU, tile, 0.0)
     if TRIL is not None:
@@ -193,7 +196,7 @@ def _product_kernel(
     b_terms: tl.tensor, b_statistics: tl.tensor, b_lines: tl.tensor, b_batch_lines: tl.tensor,
     repairs: tl.tensor, out: tl.tensor,
     bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
-    m: tl.tensor, n: tl.tensor, depth: tl.tensor,
+    m: tl.tensor, n: tl.tensor, depth: tl.tensor, epilogue: tl.constexpr, operands: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRIU: tl.constexpr, TRIL: tl.constexpr,
     BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -265,8 +268,9 @@ def _product_kernel(
     half = undo >> 1
     product = product * _power_of_two(half) * _power_of_two(undo - half)
     _store_tile(
-        product, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n, TRIU, TRIL
-    )
+        product, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n,
+        epilogue, operands, TRIU, TRIL,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -275,7 +279,7 @@ def _repair_kernel(
     b: tl.tensor, b_stride_batch: tl.tensor, b_stride_k: tl.tensor, b_stride_n: tl.tensor,
     repairs: tl.tensor, out: tl.tensor,
     bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
-    m: tl.tensor, n: tl.tensor, depth: tl.tensor,
+    m: tl.tensor, n: tl.tensor, depth: tl.tensor, epilogue: tl.constexpr, operands: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRIU: tl.constexpr, TRIL: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     parts_m = tl.cdiv(m, SIDE)
@@ -299,8 +303,9 @@ def _repair_kernel(
             # Summed by blocks, as one chain of K additions errs more than a vendor's split-K does.
             total = tl.fma(tl.dot(a_block, b_block, input_precision="ieee"), 1.0, total)
         _store_tile(
-            total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n, TRIU, TRIL
-        )
+            total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n,
+            epilogue, operands, TRIU, TRIL,
+        )  # fmt: skip
 
 
 class _Split(NamedTuple):
@@ -374,6 +379,8 @@ def matmul(
     b: torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
+    epilogue: Any = None,
+    operands: Sequence[torch.Tensor] = (),
     triu: int | None = None,
     tril: int | None = None,
     shape: list[int] | None = None,
@@ -389,9 +396,10 @@ def matmul(
     """Return `a @ b + bias` as a new contiguous tensor, without gradients.
 
     The operands are fp32 with any strides: [M, K] @ [K, N] or [B, M, K] @ [B, K, N]. `bias` broadcasts to
-    the result. Scratch memory is about the size of the operands. `triu` and `tril` are diagonals, as in torch,
-    beyond which the result is zero. The result is viewed as `shape`. `split_k` shares the K of an unbatched
-    product among that many programs for each tile.
+    the result. Scratch memory is about the size of the operands. `epilogue(y, column, operands)` maps results
+    before they are stored. `triu` and `tril` are diagonals, as in torch, beyond which the result is then zero.
+    The result is viewed as `shape`. `split_k` shares the K of an unbatched product among that many programs for
+    each tile.
 
     The defaults suit an H100. A thread holds three accumulators, so `block_m * block_n` above
     `2048 * num_warps` spills. Shared memory is `4 * (block_m + block_n) * block_k * num_stages` bytes.
@@ -400,6 +408,8 @@ def matmul(
     _check_operands(a, b, bias)
     if group_m < 1 or any(size not in (16, 32, 64, 128, 256) for size in (block_m, block_n, block_k)):
         raise ValueError("block sizes must be powers of two from 16 to 256, and group_m at least 1")
+    if epilogue is not None and (split_k > 1 or a.shape[-1] == 0):
+        raise ValueError("an epilogue needs a K that is neither split nor empty")
     if split_k > 1 and a.ndim == 2 and a.shape[1] >= split_k * _PART_ALIGNMENT:
         blocks = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "group_m": group_m}
         out = _by_parts(a, b, bias, split_k, **blocks, num_warps=num_warps, num_stages=num_stages, tma=tma)
@@ -417,7 +427,21 @@ def matmul(
     bias_strides = (0, 0, 0) if bias is None else (0, *bias.stride())[-3:]
     tiles = batches * _cdiv(m, block_m) * _cdiv(n, block_n)
     repairs = a.new_empty(tiles, dtype=torch.int32)
-    result = (repairs, out, bias, *bias_strides, m, n, depth, block_m, block_n, triu, tril)
+    result = (
+        repairs,
+        out,
+        bias,
+        *bias_strides,
+        m,
+        n,
+        depth,
+        epilogue,
+        tuple(operands) or None,
+        block_m,
+        block_n,
+        triu,
+        tril,
+    )
     side = min(_REPAIR_BLOCK, block_m, block_n)
 
     # Triton launches on the current device, whichever one holds the arguments.

@@ -9,12 +9,13 @@ from kernelopt.dispatch.calls import Call
 from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.profile.roofline import is_convolution
 from kernelopt.recipe import GraphEdit, Site
-from kernelopt.rules.epilogue import ENTRY, Epilogue, compose, epilogue_of
+from kernelopt.rules.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.own_calls import FLOAT_SIZES
 from kernelopt.rules.proposal import Scene
 
 MEMORY_SHARE = 0.8  # of the measured bandwidth, which a kernel with unaligned rows can expect
 LAUNCH_MS = 0.005
+_ENTRY = "fused_convolution"
 # An estimate is no measurement, so it must be under this share of the time that it would replace.
 _MARGIN = 0.85
 # Elements that pass through a multiprocessor's L1 cache in a millisecond: 32 a cycle at 1.7 GHz.
@@ -75,14 +76,14 @@ def convolutions(scene: Scene) -> Iterator[Convolution]:
             usable = op.type.device == "cuda" and op.type.dtype == x.type.dtype == weight.type.dtype in FLOAT_SIZES
             calls = [call for call in scene.dispatch.calls if _computes(call, x.type, weight.type)]
             if usable and calls and len(x.type.shape) in (3, 4, 5):
-                epilogue = epilogue_of(graph, op)
+                epilogue = epilogue_of(graph, op, channel_dim=1)
                 ms = min(_measured_ms(scene, call, epilogue) for call in calls)
                 yield Convolution(graph, op, x, weight, bias, epilogue, ms)
 
 
 def edit_of(name: str, kernel: str, replacements: Sequence[Replacement]) -> GraphEdit:
-    source, epilogues = compose(kernel, [replacement.convolution.epilogue for replacement in replacements])
-    return GraphEdit(name, "rule", source, ENTRY, tuple(map(_site, replacements, epilogues)))
+    source, epilogues = compose(kernel, _ENTRY, [replacement.convolution.epilogue for replacement in replacements])
+    return GraphEdit(name, "rule", source, _ENTRY, tuple(map(_site, replacements, epilogues)))
 
 
 def _site(replacement: Replacement, epilogue: str) -> Site:

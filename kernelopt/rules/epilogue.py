@@ -1,4 +1,4 @@
-"""The pointwise ops after a convolution, and their composition into one Triton function."""
+"""The pointwise ops after a convolution or a product, and their composition into one Triton function."""
 
 import ast
 import copy
@@ -11,7 +11,6 @@ from typing import Any
 from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.rules.proposal import kernel_source
 
-ENTRY = "fused_convolution"
 _MAX_STEPS = 16
 # Arguments that change no value at inference.
 _IGNORED = frozenset({"memory_format", "momentum", "exponential_average_factor", "training"})
@@ -21,19 +20,19 @@ _INFINITIES = {"inf": math.inf, "-inf": -math.inf}
 
 @dataclass(frozen=True)
 class Epilogue:
-    ops: tuple[Op, ...]  # the convolution first; only the last is read by the rest of the graph
+    ops: tuple[Op, ...]  # the source of its values first; only the last is read by the rest of the graph
     operands: tuple[Op, ...]  # tensors of one value, or of one for each channel
     body: tuple[ast.stmt, ...]
 
 
-def epilogue_of(graph: Graph, convolution: Op) -> Epilogue:
+def epilogue_of(graph: Graph, source: Op, channel_dim: int) -> Epilogue:
     """The longest one. A value may be read many times within it, as in `y * sigmoid(y)`."""
-    best = grown = Epilogue((convolution,), (), ())
-    values = {convolution.name: "y"}
+    best = grown = Epilogue((source,), (), ())
+    values = {source.name: "y"}
     for op in graph.ops:
         if values.keys().isdisjoint(op.operands) or op.name in values:
             continue
-        if len(grown.body) == _MAX_STEPS or (longer := _extended(graph, grown, values, op)) is None:
+        if len(grown.body) == _MAX_STEPS or (longer := _extended(graph, grown, values, op, channel_dim)) is None:
             break
         grown = longer
         values[grown.ops[-1].name] = f"y{len(grown.body)}"
@@ -42,8 +41,8 @@ def epilogue_of(graph: Graph, convolution: Op) -> Epilogue:
     return best
 
 
-def compose(kernel: str, epilogues: Sequence[Epilogue]) -> tuple[str, list[str]]:
-    """The source of a kernel family with these epilogues and `ENTRY` appended, and the name of each epilogue."""
+def compose(kernel: str, entry: str, epilogues: Sequence[Epilogue]) -> tuple[str, list[str]]:
+    """The source of a kernel family with these epilogues and an entry appended, and the name of each epilogue."""
     library = _library()
     functions: dict[str, ast.FunctionDef] = {}
     names = []
@@ -54,7 +53,7 @@ def compose(kernel: str, epilogues: Sequence[Epilogue]) -> tuple[str, list[str]]
         key = ast.dump(function)
         function.name = f"_epilogue_{len(functions)}"
         names.append(functions.setdefault(key, function).name)
-    needed = [library[ENTRY], *functions.values()]
+    needed = [library[entry], *functions.values()]
     for function in needed:
         called = dict.fromkeys(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
         needed.extend(library[name] for name in called if name in library and library[name] not in needed)
@@ -74,7 +73,7 @@ def _library() -> dict[str, ast.FunctionDef]:
     return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
 
 
-def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op) -> Epilogue | None:
+def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, channel_dim: int) -> Epilogue | None:
     like, is_norm = epilogue.ops[0].tensor, "batch_norm" in op.kind
     function = _library().get("_aten_batch_norm" if is_norm else f"_aten_{op.kind.lstrip('_')}")
     result = first_result(graph, op) if is_norm else op
@@ -95,7 +94,7 @@ def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op) 
             passed.append(ast.Name(values[value["ref"]]))
         else:
             operand = graph.by_name[value["ref"]]
-            if (loader := _loader(operand.type, like, is_norm)) is None:
+            if (loader := _loader(operand.type, like, channel_dim, is_norm)) is None:
                 return None
             operands += [] if operand in operands else [operand]
             index = ast.Constant(operands.index(operand))
@@ -113,10 +112,11 @@ def _constant(value: Any) -> ast.Constant | None:
     return None
 
 
-def _loader(operand: TensorType | None, like: TensorType, is_norm: bool) -> str | None:
+def _loader(operand: TensorType | None, like: TensorType, channel_dim: int, is_norm: bool) -> str | None:
     if operand is None or operand.device != like.device or "float" not in operand.dtype:
         return None
     if operand.numel == 1:
         return "_shared"
     aligned = (1,) * (len(like.shape) - len(operand.shape)) + operand.shape
-    return "_per_channel" if operand.numel == like.shape[1] and (is_norm or aligned[1] == operand.numel) else None
+    along_channels = channel_dim == 1 if is_norm else aligned[channel_dim] == operand.numel
+    return "_per_channel" if along_channels and operand.numel == like.shape[channel_dim] else None

@@ -1,6 +1,7 @@
 """An fp32 product as three fp16 products on tensor cores: (hi + lo)(hi' + lo') without lo * lo'.
 
 A `triu` or `tril` of the product is taken in, so that the tiles which it would erase are never computed.
+A further proposal takes in the pointwise ops after each product.
 """
 
 import math
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import GraphEdit, Site
+from kernelopt.rules.product_epilogue import with_epilogues
 from kernelopt.rules.products import Product, products
 from kernelopt.rules.proposal import Proposal, Scene, kernel_source
 
@@ -47,7 +49,11 @@ def propose(scene: Scene) -> Iterator[Proposal]:
     if capability[0] == 9:
         with_tma = tuple(replace(site, constants=site.constants | {"tma": True}) for site in sites)
         edit = replace(edit, name="two-term matmul with TMA", sites=with_tma)
-        yield Proposal(edit, "tensor_cores", evidence, saving * _TMA_RANK)
+        saving *= _TMA_RANK
+        yield Proposal(edit, "tensor_cores", evidence, saving)
+    if fusion := with_epilogues(scene, edit):
+        fused, saved = fusion
+        yield Proposal(fused, "tensor_cores", f"{evidence}, and pointwise ops read their results back", saving + saved)
 
 
 def _site(graph: Graph, product: Product, hardware: Hardware) -> tuple[Site, float]:

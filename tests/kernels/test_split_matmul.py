@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernelopt.kernels import split_matmul
+from kernelopt.kernels import epilogue_ops, split_matmul
 from kernelopt.kernels.split_matmul import matmul
 
 # The interpreter computes with NumPy, which warns of the infinities and NaNs that these tests intend.
@@ -193,6 +193,8 @@ def test_bad_arguments_are_refused(normal):
         matmul(normal(2, 3), normal(3, 2).half())
     with pytest.raises(ValueError, match="powers of two"):
         matmul(normal(2, 3), normal(3, 2), block_k=48)
+    with pytest.raises(ValueError, match="neither split nor empty"):
+        matmul(normal(2, 64), normal(64, 2), split_k=2, epilogue=epilogue_ops._epilogue)
 
 
 @pytest.mark.gpu
