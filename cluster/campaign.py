@@ -46,6 +46,8 @@ class Campaign:
             await self._solve(name, run)
         except AwaitingRelay:
             log.info("problem_waiting", run=name)
+            if self.job.task == "bench":  # only one pause reaches the user, and it must stand for all
+                raise AwaitingRelay.in_folder(run.path.parent / "*" / "relay") from None
             raise
         except KernelOptError as error:
             if self.job.task != "bench" or isinstance(error, StorageError):

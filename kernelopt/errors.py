@@ -1,5 +1,7 @@
 """Failures that reach the user. Each message names the cause and, where there is one, the fix."""
 
+from pathlib import Path
+
 
 class KernelOptError(Exception):
     """A fault of KernelOpt's own, and the base of all its errors."""
@@ -35,6 +37,13 @@ class Paused(KernelOptError):
 
 class AwaitingRelay(Paused):
     """A relayed request has no answer yet."""
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "AwaitingRelay":
+        return cls(
+            f"The run waits for answers to the requests in {folder}. "
+            "Answer them, or have `kernelopt relay` do so, and go on with `kernelopt resume`."
+        )
 
 
 class ActorLost(KernelOptError):

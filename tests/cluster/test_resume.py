@@ -52,3 +52,10 @@ def test_a_failed_write_and_a_damaged_snapshot_are_named_and_can_be_mended(campa
 
     snapshot.write_text(intact)
     campaign.check_finished(campaign.resume().result())
+
+
+def test_a_relayed_campaign_names_the_requests_of_all_its_problems(campaign):
+    campaign.add(2)
+    error = campaign.bench("--llm", "relay", "--memory", "run").result(3)["error"]
+    assert f"{campaign.out}/problems/*/relay." in error
+    assert {path.parents[1].name for path in campaign.out.glob("problems/*/relay/*.request.md")} == {"p0", "p1"}

@@ -136,8 +136,5 @@ class Gateway:
                 transcript.put(Entry(prompt, reply, entry.usage + Usage(calls=1)))
                 return reply
             if time.monotonic() >= deadline:
-                raise AwaitingRelay(
-                    f"The run waits for answers to the requests in {run / 'relay'}. "
-                    "Answer them, or have `kernelopt relay` do so, and go on with `kernelopt resume`."
-                )
+                raise AwaitingRelay.in_folder(run / "relay")
             await asyncio.sleep(1)
