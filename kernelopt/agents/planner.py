@@ -1,5 +1,6 @@
 """The planner: what to try next on one recipe."""
 
+import textwrap
 from typing import Annotated
 
 import msgspec
@@ -17,6 +18,7 @@ from kernelopt.search.plan import Direction, Kind, Plan
 log = structlog.get_logger()
 _LEAST_GAIN = 1.02
 _CORRECTIONS = 2
+_NAME_LENGTH = 60
 _DIRECTIONS: dict[str, Direction] = {
     "channels_last": "memory_format",
     "contiguous": "memory_format",
@@ -45,7 +47,7 @@ def _target(edit: Edit) -> tuple[str, ...]:
 
 
 class _Idea(Record, frozen=True):
-    name: Annotated[str, Meta(description="A few words.")]
+    name: Annotated[str, Meta(description=f"A few words, in at most {_NAME_LENGTH} characters.")]
     kind: Kind
     target: list[str | int]
     direction: Direction
@@ -99,7 +101,8 @@ async def plan_with_llm(ask: Ask, situation: Situation, count: int) -> Advice:
 def _sift(ideas: list[_Idea], situation: Situation) -> tuple[list[Plan], list[str]]:
     plans, objections = [], []
     for idea in ideas:
-        name = " ".join("".join(filter(str.isprintable, idea.name)).split())[:60] or idea.direction
+        printable = "".join(filter(str.isprintable, idea.name))
+        name = textwrap.shorten(printable, _NAME_LENGTH, placeholder="") or idea.direction
         # The setting of a dispatch plan settles its direction, whatever the planner calls it.
         direction = (
             _DIRECTIONS.get(str(idea.target[0]), idea.direction)
