@@ -19,6 +19,7 @@ from kernelopt.verify.gates import Verdict
 from kernelopt.verify.speed import MARGIN, Speed
 
 _DOMINANT = 0.5
+_WORTH_TIMING_AGAIN = 1.1  # a smaller speedup that noise hides is not the main finding
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,10 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
     if promising or (failed and not best) or any(verdict.failed_gate for _, verdict in findings.finals):
         recipe, verdict = (promising or failed)[0]
         return "correctness", f"{recipe.label} failed gate {verdict.failed_gate}. {verdict.reason}"
+    if best and best.speedup > _WORTH_TIMING_AGAIN and best.interval[0] <= 1:
+        figures = f"{best.speedup:.2f}x, with an interval of {best.interval[0]:.2f}x to {best.interval[1]:.2f}x"
+        advice = "Try again on an idle machine, or raise timing.final_rounds."
+        return "performance_gate", f"The best candidate measured {figures}: too noisy to prove a gain. {advice}"
     for recipe, verdict in findings.finals:
         first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
         if first and first.wins and verdict.speed:

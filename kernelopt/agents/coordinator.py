@@ -195,7 +195,7 @@ class Coordinator:
 
     def _adopt(self, parent: Node, situation: Situation, plan: Plan, tries: list[Try]) -> Attempt | None:
         """None where no model answered, which says nothing about the plan."""
-        gain = None
+        gain, noisy = None, False
         for tried in tries:
             self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
             if tried.execution.failure == "refusal":
@@ -204,11 +204,13 @@ class Coordinator:
                 child = self._record(parent, parent.recipe.extended(edit), tried.verdict)
                 self.plans.setdefault(child, plan)
                 gain = child.speedup and child.speedup / parent.score
+                speed = tried.verdict.speed
+                noisy = bool(gain and speed and speed.interval[0] <= parent.score <= speed.interval[1])
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
         if not (answered := [tried for tried in tries if not tried.execution.failure]):
             return None
         execution = answered[-1].execution
-        return Attempt(plan, execution.edit, gain, answered[-1].problem, situation.iteration, execution.contract)
+        return Attempt(plan, execution.edit, gain, answered[-1].problem, situation.iteration, execution.contract, noisy)
 
     async def _combine(self) -> None:
         if combination := self.tree.combination():

@@ -45,7 +45,7 @@ class Learning:
     def note(self, attempt: Attempt) -> None:
         if self.mode != "off":
             self.history = (*self.history, attempt.line)[-_HISTORY:]
-            self._unlearnt += [attempt] if memory.is_instructive(attempt.gain) else []
+            self._unlearnt += [attempt] if memory.is_instructive(attempt.gain) and not attempt.noisy else []
 
     async def learn(self) -> None:
         attempts, self._unlearnt = self._unlearnt, []

@@ -17,12 +17,15 @@ class Attempt(Record, frozen=True):
     reason: str  # why it failed
     iteration: int = 1
     before: str = ""  # the code that it replaced
+    noisy: bool = False  # the interval of the gain holds 1
 
     @property
     def line(self) -> str:
         if self.gain is None:
             return f"'{self.plan.name}' failed: {self.reason.partition(chr(10))[0][:200]}"
         pace = f"{self.gain:.2f}x faster" if self.gain > 1 else f"{1 / self.gain:.2f}x slower"
+        if self.noisy:
+            return f"'{self.plan.name}' measured {pace}, which is within the noise of the timings and proves nothing"
         return f"'{self.plan.name}' made the model {pace}"
 
 

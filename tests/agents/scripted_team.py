@@ -30,6 +30,7 @@ class Idea:
     kernel: str | None = None  # by default, one of its own
     direction: str = "tiling"
     our_fault: bool = False  # where it fails
+    noise: float = 1.0  # the factor by which its rounds differ
 
     @property
     def edit(self):
@@ -80,7 +81,9 @@ class ScriptedTeam:
                 return Verdict(1, "KernelOpt failed.", our_fault=True)
             return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
         gain = math.prod((timing == "final" and idea.final_gain) or idea.gain for idea in ideas)
-        timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, [[self.stock_ms[recipe.mode] / gain]] * 3)
+        noise = math.prod(idea.noise for idea in ideas)
+        rounds = [[self.stock_ms[recipe.mode] / gain * factor] for factor in (1 / noise, 1, noise)]
+        timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, rounds)
         alone = {idea.name: idea.alone for idea in ideas}
         return Verdict(model_checked=True, error_ratio=1.5, speed=timed, device_seconds=1.0, alone=alone)
 

@@ -116,6 +116,7 @@ def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
         (ScriptedTeam([Idea("a", 0.8)]), "fallback", "performance_gate", "measured 0.80x"),
         (ScriptedTeam([Idea("a", 2, final_gain=1)]), "matched", "performance_gate", "2.00x in the search, but 1.00x"),
         (ScriptedTeam([Idea("a", 2, final_gain=0.5)]), "fallback", "performance_gate", "but 0.50x"),
+        (ScriptedTeam([Idea("a", 3, noise=4)], call=("vendor", "mm")), "matched", "performance_gate", "too noisy"),
         (ScriptedTeam([Idea("a", 2, fails_in="search")]), "fallback", "correctness", "wrong on negative inputs"),
         (ScriptedTeam([Idea("a", 2, fails_in="final")]), "fallback", "correctness", "default + a failed gate 3"),
         (ScriptedTeam([Idea("a", 2)], floor_ms=10), "fallback", "at_roofline", "roofline of 10 ms"),
@@ -144,6 +145,16 @@ def test_the_planner_gets_the_lessons_of_earlier_iterations(search):
     assert [lesson.text for lesson in team.situations[1].lessons] == [
         "Where scripted, 'fast' made the model 2.00x faster",
         "Where scripted, 'wrong' failed: It failed gate 3 (model level). It is wrong on negative inputs.",
+    ]
+
+
+def test_a_change_within_the_noise_is_told_as_such_and_teaches_nothing(search):
+    team = ScriptedTeam([Idea("lucky", 3.0, noise=4), Idea("unlucky", 0.5, noise=4)])
+    search(team, beam=1, iterations=2)
+    assert team.situations[1].lessons == ()
+    assert [line.partition(", which is within the noise")[0] for line in team.situations[1].history] == [
+        "'lucky' measured 3.00x faster",
+        "'unlucky' measured 2.00x slower",
     ]
 
 
