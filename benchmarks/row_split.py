@@ -74,6 +74,8 @@ def compare(name: str, op: Callable[..., torch.Tensor], shape: tuple[int, ...], 
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA device.")
     print(torch.cuda.get_device_name())
     # Starting a pool of compile workers takes longer than compiling two kernels.
     torch._inductor.config.compile_threads = 1

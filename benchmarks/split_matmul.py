@@ -41,6 +41,8 @@ def report(label: str, a: torch.Tensor, b: torch.Tensor, multiply: Callable[...,
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA device.")
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")
     a = torch.randn(M, K, device="cuda")

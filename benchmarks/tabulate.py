@@ -87,7 +87,10 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    results = [named for path in options.files for named in read(path)]
+    try:
+        results = [named for path in options.files for named in read(path)]
+    except (OSError, ValueError, KeyError) as error:
+        parser.error(f"Each file must be a result.json: {error}")
     print(table(results))
     if options.chart:
         options.chart.write_text(chart(results))

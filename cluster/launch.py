@@ -18,7 +18,7 @@ from cluster import loopback
 from cluster.job import Ending, Job
 from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, StorageError
 from kernelopt.store.run import RunDirectory
-from kernelopt.verify.environment import package_path
+from kernelopt.verify.environment import make_caches, package_path
 
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
@@ -37,6 +37,7 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
             _check_reachable(job.ray_address)
             environment = loopback.joining(os.environ, scratch, job.ray_address)
         else:
+            make_caches(job.settings.cache_dir)
             environment = loopback.environment(os.environ, scratch)
         with (scratch / "driver.log").open("wb") as output:
             child = subprocess.Popen(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.agents.llm.accounts import usage_of
-from kernelopt.errors import InputError
+from kernelopt.errors import InputError, StorageError
 from kernelopt.report.html import write_report
 from kernelopt.report.summary import CampaignResult, Row, as_csv, summarize
 from kernelopt.result import Result
@@ -24,7 +24,7 @@ def bench(
     campaign: CampaignDirectory, programme: Programme, resume: bool, ray_address: str | None, listener: Listener
 ) -> CampaignResult:
     with locked(campaign.path) as lock:
-        if not claim(campaign.path, campaign.programme, resume):
+        if not (fresh := claim(campaign.path, campaign.programme, resume)):
             before = campaign.read_programme()
             _check_same_problems(campaign, before.problems, programme.problems)
             check_same_settings(campaign, before.settings, programme.settings)
@@ -45,11 +45,13 @@ def bench(
                 for listing, run in runs.items()
                 if listing.name not in pending
             )
-            launch(
-                Job("bench", str(campaign.path), pending, settings, ray_address, programme.total_budget_usd, spent),
-                lock,
-                listener,
-            )
+            job = Job("bench", str(campaign.path), pending, settings, ray_address, programme.total_budget_usd, spent)
+            try:
+                launch(job, lock, listener)
+            except InputError as error:
+                if fresh and not isinstance(error, StorageError) and not any(run.has_begun() for run in runs.values()):
+                    campaign.discard()
+                raise
         result = summarize(
             [_row(listing, run) for listing, run in runs.items()], Snapshot(campaign.snapshot).saved_seconds
         )

@@ -58,3 +58,8 @@ def test_no_prompt_or_template_is_left_out_of_the_wheel():
     assert {"planner_system.md", "run.html", "style.css"} <= {path.name for path in data}
     ignored = subprocess.run(["git", "check-ignore", "--no-index", *data], cwd=ROOT, capture_output=True, text=True)
     assert (ignored.returncode, ignored.stdout) == (1, "")
+
+
+def test_the_command_gives_the_version(python):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert python("-m", "kernelopt", "--version") == f"kernelopt {version}\n"

@@ -1,5 +1,8 @@
 """The command's entry point."""
 
+import importlib.metadata
+from typing import Annotated
+
 import typer
 
 from kernelopt.cli import doctor, relay, report, search, verify
@@ -21,6 +24,19 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"kernelopt {importlib.metadata.version('kernelopt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

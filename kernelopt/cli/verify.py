@@ -17,6 +17,7 @@ from kernelopt.report.progress import Progress, send_events_to
 from kernelopt.verify import devices, standalone
 from kernelopt.verify.bench import Bench
 from kernelopt.verify.client import Client
+from kernelopt.verify.environment import make_caches
 from kernelopt.workload.source import may_define, read_source, read_workload
 
 
@@ -49,6 +50,7 @@ def verify(
                 client, setup, None if source == workload.source and workload.language == "torch" else source
             )
 
+        make_caches(settings.cache_dir)
         bench = Bench("device", devices.choose(settings.device), os.environ, settings.cache_dir)
         try:
             with Progress() as progress:

@@ -17,7 +17,7 @@ from kernelopt.settings import DeviceKind
 
 def measure_hardware(kind: DeviceKind) -> Hardware:
     if kind == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"torch {torch.__version__} finds no CUDA device here. Use --device cpu.")
+        raise InputError(f"torch {torch.__version__} finds no CUDA device here. Set the device to cpu.")
     gpu = torch.cuda.get_device_properties(0) if kind == "cuda" else None
     return Hardware(
         kind=kind,

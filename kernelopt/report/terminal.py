@@ -133,7 +133,7 @@ def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
         [
             ("Not shown", f"the {hidden} quickest calls; --json has all" if hidden else None),
             ("Vendor share", f"{diagnosis.vendor_share:.0%}"),
-            ("Ceiling", f"{diagnosis.ceiling:.2f}x, if every other call reached its roofline"),
+            ("Ceiling", f"{diagnosis.ceiling:.2f}x with vendor calls as they are; a rewrite of those can pass it"),
             ("Memory floor", f"{diagnosis.floor_ms:.3g} ms, to move the inputs, weights and outputs once"),
             ("Fusible", "; ".join("+".join(map(str, group)) for group in diagnosis.fusible_groups[:_MOST_CALLS])),
         ],

@@ -1,5 +1,6 @@
 """A campaign's directory: its list of problems, and a run directory for each."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,16 @@ class CampaignDirectory(RunDirectory):
 
     def write_programme(self, programme: Programme) -> None:
         write_json(self.programme, programme)
+
+    def discard(self) -> None:
+        """For a campaign none of whose problems began."""
+        for run in map(self.run_of, self.read_programme().problems):
+            run.clear_failure()
+            run.discard()
+        self.programme.unlink()
+        with contextlib.suppress(OSError):
+            (self.path / "problems").rmdir()
+        super().discard()
 
     def run_of(self, problem: Listing) -> RunDirectory:
         if re.fullmatch(r"\d+/\d+|[a-z][a-z0-9_]*", problem.name):

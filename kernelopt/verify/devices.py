@@ -22,7 +22,7 @@ def choose(wanted: DeviceKind | None) -> DeviceKind:
     if wanted != "cpu" and gpu_count():
         return "cuda"
     if wanted == "cuda":
-        raise InputError("There is no CUDA device that torch can use here. Use --device cpu.")
+        raise InputError("There is no CUDA device that torch can use here. Set the device to cpu.")
     return "cpu"
 
 

@@ -1,9 +1,11 @@
 """The environment variables that a worker gets."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from kernelopt.errors import InputError
 from kernelopt.isolation import ROOT
 from kernelopt.settings import DeviceKind, cache_root
 
@@ -51,6 +53,19 @@ def package_path(environment: Mapping[str, str]) -> str:
     """A PYTHONPATH on which our packages come before any of the user's that has the same name."""
     inherited = [str(Path(entry).absolute()) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     return os.pathsep.join(dict.fromkeys([ROOT, *inherited]))
+
+
+def make_caches(cache_dir: str | None) -> None:
+    """A worker that cannot write them would die while it imports torch."""
+    environment = worker_environment(os.environ, "cpu", cache_dir)
+    for folder in (Path(environment[name]) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write the cache {folder}: {error.strerror}. Choose another with --cache-dir or cache_dir."
+            ) from None
 
 
 def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: str | None) -> dict[str, str]:

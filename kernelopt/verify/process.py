@@ -60,7 +60,9 @@ class Nursery:
             if pid := await fate[0].readline():
                 return Worker(int(pid), link, output, fate, limits)
         self._log.seek(0)
-        raise KernelOptError(f"Workers cannot start: {self._log.read()[-_TAIL_BYTES:].decode(errors='replace')}")
+        logged = self._log.read()
+        tail = logged if len(logged) <= _TAIL_BYTES else logged[-_TAIL_BYTES:].split(b"\n", 1)[-1]
+        raise KernelOptError(f"Workers cannot start: {tail.decode(errors='replace')}")
 
     def close(self) -> None:
         self._control.close()

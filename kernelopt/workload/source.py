@@ -9,6 +9,7 @@ from kernelopt.dispatch.code import imported_packages
 from kernelopt.errors import InputError
 from kernelopt.workload.spec import FileWorkload, Language, SourceFile
 
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".onnx")
 MAX_SOURCE_BYTES = 2**20
 MAX_FILES = 200
 
@@ -87,6 +88,8 @@ def check_siblings(reference: SourceFile, candidate: SourceFile) -> None:
 
 
 def _read_text(file: Path) -> str:
+    if file.suffix in _CHECKPOINTS:
+        raise InputError(f"{file} is a checkpoint. Name a Python file whose `Model` loads it.")
     try:
         if file.stat().st_size > MAX_SOURCE_BYTES:
             raise InputError(f"{file} is over the limit of 1 MiB for a source file. Load its data from another file.")

@@ -75,3 +75,12 @@ def test_a_failed_write_in_the_driver_is_still_one_at_the_front_door(tmp_path, m
     monkeypatch.setattr(launch, "DRIVER", "failing_driver")
     with locked(tmp_path) as lock, pytest.raises(StorageError, match="The disk is full"):
         launch.launch(Job("bench", str(tmp_path), {}, Settings()), lock, print)
+
+
+def test_a_campaign_that_is_refused_before_it_begins_leaves_nothing(tmp_path):
+    Behaviour().write(model := tmp_path / "models/net.py")
+    model.with_name("broken.py").write_text("class Model(:")
+    programme = Programme(tuple(discover([model.parent])), Settings(cache_dir=str(model)))
+    with pytest.raises(InputError, match="Cannot write the cache"):
+        campaigns.bench(CampaignDirectory(tmp_path / "out"), programme, False, None, print)
+    assert not (tmp_path / "out").exists()

@@ -62,3 +62,9 @@ def test_a_missing_file_and_a_folder_are_told_apart(tmp_path):
         read_source(tmp_path / "absent.py")
     with pytest.raises(InputError, match="is a folder"):
         read_source(tmp_path)
+
+
+def test_a_checkpoint_is_named_as_one(tmp_path):
+    (tmp_path / "model.pt").write_bytes(b"PK\x03\x04\xff")
+    with pytest.raises(InputError, match="is a checkpoint"):
+        read_source(tmp_path / "model.pt")
