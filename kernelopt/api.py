@@ -19,10 +19,11 @@ from kernelopt.isolation import our_packages
 from kernelopt.profile.ceilings import device_name
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
-from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
+from kernelopt.store.artifact import MANIFEST, Manifest, check_vacant, read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.workload.live import pack
 from kernelopt.workload.problem import Arguments, Domain, as_inputs
+from kernelopt.workload.spec import LiveWorkload
 
 
 class Optimization:
@@ -46,6 +47,7 @@ class Optimization:
 
     def save(self, directory: str | Path) -> Path:
         """Write the artifact, which `kernelopt.load` reads."""
+        check_vacant(Path(directory))
         write_artifact(Path(directory), self._result, self._recipe)
         return Path(directory)
 
@@ -94,11 +96,26 @@ def optimize(
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelopt-")))
         workload = pack(model, cases, input_domains or {}, private)
         run = RunDirectory(Path(out).absolute() if out else private / "run")
+        workload = _with_first_weights(workload, run)
         result = runs.optimize(run, workload, chosen, True, stack.enter_context(Progress(shown=progress)))
         manifest, recipe = read_artifact(run.artifact)
     if home != chosen.device:
         model = copy.deepcopy(model).to(chosen.device)
     return Optimization(_module(model, manifest, recipe, strict=False), result, recipe)
+
+
+def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorkload:
+    """A script that makes its weights afresh must be able to resume, so other weights are no error."""
+    first = run.read_order().workload if run.order.exists() else workload
+    if not isinstance(first, LiveWorkload) or first.hash != workload.hash or first.weights in ("", workload.weights):
+        return workload
+    warnings.warn(
+        f"{run.path} was started with other weights. What it has verified, on those and on redrawn ones, "
+        "is not checked again. For a verdict on these weights, choose another `out`.",
+        KernelOptWarning,
+        stacklevel=3,
+    )
+    return msgspec.structs.replace(workload, weights=first.weights)
 
 
 def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) -> torch.nn.Module:
@@ -129,4 +146,8 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
 
 
 def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
-    return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict, manifest.frozen)
+    expected = {
+        signature: frozenset(edit.id for place, edit in enumerate(recipe.edits) if place in places)
+        for signature, places in zip(manifest.signatures, manifest.edits_by_case, strict=False)
+    }
+    return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict, manifest.frozen, expected)

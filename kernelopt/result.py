@@ -67,6 +67,7 @@ class Result(Record, frozen=True, kw_only=True):
     mode: Mode  # that the delivered module starts from
     edits: tuple[EditSummary, ...]
     cases: tuple[CaseResult, ...]
+    edits_by_case: tuple[tuple[int, ...], ...] = ()  # positions in `edits`, of those compiled into each case
     candidates: int
     device: str
     versions: dict[str, str | None]

@@ -72,8 +72,12 @@ def claim(folder: Path, marker: Path, resume: bool) -> bool:
 
 
 def check_unchanged(run: RunDirectory, workload: Workload) -> None:
-    if run.read_order().workload.hash != workload.hash:
-        raise InputError(f"{workload.name} has changed since {run.path} was started. Restore it, or start a new run.")
+    first = run.read_order().workload
+    if first.hash == workload.hash:
+        return
+    if first.name != workload.name:
+        raise InputError(f"{run.path} is a run of {first.name}, not of {workload.name}. Start a new run elsewhere.")
+    raise InputError(f"{workload.name} has changed since {run.path} was started. Restore it, or start a new run.")
 
 
 def check_same_settings(run: RunDirectory, before: Settings, now: Settings) -> None:

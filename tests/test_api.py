@@ -30,8 +30,14 @@ def sample():
 
 
 @pytest.fixture(scope="module")
-def found(model, sample, compile_cache):
-    return kernelopt.optimize(model, (sample,), effort="quick", cache_dir=compile_cache, progress=False)
+def optimize(sample, compile_cache, tmp_path_factory):
+    settings = {"effort": "quick", "cache_dir": compile_cache, "out": tmp_path_factory.mktemp("run")}
+    return lambda model: kernelopt.optimize(model, (sample,), progress=False, **settings)
+
+
+@pytest.fixture(scope="module")
+def found(optimize, model):
+    return optimize(model)
 
 
 def test_a_model_with_nothing_to_gain_gets_the_best_stock_mode_and_a_cause(found):
@@ -75,13 +81,27 @@ def test_the_callers_model_and_inputs_are_untouched(found, model, sample):
     assert torch.equal(sample, torch.randn(64, 256, generator=torch.Generator().manual_seed(0)))
 
 
+def test_a_kept_run_warns_of_other_weights_and_refuses_another_model(found, optimize):
+    other = network(1)
+    with pytest.warns(kernelopt.KernelOptWarning, match="started with other weights"):
+        assert optimize(other).baseline_ms == found.baseline_ms
+    other.temperature = 5.0
+    with pytest.raises(kernelopt.InputError, match="Sequential has changed since"):
+        optimize(other)
+    with pytest.raises(kernelopt.InputError, match="a run of Sequential, not of Linear"):
+        optimize(other[0])
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
         (lambda model, x: kernelopt.optimize(torch.relu, x), "takes a torch.nn.Module"),
+        (lambda model, x: kernelopt.optimize(torch.nn.LazyLinear(2), x), "lazy layers"),
         (lambda model, x: kernelopt.optimize(model), "either example_inputs or cases"),
         (lambda model, x: kernelopt.optimize(model, x, cases=[x]), "either example_inputs or cases"),
         (lambda model, x: kernelopt.optimize(model, x, efort="quick"), "Did you mean 'effort'"),
+        (lambda model, x: kernelopt.optimize(model, x, cache_dir=__file__), "Cannot write the cache"),
+        (lambda model, x: kernelopt.load(__file__, model), "Name the artifact's folder"),
         (lambda model, x: kernelopt.load(model, "artifact"), "folder and then a torch.nn.Module"),
         (lambda model, x: kernelopt.load("no-such-folder", model), "holds no artifact"),
     ],

@@ -98,6 +98,7 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
         mode=delivered.mode,
         edits=tuple(EditSummary(edit.kind, edit.name, edit.origin) for edit in delivered.edits),
         cases=tuple(cases),
+        edits_by_case=verdict.edits_by_case if won else (),
         candidates=len(findings.searched),
         device=setup.hardware.name,
         versions=setup.hardware.versions,

@@ -47,7 +47,7 @@ class Program:
     module: ModuleType | None = None  # the stitched wrapper
     inductor: Any = None
     extend: freezing.Extend | None = None  # adds the frozen values to the graph's arguments
-    ran: bool = False
+    last_run: int = 0  # its place among all runs of its backend's programs; 0 for never
     tap: Callable[[Sequence[Any]], None] | None = None
 
 
@@ -57,10 +57,12 @@ class Backend:
     def __init__(self, recipe: Recipe, frozen: bool = False) -> None:
         self.recipe, self.frozen = recipe, frozen
         self.programs: list[Program] = []
+        self.runs = 0
         self.failure: Exception | None = None  # Dynamo wraps a backend's errors in pages of advice
 
-    def edits_that_ran(self) -> set[str]:
-        return {edit for program in self.programs if program.ran for edit in program.edits}
+    def edits_that_ran(self, since: int = 0) -> set[str]:
+        """`since` is an earlier value of `runs`."""
+        return {edit for program in self.programs if program.last_run > since for edit in program.edits}
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         program = Program()
@@ -72,7 +74,7 @@ class Backend:
         self.programs.append(program)
 
         def run(*arguments: Any) -> Any:
-            program.ran = True
+            program.last_run = self.runs = self.runs + 1
             if program.tap:
                 program.tap(arguments)
             return compiled(*(program.extend(arguments) if program.extend else arguments))

@@ -1,22 +1,21 @@
 """The module that a user gets: the model itself, with a guarded `forward` that replays a recipe."""
 
-import contextlib
 import dataclasses
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.compile_fx import compile_fx
 from torch.utils import _pytree as pytree
-from torch.utils.hooks import RemovableHandle
 
 from kernelopt.dispatch import flags, freezing
 from kernelopt.dispatch.backend import Backend
 from kernelopt.dispatch.cuda_graph import GraphedCall
+from kernelopt.dispatch.handle import Tie, second_handle
 from kernelopt.dispatch.results import copied
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision, Recipe
@@ -32,6 +31,7 @@ class Terms:
     signatures: frozenset[str] | None  # the inputs that were verified; None while nothing is
     strict: bool
     frozen: bool
+    edits_by_inputs: Mapping[str, frozenset[str]]  # by signature, the ids that ran when it was verified
 
 
 def optimized_module(
@@ -41,12 +41,12 @@ def optimized_module(
     signatures: Iterable[str] | None = None,
     strict: bool = False,
     frozen: bool = False,
+    edits_by_inputs: Mapping[str, frozenset[str]] | None = None,
 ) -> torch.nn.Module:
     """A second handle on `model`: the same class, weights and methods, with another `forward`."""
-    module = object.__new__(type(model))
-    vars(module).update(vars(model))
-    vars(module).pop("_compiled_call_impl", None)
-    terms = Terms(precision, None if signatures is None else frozenset(signatures), strict, frozen)
+    module = second_handle(model)
+    verified = None if signatures is None else frozenset(signatures)
+    terms = Terms(precision, verified, strict, frozen, edits_by_inputs or {})
     module.forward = Forward(module, _stock_forward(model), recipe, terms, model)
     return module
 
@@ -141,7 +141,7 @@ class Forward:
         original: torch.nn.Module | None = None,
     ) -> None:
         self.module, self.stock, self.recipe, self.terms = module, stock, recipe, terms
-        self._original = module if original is None else original
+        self._tie = Tie(module, module if original is None else original)
         self.backend = Backend(recipe, terms.frozen)
         self.__wrapped__ = types.MethodType(type(module).forward, module)  # for inspect.signature
         self._flags = flags.wanted_by(recipe, terms.precision)
@@ -157,7 +157,8 @@ class Forward:
         )
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._graphs: dict[Any, GraphedCall] = {}
-        self._seen: set[str] = set()
+        self.edits_by_inputs: dict[str, set[str]] = {}  # the compiled edits that ran at each signature's first call
+        self._dropped: set[str] = set()
         self._warned: set[str] = set()
         self._weights: object = None
         self.graph_failure = ""
@@ -187,11 +188,12 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.stock(self.module, *args, **kwargs)
+        self._tie.follow()
         flat = not kwargs and all(isinstance(arg, torch.Tensor) for arg in args)
         leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
         if reason := self._unsupported(leaves):
             self._warn(reason)
-            with self._hooking_once():
+            with self._tie.hooking_once():
                 return self.stock(self.module, *args, **kwargs)
         if self.terms.frozen and (self._is_stock or self._wants_graph):
             self._thaw_if_changed()
@@ -201,24 +203,13 @@ class Forward:
         with flags.applied(self._flags), torch.no_grad():
             route = self._routes.get(key)
             if route is None or graph:
-                with self._hooking_once():
+                with self._tie.hooking_once():
                     return self._first_call(key, args, kwargs)
-            return route(self.module, *args, **kwargs)
-
-    @contextlib.contextmanager
-    def _hooking_once(self) -> Iterator[None]:
-        """A forward may hook its children on first use and note that on itself, as Hugging Face models do.
-
-        The two handles share their children, so they must share that note, or every hook would run twice.
-        """
-        ours, theirs = vars(self.module), vars(self._original)
-        ours.update({name: theirs[name] for name in theirs.keys() - ours.keys() - {"_compiled_call_impl"}})
-        names, hooks = set(ours), RemovableHandle.next_id
-        try:
-            yield
-        finally:
-            if RemovableHandle.next_id != hooks:
-                theirs.update({name: ours[name] for name in ours.keys() - names})
+            programs, since = len(self.backend.programs), self.backend.runs
+            result = route(self.module, *args, **kwargs)
+            if len(self.backend.programs) > programs:
+                self._check_recompiled(signature_of(args, kwargs), since, stacklevel=6)
+            return result
 
     def call_unrecorded(self, *args: Any, **kwargs: Any) -> Any:
         """Run the compiled program itself, never a CUDA graph of it."""
@@ -242,9 +233,10 @@ class Forward:
     def _first_call(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = signature_of(args, kwargs)
         if self.terms.signatures is not None and signature not in self.terms.signatures:
-            self._warn("these inputs differ in shape, type or layout from those that were verified")
+            self._warn("these inputs differ in shape, type or layout from those that were verified", stacklevel=6)
             self._routes[key] = self._other_shapes
             return self._other_shapes(self.module, *args, **kwargs)
+        since = self.backend.runs
         with torch._dynamo.config.patch(_DYNAMO_LIMITS):
             result = self._compile_and_run(args, kwargs)
         self._routes[key] = self._compiled
@@ -254,12 +246,29 @@ class Forward:
                 self._graphs[key] = GraphedCall(self._compiled, self.module, *pytree.tree_flatten((args, kwargs)))
             except Exception as error:
                 self.graph_failure = describe(error, 300)
-        self._seen.add(signature)
-        if self._seen == self.terms.signatures and self.backend.failure is None:
-            ran = self.edits_that_ran()
-            if dropped := [edit.name for edit in self.recipe.edits if edit.id not in ran]:
-                self._drop(dropped, "the code that they change is not in this model, on this device and torch")
+        if self.terms.signatures is not None and self.backend.failure is None:
+            self._check_applied(signature, since)
+            self._check_recompiled(signature, since, stacklevel=7)
         return result
+
+    def _check_applied(self, signature: str, since: int) -> None:
+        """An edit may be for some cases only. Where it is not known for which, it is missed once all have run."""
+        ran = self.edits_by_inputs.setdefault(signature, set())
+        ran |= self.backend.edits_that_ran(since)
+        missing = set(self.terms.edits_by_inputs.get(signature, ())) - ran
+        if self.edits_by_inputs.keys() == self.terms.signatures:
+            missing |= {edit.id for edit in self.recipe.edits} - self.edits_that_ran()
+        if missing - self._dropped:
+            self._drop(missing, "the code that they change is not in this model, on this device and torch")
+
+    def _check_recompiled(self, signature: str, since: int, stacklevel: int) -> None:
+        """No error even if strict: the data alone may have taken the model down another branch."""
+        if lost := self.edits_by_inputs.get(signature, set()) - self.backend.edits_that_ran(since):
+            reason = f"a change to the model or its path left out these edits: {self._names(lost)}"
+            self._warn(reason, stacklevel)
+
+    def _names(self, edits: set[str]) -> str:
+        return ", ".join(edit.name for edit in self.recipe.edits if edit.id in edits)
 
     def _compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -267,19 +276,21 @@ class Forward:
         except Exception:
             if self.backend.failure is None or self.terms.signatures is None or not self.recipe.edits:
                 raise
-        self._drop([edit.name for edit in self.recipe.edits], describe(self.backend.failure, 300))
+        self._drop({edit.id for edit in self.recipe.edits}, describe(self.backend.failure, 300))
         self._compiled = self._other_shapes
         return self._compiled(self.module, *args, **kwargs)
 
-    def _drop(self, names: list[str], why: str) -> None:
-        message = f"These edits do not apply: {', '.join(names)}; {why}. Optimize the model again here."
+    def _drop(self, edits: set[str], why: str) -> None:
+        message = f"These edits do not apply: {self._names(edits)}; {why}. Optimize the model again here."
         if self.terms.strict:
             self._routes.clear()
             self._graphs.clear()
             raise StaleEditError(message)
+        self._dropped |= edits
         warnings.warn(message, KernelOptWarning, stacklevel=2)
 
-    def _warn(self, reason: str) -> None:
+    def _warn(self, reason: str, stacklevel: int = 5) -> None:
+        """`stacklevel` reaches past `Module.__call__`, to the user's line."""
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=5)
+            warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=stacklevel)

@@ -30,6 +30,7 @@ class Manifest(Record, frozen=True):
     edits: tuple[dict[str, Any], ...]  # each with a `file` in place of its `source`
     frozen: bool = False
     language: Language = "torch"
+    edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`
 
 
 def write_artifact(folder: Path, result: Result, recipe: Recipe, source: SourceFile | None = None) -> None:
@@ -64,11 +65,27 @@ def write_artifact(folder: Path, result: Result, recipe: Recipe, source: SourceF
         tuple(edits),
         result.settings.get("freeze_weights", False),
         result.language,
+        result.edits_by_case,
     )
     write_json(folder / MANIFEST, manifest)
 
 
+def check_vacant(folder: Path) -> None:
+    """An artifact may replace an earlier one, but no other file of the user's."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. An artifact needs a folder.")
+    if (folder / MANIFEST).exists():
+        try:
+            read_json(folder / MANIFEST, Manifest, "artifact")
+        except InputError:
+            raise InputError(
+                f"{folder / MANIFEST} is no manifest that this KernelOpt can replace. Choose another folder."
+            ) from None
+
+
 def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Name the artifact's folder, which holds {MANIFEST}.")
     manifest = read_json(folder / MANIFEST, Manifest, "artifact")
     try:
         edits = [

@@ -39,6 +39,7 @@ class Verdict(Record, frozen=True):
     known: p.KnownErrors = {}  # noqa: RUF012
     device_seconds: float = 0.0
     alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
+    edits_by_case: tuple[tuple[int, ...], ...] = ()  # where in the recipe the edits are that each case compiles in
 
 
 async def examine(client: Client, setup: Setup, examination: Examination) -> Verdict:
@@ -95,7 +96,8 @@ class _Run:
         self.gate = 2
         exam = self.examination
         if isinstance(exam.contender, p.Edited):
-            self.note(alone=(await candidate.ask(p.CheckRegions(self.signed), p.Passed)).alone)
+            passed = await candidate.ask(p.CheckRegions(self.signed), p.Passed)
+            self.note(alone=passed.alone, edits_by_case=passed.edits_by_case)
         elif exam.model_gate_above is not None:  # all of a foreign candidate is its edited region
             await candidate.ask(p.CheckModel((self.signed,), exam.baseline, exam.known), p.Passed)
 

@@ -109,6 +109,7 @@ class Passed(Tagged, frozen=True):
     dropped: tuple[str, ...]
     known: KnownErrors
     alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
+    edits_by_case: tuple[tuple[int, ...], ...] = ()
 
 
 class Timed(Tagged, frozen=True):

@@ -4,7 +4,6 @@ import itertools
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from kernelopt.dispatch.results import tensors_inside
 from kernelopt.dispatch.runtime import signature_of
 from kernelopt.errors import InputError, describe
 from kernelopt.record import digest
+from kernelopt.workload.identity import structure_of, values_of
 from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.spec import LiveWorkload
 
@@ -52,6 +52,8 @@ def pack(
     model: torch.nn.Module, cases: Sequence[Any], domains: Mapping[int | str, Domain], folder: Path
 ) -> LiveWorkload:
     """`folder` must be private, and outside any run directory: what is written there is a pickle."""
+    if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise InputError("The model has lazy layers with no weights yet. Call it once first.")
     path = folder / "model.pt"
     cases = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, [Arguments(*as_inputs(case)) for case in cases])
     for leaf in pytree.tree_leaves(cases):
@@ -71,23 +73,7 @@ def pack(
         raise InputError(
             f"The model cannot be sent to a worker: {describe(error, 300)}. Remove that attribute, or use a model file."
         ) from None
-    weights = [
-        (name, str(value.dtype), list(value.shape))
-        for name, value in model.state_dict().items()
-        if torch.is_tensor(value)
-    ]
     signatures = [signature_of(*as_inputs(case)) for case in cases]
-    identity = digest(repr(model), weights, _forward_code(model), signatures, sorted(map(repr, domains.items())), tf32)
+    identity = digest(structure_of(model), signatures, sorted(map(repr, domains.items())), tf32)
     paths = tuple(str(Path(entry).absolute()) for entry in sys.path)
-    return LiveWorkload(type(model).__name__, identity, str(path), paths, str(Path.cwd()))
-
-
-def _forward_code(model: torch.nn.Module) -> list[str]:
-    """Enough of each forward() to notice that it was edited between two parts of a run."""
-    codes = [code for child in model.modules() if (code := getattr(type(child).forward, "__code__", None))]
-    return sorted(
-        {
-            f"{code.co_code.hex()} {code.co_names} {[item for item in code.co_consts if isinstance(item, Number)]}"
-            for code in codes
-        }
-    )
+    return LiveWorkload(type(model).__name__, identity, str(path), paths, str(Path.cwd()), weights=values_of(model))

@@ -45,6 +45,7 @@ class LiveWorkload(Tagged, frozen=True):
     import_paths: tuple[str, ...]
     directory: str
     language: Language = "torch"
+    weights: str = ""  # a digest of their values, which may change within a run, as `hash` may not
 
 
 Workload = FileWorkload | LiveWorkload

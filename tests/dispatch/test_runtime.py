@@ -10,7 +10,7 @@ from torch._inductor.exc import InductorError
 from torch.testing import assert_close
 
 from kernelopt.dispatch import flags, runtime
-from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.runtime import optimized_module, signature_of
 from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.recipe import KernelEdit, Recipe
 from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, setting, site_of
@@ -92,7 +92,7 @@ def test_other_shapes_take_the_stock_path_with_one_warning(model, module, x):
     with pytest.warns(KernelOptWarning, match="differ in shape") as caught:
         for other in (torch.randn(5, 4), torch.randn(5, 4), torch.randn(7, 4), torch.randn(4, 2).t()):
             assert_close(module(other), model(other))
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     assert_close(module(x), model.with_cosine(x))
 
 
@@ -100,6 +100,46 @@ def test_training_mode_takes_the_stock_path_until_eval(model, module, x):
     with pytest.warns(KernelOptWarning, match="training mode"):
         assert_close(module.train()(x), model(x))
     assert_close(module.eval()(x), model.with_cosine(x))
+
+
+def test_the_module_follows_the_mode_of_the_model(model, module, x):
+    module(x)
+    model.train()
+    with pytest.warns(KernelOptWarning, match="training mode"):
+        assert_close(module(x), model(x))
+    model.eval()
+    assert_close(module(x), model.with_cosine(x))
+
+
+class Tempered(Net):
+    temperature = 2.0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+@pytest.mark.parametrize("on_the_model", [True, False])
+def test_a_changed_attribute_takes_effect_and_lost_edits_are_named(x, on_the_model):
+    model = Tempered()
+    module = loaded(model, [edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"), name="cosine")], x)
+    assert_close(module(x), model.with_cosine(x) / 2)
+    changed = model if on_the_model else module
+    changed.temperature = 5.0
+    with pytest.warns(KernelOptWarning, match="left out these edits: cosine") as caught:
+        assert_close([module(x), module(x)], [Net.forward(model, x) / 5] * 2)
+    assert [warning.filename for warning in caught] == [__file__]
+    del changed.temperature
+    assert_close(module(x), model.with_cosine(x) / 2)
+
+
+def test_an_edit_is_missed_at_the_first_call_of_a_case_that_it_is_for(model, cosine, x):
+    other = torch.randn(5, 4)
+    signatures = [signature_of((each,), {}) for each in (x, other)]
+    terms = {"signatures": signatures, "strict": True, "edits_by_inputs": {signatures[0]: {cosine.id}}}
+    module = optimized_module(model, Recipe("eager", (cosine,)), **terms)
+    assert_close([module(other), module(x)], [model(other), model.with_cosine(x)])
+    with pytest.raises(StaleEditError, match="do not apply: cosine"):
+        optimized_module(Tempered(), Recipe("eager", (cosine,)), **terms)(x)
 
 
 def test_gradients_come_from_the_stock_model(model, module, x):

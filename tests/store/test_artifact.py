@@ -5,7 +5,7 @@ import pytest
 from kernelopt.errors import InputError
 from kernelopt.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
 from kernelopt.result import CaseResult
-from kernelopt.store.artifact import read_artifact, write_artifact
+from kernelopt.store.artifact import check_vacant, read_artifact, write_artifact
 
 SITE = Site("graph", ("mm", "sum"), ("x", "w"), ("sum",), {"dims": [1], "scale": 0.5})
 RECIPE = Recipe(
@@ -26,6 +26,7 @@ RESULT = SimpleNamespace(
     versions={"torch": "2.11.0"},
     settings={"precision": "tf32"},
     cases=(CaseResult("float32 [8]", 2.0, 1.0, 2.0),),
+    edits_by_case=((0, 1),),
 )
 
 
@@ -39,6 +40,7 @@ def test_every_kind_of_edit_survives_the_round_trip_and_a_move(folder):
     manifest, recipe = read_artifact(folder.rename(folder.with_name("moved")))
     assert (recipe, recipe.id) == (RECIPE, RECIPE.id)
     assert (manifest.precision, manifest.signatures, manifest.device) == ("tf32", ("float32 [8]",), "H100")
+    assert manifest.edits_by_case == ((0, 1),)
 
 
 def test_each_source_is_a_python_file_named_for_its_edit(folder):
@@ -66,3 +68,12 @@ def test_an_unknown_kind_of_edit_is_reported_as_damage(folder):
     manifest.write_text(manifest.read_text().replace('"dispatch"', '"magic"'))
     with pytest.raises(InputError, match=r"is damaged.*magic"):
         read_artifact(folder)
+
+
+def test_an_artifact_replaces_only_another_artifact(folder):
+    check_vacant(folder)
+    with pytest.raises(InputError, match="needs a folder"):
+        check_vacant(folder / "manifest.json")
+    (folder / "manifest.json").write_text('{"mine": 1}')
+    with pytest.raises(InputError, match="Choose another folder"):
+        check_vacant(folder)

@@ -36,6 +36,7 @@ def test_a_later_cases_region_gets_that_cases_own_indices(judge, write, replacem
     edit = edit_of(f"lambda table, rows: {replacement}", site_of(graph, "index_select"))
     verdict = examine(judge, write(LOOKUP), edit)
     assert verdict.failed_gate == failed_gate, verdict.reason
+    assert verdict.edits_by_case == (() if failed_gate else ((), (0,)))
 
 
 SQUARE = """

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 import torch
 
 from kernelopt.dispatch import phases
@@ -112,7 +113,10 @@ class Session:
                 with restored(self.entrant.module, self.judge.facts.changed_state):
                     forward.call_unrecorded(*args, **kwargs)
 
-        return check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper)
+        passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper)
+        ran = [forward.edits_by_inputs.get(signature, ()) for signature in self.judge.facts.signatures]
+        places = [tuple(place for place, edit in enumerate(forward.recipe.edits) if edit.id in ids) for ids in ran]
+        return msgspec.structs.replace(passed, edits_by_case=tuple(places))
 
     @handle.register
     def _check_model(self, command: p.CheckModel) -> p.Reply:
