@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.agents.llm.accounts import usage_of
-from kernelopt.errors import InputError, StorageError
+from kernelopt.errors import InputError
 from kernelopt.report.html import write_report
 from kernelopt.report.summary import CampaignResult, Row, as_csv, summarize
 from kernelopt.result import Result
-from kernelopt.runs import check_same_settings, check_unchanged, claim, on_same_device, stored_workload
+from kernelopt.runs import (
+    check_same_settings,
+    check_unchanged,
+    claim,
+    discarded_if_refused,
+    on_same_device,
+    stored_workload,
+)
 from kernelopt.settings import Settings
 from kernelopt.store.campaign import CampaignDirectory, Programme
 from kernelopt.store.files import write_bytes, write_json
@@ -46,12 +53,8 @@ def bench(
                 if listing.name not in pending
             )
             job = Job("bench", str(campaign.path), pending, settings, ray_address, programme.total_budget_usd, spent)
-            try:
+            with discarded_if_refused(campaign, fresh):
                 launch(job, lock, listener)
-            except InputError as error:
-                if fresh and not isinstance(error, StorageError) and not any(run.has_begun() for run in runs.values()):
-                    campaign.discard()
-                raise
         result = summarize(
             [_row(listing, run) for listing, run in runs.items()], Snapshot(campaign.snapshot).saved_seconds
         )
@@ -77,8 +80,9 @@ def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing],
 def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | None:
     """The problem's workload, if there is work to do on it."""
     if run.result.exists():
-        check_unchanged(run, stored_workload(run, listing.path))
-        return stored_workload(run, listing.path) if _may_go_further(run.read_result(), settings) else None
+        workload = stored_workload(run, listing.path)
+        check_unchanged(run, workload)
+        return workload if _may_go_further(run.read_result(), settings) else None
     try:
         workload = stored_workload(run, listing.path) if run.order.exists() else read_workload(listing.path)
     except InputError as error:

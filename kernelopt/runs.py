@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -42,14 +42,9 @@ def optimize(
         settings = on_same_device([run], settings)
         run.write_order(Order(workload, settings))
         snapshot.save()
-        try:
-            launch(
-                Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address), lock, listener
-            )
-        except InputError as error:
-            if fresh and not isinstance(error, StorageError) and not run.has_begun():
-                run.discard()
-            raise
+        job = Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address)
+        with discarded_if_refused(run, fresh):
+            launch(job, lock, listener)
         write_report([run.path], run.report)
     return run.read_result()
 
@@ -69,6 +64,17 @@ def claim(folder: Path, marker: Path, resume: bool) -> bool:
     if not marker.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise InputError(f"{folder} is not empty, and has no {marker.name}. Choose a new or empty folder.")
     return not marker.exists()
+
+
+@contextlib.contextmanager
+def discarded_if_refused(run: RunDirectory, fresh: bool) -> Iterator[None]:
+    """A new run or campaign that bad input stops before any model has run leaves nothing behind."""
+    try:
+        yield
+    except InputError as error:
+        if fresh and not isinstance(error, StorageError) and not run.has_begun():
+            run.discard()
+        raise
 
 
 def check_unchanged(run: RunDirectory, workload: Workload) -> None:

@@ -6,10 +6,10 @@ results. A softmax or a norm then moves two units of memory instead of three.
 """
 
 import ast
-from importlib import resources
 from typing import Any, NamedTuple
 
 from kernelopt.rules.kernel_syntax import NotUnderstood, callee, require, statement, targets, used_imports
+from kernelopt.rules.proposal import kernel_source
 from kernelopt.rules.row_split_loops import Flattener
 
 # Elements. Shorter rows are still in cache when Inductor reads them again.
@@ -66,7 +66,7 @@ def _rewrite(module: ast.Module) -> RowSplit:
         "def launch(*args, block: int, num_warps: int) -> None",
         statement(f"launch_chunks({kernel.name}, args, block, num_warps, {facts})"),
     )
-    exchange = resources.files("kernelopt.kernels").joinpath("row_exchange.py").read_text(encoding="utf-8")
+    exchange = kernel_source("row_exchange")
     imports = "\n".join(map(ast.unparse, used_imports(module, [rewritten])))
     parts = [exchange.rstrip(), imports, ast.unparse(rewritten), ast.unparse(launch)]
     return RowSplit("\n\n\n".join(parts) + "\n", row_length)

@@ -35,6 +35,9 @@ class CampaignDirectory(RunDirectory):
     def write_programme(self, programme: Programme) -> None:
         write_json(self.programme, programme)
 
+    def has_begun(self) -> bool:
+        return any(self.run_of(problem).has_begun() for problem in self.read_programme().problems)
+
     def discard(self) -> None:
         """For a campaign none of whose problems began."""
         for run in map(self.run_of, self.read_programme().problems):

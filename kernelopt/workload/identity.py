@@ -2,12 +2,13 @@
 
 import inspect
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from kernelopt.record import digest
+from kernelopt.workload.weights import stored_weights
 
 _SCALAR = bool | int | float | str | None
 _SAMPLED = 1024  # values of each weight
@@ -16,7 +17,7 @@ _DEPTH = 3  # of containers in an attribute, which may hold themselves
 
 def structure_of(model: torch.nn.Module) -> str:
     """Its layers, their code and their settings, but not the values of its weights."""
-    weights = [(name, str(value.dtype), list(value.shape)) for name, value in _weights(model)]
+    weights = [(name, str(value.dtype), list(value.shape)) for name, value in stored_weights(model).items()]
     classes = {kind for child in model.modules() for kind in type(child).__mro__ if kind is not torch.nn.Module}
     functions = [value for kind in classes for value in vars(kind).values() if isinstance(value, types.FunctionType)]
     own = [inspect.unwrap(function) for function in functions if not _is_torchs(function)]
@@ -26,13 +27,9 @@ def structure_of(model: torch.nn.Module) -> str:
 
 def values_of(model: torch.nn.Module) -> str:
     """Enough of its weights to notice another checkpoint."""
-    dense = [value for _, value in _weights(model) if value.layout == torch.strided and not value.is_meta]
+    dense = [value for value in stored_weights(model).values() if value.layout == torch.strided and not value.is_meta]
     samples = [value.flatten()[:: value.numel() // _SAMPLED + 1] for value in dense if value.is_floating_point()]
     return digest([repr(sample.tolist()) for sample in samples])
-
-
-def _weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, value) for name, value in model.state_dict().items() if torch.is_tensor(value))
 
 
 def _is_torchs(function: types.FunctionType) -> bool:
