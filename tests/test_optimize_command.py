@@ -143,7 +143,7 @@ def test_json_output_is_the_result_and_nothing_else(optimized, result):
 
 def test_all_eight_actors_take_part(optimized, project):
     events = [json.loads(line) for line in (project / "run/events.jsonl").read_text().splitlines()]
-    assert {event["actor"] for event in events if event["event"] != "actor_started"} >= {
+    assert {event["actor"] for event in events if event["event"] != "actor_started"} == {
         "Coordinator",
         "ProfilerAgent",
         "StrategyAnalyst",
@@ -152,6 +152,7 @@ def test_all_eight_actors_take_part(optimized, project):
         "Summarizer",
         "Verifier",
         "Device",
+        "driver",
     }
 
 
