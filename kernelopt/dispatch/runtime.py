@@ -16,13 +16,10 @@ from kernelopt.dispatch import flags, freezing
 from kernelopt.dispatch.backend import Backend
 from kernelopt.dispatch.cuda_graph import GraphedCall
 from kernelopt.dispatch.handle import Tie, second_handle
+from kernelopt.dispatch.recompiles import private_copy, room_to_compile
 from kernelopt.dispatch.results import copied
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision, Recipe
-
-# Dynamo keeps its entries on the model's code, for all backends together, and by default runs
-# that code unedited from the ninth on.
-_DYNAMO_LIMITS = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,15 +104,6 @@ def _stock_forward(model: torch.nn.Module) -> Callable[..., Any]:
     return lambda module, *args, **kwargs: bound(*args, **kwargs)
 
 
-def _private_copy(function: Any) -> Callable[..., Any]:
-    """Dynamo's entries then go with the module, instead of piling up on code that all share."""
-    private = types.FunctionType(
-        function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    private.__kwdefaults__ = function.__kwdefaults__
-    return private
-
-
 def _inductor_or_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """No one has tried these inputs on Inductor, which fails on some that the model itself takes."""
     try:
@@ -153,7 +141,7 @@ class Forward:
         self._wants_graph = not self._is_stock and (graphed or bool(recipe.dispatch("cuda_graph")))
         self._compiled = self._compile()
         self._other_shapes = (
-            stock if recipe.mode == "eager" else torch.compile(_private_copy(stock), backend=_inductor_or_eager)
+            stock if recipe.mode == "eager" else torch.compile(private_copy(stock), backend=_inductor_or_eager)
         )
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._graphs: dict[Any, GraphedCall] = {}
@@ -169,11 +157,11 @@ class Forward:
 
     def _compile(self) -> Callable[..., Any]:
         if self._is_stock:
-            compiled = _stock_compiled(_private_copy(self.stock), self.recipe.mode, False, self.terms.frozen)
+            compiled = _stock_compiled(private_copy(self.stock), self.recipe.mode, False, self.terms.frozen)
             return _copying_out(compiled) if self.recipe.mode in WITHOUT_CUDA_GRAPHS else compiled
         if self.recipe.mode == "eager" and not self.recipe.needs_capture:
             return self.stock
-        return torch.compile(_private_copy(self.stock), backend=self.backend, dynamic=False)
+        return torch.compile(private_copy(self.stock), backend=self.backend, dynamic=False)
 
     def _thaw_if_changed(self) -> None:
         """Our own folded values follow the weights by themselves. CUDA graphs and Inductor's constants do not."""
@@ -237,7 +225,7 @@ class Forward:
             self._routes[key] = self._other_shapes
             return self._other_shapes(self.module, *args, **kwargs)
         since = self.backend.runs
-        with torch._dynamo.config.patch(_DYNAMO_LIMITS):
+        with room_to_compile():
             result = self._compile_and_run(args, kwargs)
         self._routes[key] = self._compiled
         self._graphs.pop(key, None)

@@ -161,6 +161,28 @@ def test_a_dozen_recipes_on_one_forward_each_run_their_own_edit(x):
         assert_close([module(x) for module in modules], [(x + 1) * factor for factor in range(12)])
 
 
+class Decorated(Net):
+    forward = torch.no_grad()(Net.forward)
+
+
+def compile_own_models(count):
+    """Each is an entry on the one wrapper that Dynamo puts round all of torch's own code. How many compiled?"""
+    graphs = []
+    for width in range(1, count + 1):
+        own = nn.Sequential(nn.Linear(4, width))
+        torch.compile(own, backend=lambda graph, _: graphs.append(graph) or graph.forward)(torch.ones(2, 4))
+    return len(graphs)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Sequential(Net()).eval(), Decorated], ids=["sequential", "decorated"])
+def test_a_forward_from_torch_is_edited_after_the_users_compiles_hit_dynamos_limit(make, x):
+    model, limit = make(), torch._dynamo.config.recompile_limit
+    edit = edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"))
+    assert compile_own_models(limit + 1) == limit, "ours must take none of the user's room"
+    net = next(part for part in model.modules() if isinstance(part, Net))
+    assert_close(loaded(model, [edit], x)(x), net.with_cosine(x))
+
+
 def test_a_call_at_another_shape_first_does_not_make_the_graph_symbolic(x):
     model = Broken().eval()
     edit = edit_of("torch.cos", site_of(graphs_of(model, x)[1], "sin"))
