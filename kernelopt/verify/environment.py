@@ -43,6 +43,8 @@ _KEPT_PREFIXES = (
     "MKL_",
 )
 _SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL")
+# With these, what is timed as compiled code would run eagerly or be interpreted.
+_NO_COMPILING = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS", "TRITON_INTERPRET")
 
 
 def usable_cores() -> int:
@@ -74,7 +76,8 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
         for name, value in base.items()
         if (name in _KEPT or name.startswith(_KEPT_PREFIXES)) and not any(word in name for word in _SECRET_WORDS)
     }
-    environment.pop("TRITON_INTERPRET", None)  # the interpreter is never timed
+    for name in _NO_COMPILING:
+        environment.pop(name, None)
     cache = cache_root(cache_dir)
     if cache_dir or "TORCHINDUCTOR_CACHE_DIR" not in environment:
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from kernelopt.dispatch import capture
+from kernelopt.dispatch.recompiles import room_to_compile
 from kernelopt.dispatch.runtime import Forward, optimized_module, stock_module
 from kernelopt.errors import InputError, StaleEditError
 from kernelopt.recipe import Precision
@@ -33,8 +34,9 @@ def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool
         entrant = Entrant(module, module, lambda: module.load_state_dict(model.state_dict()) if frozen else None)
     else:
         entrant = _foreign(contender, judge)
-    for case in range(len(facts.signatures)):
-        _dry_run(entrant, judge, case)
+    with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
+        for case in range(len(facts.signatures)):
+            _dry_run(entrant, judge, case)
     if isinstance(contender, Edited) and not contender.recipe.file:
         _check_vendor_calls(entrant.module.forward, contender)
     return entrant

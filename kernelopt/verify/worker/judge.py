@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernelopt.dispatch.internals import synchronize
+from kernelopt.dispatch.recompiles import room_to_compile
 from kernelopt.dispatch.runtime import stock_module
 from kernelopt.recipe import Mode
 from kernelopt.verify import accuracy
@@ -211,7 +212,7 @@ class Judge:
         """Only a failing draw needs these, and they cost a compile."""
         key = f"{mode}/{draw}/{case}/{seed}"
         if key not in self.known:
-            with self.link.lease("shared", "verify"):
+            with self.link.lease("shared", "verify"), room_to_compile():
                 inputs = self.samples.fresh(draw, case, seed)
                 truth = self.reference.truth(inputs, seed)
                 errors, misplaced = _errors(self.reference.run(self._stock(mode), inputs, seed), truth)
