@@ -15,6 +15,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def fresh_torch():
+    """Which files share a runner differs from run to run, so no test may see what another left."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def compile_cache(request):
     """One for every search in the suite, since a cold one costs half a minute."""

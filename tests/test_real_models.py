@@ -41,8 +41,6 @@ def own_process_state(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on small tensors, threads only wait for each other
-    torch._dynamo.reset()
-    torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
 

@@ -3,8 +3,6 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def fresh_inference():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+def no_gradients():
     with torch.no_grad():
         yield
