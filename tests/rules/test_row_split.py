@@ -1,10 +1,7 @@
 """The recorded kernels are torch 2.11's. Most are for two rows of 301 elements."""
 
 import importlib.util
-import inspect
 import math
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from triton.runtime.interpreter import GridExecutor
 
 from kernelopt.rules.row_split import launch_settings, split_rows
+from tests.rules.resident import Resident
 
 RECORDED = Path(__file__).parents[1] / "recorded" / "kernels"
 ROWS, LENGTH, BLOCK = 2, 301, 128
@@ -22,25 +19,6 @@ ROWS, LENGTH, BLOCK = 2, 301, 128
 
 def recorded(name):
     return (RECORDED / f"{name}.txt").read_text()
-
-
-class Threaded:
-    """Interprets a kernel with one row's worth of programs at a time: the least that must not deadlock."""
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        program = self.kernel.rewrite()
-
-        def run_all(**args):
-            with ThreadPoolExecutor(int(args["CHUNKS"])) as pool:
-                for future in [pool.submit(program, **args) for _ in range(grid[0])]:
-                    future.result()
-
-        run_all.__signature__ = inspect.signature(program)
-        run_all.__annotations__ = program.__annotations__
-        return GridExecutor(run_all, self.kernel.arg_names, (1,))
 
 
 @pytest.fixture
@@ -56,14 +34,10 @@ def build(tmp_path, device):
             # The interpreter has no libdevice. Lambdas, because it replaces these functions as it starts.
             module.libdevice = SimpleNamespace(exp=lambda x: tl.exp(x), rsqrt=lambda x: tl.rsqrt(x))
             kernel = next(key for key in vars(module) if key.startswith("triton_red"))
-            setattr(module, kernel, Threaded(getattr(module, kernel)))
+            setattr(module, kernel, Resident(getattr(module, kernel)))
         return lambda *args, block=BLOCK: module.launch(*args, block=block, num_warps=4)
 
-    # Otherwise a waiting program spins for 5 ms each time it gets the interpreter lock.
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
-    yield build
-    sys.setswitchinterval(interval)
+    return build
 
 
 def normal(device, *shape):
@@ -167,6 +141,17 @@ def test_a_nan_with_the_bits_of_an_empty_word_does_not_hang(build, device):
     out = torch.zeros_like(x)
     build("one_row")(x, out, 1, LENGTH)
     assert out.isnan().all()
+
+
+def test_a_row_that_lacks_a_program_fails_the_test_instead_of_hanging(build, device, monkeypatch):
+    if device != "cpu":
+        pytest.skip("a real GPU would wait for ever")
+    monkeypatch.setattr(Resident, "patience", 0.5)
+    launch = Resident.__getitem__
+    monkeypatch.setattr(Resident, "__getitem__", lambda self, grid: launch(self, (grid[0] - 1,)))
+    x = normal(device, 1, LENGTH)
+    with pytest.raises(Exception, match="still waits"):
+        build("one_row")(x, torch.empty_like(x), 1, LENGTH)
 
 
 @pytest.mark.parametrize("name", ["argmax", "columns", "double", "mutating", "row_sum"])
