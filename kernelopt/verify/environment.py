@@ -74,10 +74,10 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
     environment = {
         name: value
         for name, value in base.items()
-        if (name in _KEPT or name.startswith(_KEPT_PREFIXES)) and not any(word in name for word in _SECRET_WORDS)
+        if (name in _KEPT or name.startswith(_KEPT_PREFIXES))
+        and name not in _NO_COMPILING
+        and not any(word in name for word in _SECRET_WORDS)
     }
-    for name in _NO_COMPILING:
-        environment.pop(name, None)
     cache = cache_root(cache_dir)
     if cache_dir or "TORCHINDUCTOR_CACHE_DIR" not in environment:
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")

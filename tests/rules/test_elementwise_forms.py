@@ -19,7 +19,6 @@ def mish_kernel(moved=0):
 
 @pytest.mark.parametrize("function", [lambda x: F.mish(F.mish(x)), lambda x: F.softplus(x).tanh() * x])
 def test_mish_matches_float64(function):
-    torch.manual_seed(0)
     module = rewritten([cheaper_mish], function, signed((7, 33)), calls=mish_kernel())
     assert {"mish", "tanh"}.isdisjoint(kinds(module))
     assert_as_accurate(module, function, [(7, 33)])

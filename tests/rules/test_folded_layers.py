@@ -115,7 +115,6 @@ IMAGES = [(2, 2, 10, 10), (8, 2, 3, 3), (8,)]
     ],
 )
 def test_other_spellings(rule, last):
-    torch.manual_seed(0)
     check(rule, F.conv2d, [], last, [*IMAGES, (8,)])
 
 

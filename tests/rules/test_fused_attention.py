@@ -43,7 +43,6 @@ def test_the_mask_is_live_and_fully_masked_rows_keep_their_result(value, added):
         scores = scores + torch.where(hidden, value, 0.0) if added else scores.masked_fill(hidden, value)
         return scores.softmax(-1) @ v
 
-    torch.manual_seed(0)
     inputs = signed(*HEADS)
     module = rewritten([fused_attention], function, [*inputs, torch.ones(12, 12).triu(1).bool()])
     hidden = torch.rand(12, 12) < 0.5
@@ -60,7 +59,6 @@ def test_the_mask_is_live_and_fully_masked_rows_keep_their_result(value, added):
     ],
 )
 def test_other_spellings(function):
-    torch.manual_seed(0)
     inputs = signed(*HEADS)
     assert_close(rewritten([fused_attention], function, inputs)(*inputs), function(*inputs))
 

@@ -57,7 +57,6 @@ def crossed(x, w, u):
     ],
 )
 def test_independent_products_become_one(function):
-    torch.manual_seed(0)
     inputs = signed((4, 3, 5), (5, 5), (5, 5))
     assert_close(rewritten([batch_products], function, inputs, **LAUNCH_BOUND)(*inputs), function(*inputs))
 
