@@ -80,7 +80,7 @@ class Bench:
         self._nursery = self.start_nursery()
         self._gpu = devices.gpu_identity() if kind == "cuda" else None
         # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
-        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf))
+        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf), together=True)
         self._room = Turnstile(
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
         )  # workers, bytes
@@ -178,7 +178,7 @@ class Bench:
         if hold.mode == "none":
             yield
             return
-        exclusive = hold.mode == "exclusive"
+        exclusive, asked = hold.mode == "exclusive", time.time()
         async with contextlib.AsyncExitStack() as held:
             await self._leases.enter(worker, (int(exclusive), 1))
             held.callback(self._leases.leave, worker)
@@ -194,7 +194,7 @@ class Bench:
                 await asyncio.wait([worker.ended], timeout=60)  # its kernels run until it has gone
                 raise
             finally:
-                span = {"start": began, "end": time.time()}
+                span = {"asked": asked, "start": began, "end": time.time()}
                 log.debug("lease", run=owner, device=self.name, mode=hold.mode, purpose=hold.purpose, **span)
 
     def _pause_others(self, measuring: Worker | None, purpose: str = "") -> None:

@@ -13,11 +13,15 @@ _POLL_SECONDS = 0.002
 
 @contextlib.asynccontextmanager
 async def holding(gpu: str | None, exclusive: bool) -> AsyncIterator[None]:
-    """Everyone queues at a door first, so that a stream of shared holders cannot starve an exclusive one."""
+    """Everyone queues at a door first, so that a stream of shared holders cannot starve an exclusive one.
+
+    Shared holders wait at it together, and so go in together.
+    """
+    how = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
     async with contextlib.AsyncExitStack() as held:
         if gpu:
-            async with _locked(f"{gpu}.door", fcntl.LOCK_EX):
-                await held.enter_async_context(_locked(f"{gpu}.lease", fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH))
+            async with _locked(f"{gpu}.door", how):
+                await held.enter_async_context(_locked(f"{gpu}.lease", how))
         yield
 
 

@@ -1,16 +1,19 @@
 """Who may use a device, and when: leases for its time, and bookings for its memory."""
 
 import asyncio
-from collections import deque
 
 
 class Turnstile:
-    """Admits requests strictly in order, each as soon as it fits beside those already in."""
+    """Admits requests in order, each as soon as it fits beside those already in.
 
-    def __init__(self, capacity: tuple[float, ...]) -> None:
-        self.capacity = capacity
+    With `together`, one that is admitted brings in all those then waiting that fit too, from anywhere in the queue.
+    Later arrivals wait their turn, so that nobody starves.
+    """
+
+    def __init__(self, capacity: tuple[float, ...], together: bool = False) -> None:
+        self.capacity, self._together = capacity, together
         self._inside: dict[object, tuple[float, ...]] = {}
-        self._waiting: deque[tuple[object, tuple[float, ...], asyncio.Future[None]]] = deque()
+        self._waiting: list[tuple[object, tuple[float, ...], asyncio.Future[None]]] = []
 
     async def enter(self, holder: object, needs: tuple[float, ...]) -> None:
         """A request for more than there is gets in alone."""
@@ -28,12 +31,18 @@ class Turnstile:
         self._admit()
 
     def _admit(self) -> None:
-        while self._waiting:
-            holder, needs, admitted = self._waiting[0]
-            if not admitted.done():
-                totals = map(sum, zip(needs, *self._inside.values(), strict=True))
-                if self._inside and any(total > limit for total, limit in zip(totals, self.capacity, strict=True)):
-                    return
+        may_overtake = False
+        for holder, needs, admitted in self._waiting:
+            if admitted.done():
+                continue
+            if self._fits(needs):
                 self._inside[holder] = needs
                 admitted.set_result(None)
-            self._waiting.popleft()
+                may_overtake = self._together
+            elif not may_overtake:
+                break
+        self._waiting = [request for request in self._waiting if not request[2].done()]
+
+    def _fits(self, needs: tuple[float, ...]) -> bool:
+        totals = map(sum, zip(needs, *self._inside.values(), strict=True))
+        return not self._inside or all(total <= limit for total, limit in zip(totals, self.capacity, strict=True))

@@ -1,14 +1,19 @@
 import asyncio
+import tempfile
 
+from kernelopt.verify import host_lock
 from kernelopt.verify.leases import Turnstile
 
 
 class Queue:
     """Requests made in order, and who has been let in so far."""
 
-    def __init__(self, capacity, **needs):
-        self.turnstile = Turnstile(capacity)
-        self.requests = {name: asyncio.create_task(self.turnstile.enter(name, need)) for name, need in needs.items()}
+    def __init__(self, capacity, together=False, **needs):
+        self.turnstile, self.requests = Turnstile(capacity, together), {}
+        self.ask(**needs)
+
+    def ask(self, **needs):
+        self.requests |= {name: asyncio.create_task(self.turnstile.enter(name, need)) for name, need in needs.items()}
 
     async def admitted(self, *leaving):
         for name in leaving:
@@ -24,6 +29,41 @@ def test_small_requests_share_but_never_overtake_a_large_one():
         return [await queue.admitted(*leaving) for leaving in ("", "a", "b", "X")]
 
     assert asyncio.run(scenario()) == ["ab", "ab", "abX", "abXc"]
+
+
+def test_waiting_sharers_go_in_together_and_a_later_one_waits_its_turn():
+    async def scenario():
+        queue = Queue((4,), together=True, X=(4,), a=(1,), Y=(4,), b=(1,))
+        seen = [await queue.admitted(*leaving) for leaving in ("", "X")]
+        queue.ask(c=(1,))
+        return seen + [await queue.admitted(*leaving) for leaving in ("", "a", "b", "Y")]
+
+    assert asyncio.run(scenario()) == ["X", "Xab", "Xab", "Xab", "XaYb", "XaYbc"]
+
+
+def test_between_commands_sharers_go_in_together_and_cannot_starve_a_timing(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    inside, holders = set(), {}
+
+    async def hold(name):
+        async with host_lock.holding("gpu", exclusive=name.isupper()):
+            inside.add(name)
+            await asyncio.Future()
+
+    async def after(name):
+        if name in holders:
+            inside.remove(name)
+            holders[name].cancel()
+        else:
+            holders[name] = asyncio.create_task(hold(name))
+        for _ in range(10):  # each is longer than a poll
+            await asyncio.sleep(0.005)
+        return "".join(sorted(inside))
+
+    async def scenario():
+        return [await after(name) for name in "XaYbXcabY"]
+
+    assert asyncio.run(scenario()) == ["X", "X", "X", "X", "ab", "ab", "b", "Y", "c"]
 
 
 def test_a_request_for_more_than_there_is_gets_in_alone():
