@@ -1,0 +1,102 @@
+"""Time a finished campaign's results again, each with nothing else running, and compare the two figures.
+
+python -m benchmarks.timed_alone CAMPAIGN
+
+It exits with 1 if a time or a speedup differs by more than 3%. Give it a machine to itself.
+"""
+
+import asyncio
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import structlog
+
+from kernelopt.agents.llm.gateway import Gateway
+from kernelopt.agents.offline import OfflineTeam
+from kernelopt.agents.steps import LATEST_HARDWARE, Steps
+from kernelopt.profile.roofline import Hardware
+from kernelopt.store.artifact import read_artifact
+from kernelopt.store.campaign import CampaignDirectory
+from kernelopt.store.run import RunDirectory
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify import devices
+from kernelopt.verify import protocol as p
+from kernelopt.verify.bench import Answer, Ask, Bench, Operation
+from kernelopt.verify.client import Client
+from kernelopt.verify.gates import Examination, examine
+from kernelopt.verify.leases import Turnstile
+
+TOLERANCE = 0.03
+
+
+class Soloist:
+    """Problems compile side by side, but from its first timing to its end each has the whole machine."""
+
+    def __init__(self, bench: Bench, machine: Turnstile) -> None:
+        self.bench, self.machine, self.alone = bench, machine, False
+
+    async def perform(self, operation: Operation) -> Answer:
+        if not self.alone and isinstance(operation, Ask) and isinstance(operation.command, p.TimeRound):
+            await self.machine.enter(self, (1, 1))
+            self.alone = True
+        if self.alone or not isinstance(operation, Ask):
+            return await self.bench.perform(operation)
+        await self.machine.enter(turn := object(), (0, 1))
+        try:
+            return await self.bench.perform(operation)
+        finally:
+            self.machine.leave(turn)
+
+
+async def compare(name: str, run: RunDirectory, soloist: Soloist) -> dict[str, Any]:
+    order, result = run.read_order(), run.read_result()
+    client, recipe = Client(soloist.perform, name), read_artifact(run.artifact)[1]
+    # The model's sizes and draws come from the campaign's snapshot.
+    snapshot = Snapshot(run.snapshot)
+    team = OfflineTeam(run.path, Gateway(order.settings), snapshot.get(LATEST_HARDWARE, Hardware))
+    await (steps := Steps(team, snapshot, order.workload, order.settings)).begin()
+    setup = msgspec.structs.replace(steps.setup, hardware=await client.hardware())
+    contender = p.Edited(recipe, order.settings.vendor)
+    verdict = await examine(client, setup, Examination(contender, result.baseline_mode, "final", None))
+    soloist.machine.leave(soloist)
+    if verdict.failed_gate or not verdict.speed:
+        return {"problem": name, "error": verdict.reason, "gap": 1.0}
+    speed = verdict.speed
+    before = {"baseline_ms": result.baseline_ms, "ms": result.optimized_ms, "speedup": result.speedup}
+    after = {"baseline_ms": speed.baseline_ms, "ms": speed.ms, "speedup": speed.speedup}
+    return {
+        "problem": name,
+        "in_campaign": before | {"device": result.device},
+        "alone": after | {"device": setup.hardware.name},
+        "gap": max(abs(before[key] / after[key] - 1) for key in before),
+    }
+
+
+async def main(folder: str) -> None:
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    campaign = CampaignDirectory(Path(folder))
+    programme = campaign.read_programme()
+    bench = Bench("device", devices.choose(programme.settings.device), os.environ, None)
+    machine = Turnstile((0, math.inf), together=True)  # soloists, and all
+    try:
+        rows = await asyncio.gather(
+            *(
+                compare(problem.name, campaign.run_of(problem), Soloist(bench, machine))
+                for problem in programme.problems
+            )
+        )
+    finally:
+        bench.close()
+    widest = max(row["gap"] for row in rows)
+    print(json.dumps({"widest_gap": widest, "problems": rows}, indent=2))
+    if widest > TOLERANCE:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
