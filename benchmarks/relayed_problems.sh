@@ -11,6 +11,6 @@ bench() {
     --effort quick --config benchmarks/relayed_problems.toml --out "$out/$1" --resume
 }
 
-bench keep 1/44,2/4 &
+bench keep 2/4,2/74 &
 bench replace 2/14,2/44
 wait
