@@ -82,7 +82,7 @@ async def main(folder: str) -> None:
     campaign = CampaignDirectory(Path(folder))
     programme = campaign.read_programme()
     bench = Bench("device", devices.choose(programme.settings.device), os.environ, None)
-    machine = Turnstile((0, math.inf), together=True)  # soloists, and all
+    machine = Turnstile((0, math.inf))  # soloists, and all
     try:
         rows = await asyncio.gather(
             *(

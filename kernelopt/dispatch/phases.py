@@ -14,6 +14,7 @@ _COMPILERS = (
     "torch.utils.cpp_extension:_run_ninja_build",
     "triton:compile",
     "triton.compiler:compile",
+    "triton.runtime.build:_build",  # a C compiler, for each kernel's launcher
 )
 _BENCHMARKS = (
     "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu",

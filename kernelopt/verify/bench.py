@@ -80,7 +80,7 @@ class Bench:
         self._nursery = self.start_nursery()
         self._gpu = devices.gpu_identity() if kind == "cuda" else None
         # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
-        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf), together=True)
+        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf))
         self._room = Turnstile(
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
         )  # workers, bytes

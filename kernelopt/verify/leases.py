@@ -6,12 +6,12 @@ import asyncio
 class Turnstile:
     """Admits requests in order, each as soon as it fits beside those already in.
 
-    With `together`, one that is admitted brings in all those then waiting that fit too, from anywhere in the queue.
+    One that is admitted brings in all those then waiting that fit too, from anywhere in the queue.
     Later arrivals wait their turn, so that nobody starves.
     """
 
-    def __init__(self, capacity: tuple[float, ...], together: bool = False) -> None:
-        self.capacity, self._together = capacity, together
+    def __init__(self, capacity: tuple[float, ...]) -> None:
+        self.capacity = capacity
         self._inside: dict[object, tuple[float, ...]] = {}
         self._waiting: list[tuple[object, tuple[float, ...], asyncio.Future[None]]] = []
 
@@ -38,7 +38,7 @@ class Turnstile:
             if self._fits(needs):
                 self._inside[holder] = needs
                 admitted.set_result(None)
-                may_overtake = self._together
+                may_overtake = True
             elif not may_overtake:
                 break
         self._waiting = [request for request in self._waiting if not request[2].done()]

@@ -8,8 +8,8 @@ from kernelopt.verify.leases import Turnstile
 class Queue:
     """Requests made in order, and who has been let in so far."""
 
-    def __init__(self, capacity, together=False, **needs):
-        self.turnstile, self.requests = Turnstile(capacity, together), {}
+    def __init__(self, capacity, **needs):
+        self.turnstile, self.requests = Turnstile(capacity), {}
         self.ask(**needs)
 
     def ask(self, **needs):
@@ -33,7 +33,7 @@ def test_small_requests_share_but_never_overtake_a_large_one():
 
 def test_waiting_sharers_go_in_together_and_a_later_one_waits_its_turn():
     async def scenario():
-        queue = Queue((4,), together=True, X=(4,), a=(1,), Y=(4,), b=(1,))
+        queue = Queue((4,), X=(4,), a=(1,), Y=(4,), b=(1,))
         seen = [await queue.admitted(*leaving) for leaving in ("", "X")]
         queue.ask(c=(1,))
         return seen + [await queue.admitted(*leaving) for leaving in ("", "a", "b", "Y")]
