@@ -5,6 +5,7 @@ from itertools import cycle, islice
 from typing import Literal
 
 import structlog
+from msgspec.structs import replace
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.chronicle import Chronicle, Entry
@@ -178,46 +179,57 @@ class Coordinator:
             node.expansions += 1
             self.directions.append(plan.direction)
             log.info("plan", name=plan.name, on=node.recipe.label, direction=plan.direction, evidence=plan.evidence)
-        tries: list[list[Try]] = [[] for _ in plans]
+        pursuits: list[tuple[Node, Plan, list[Try]]] = [(node, plan, []) for node, plan in plans]
         try:
-            await settled(
-                *(
-                    pursue(self.steps, situations[node], plan, bar, own)
-                    for (node, plan), own in zip(plans, tries, strict=True)
-                )
-            )
+            try:
+                await settled(*(pursue(self.steps, situations[node], plan, bar, own) for node, plan, own in pursuits))
+            finally:
+                # Results join the tree in the order of their plans, so that a resumed run decides alike.
+                for pursuit in pursuits:
+                    self._adopt(*pursuit)
+            await self._combine()
+            await self._vet_leader(bar)
         finally:
-            # Results join the tree in the order of their plans, so that a resumed run decides alike.
-            for (node, plan), own in zip(plans, tries, strict=True):
-                if attempt := self._adopt(node, situations[node], plan, own):
-                    self.learning.note(attempt)
-        await self._combine()
+            for node, plan, own in pursuits:
+                self._learn_from(node, plan, own, situations[node].iteration)
 
-    def _adopt(self, parent: Node, situation: Situation, plan: Plan, tries: list[Try]) -> Attempt | None:
-        """None where no model answered, which says nothing about the plan."""
-        gain, noisy = None, False
+    def _adopt(self, parent: Node, plan: Plan, tries: list[Try]) -> None:
         for tried in tries:
             self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
             if tried.execution.failure == "refusal":
                 self.refused.add((plan.graph, plan.target))
             if (edit := tried.execution.edit) and tried.verdict:
-                child = self._record(parent, parent.recipe.extended(edit), tried.verdict)
-                self.plans.setdefault(child, plan)
-                gain = child.speedup and child.speedup / parent.score
-                speed = tried.verdict.speed
-                noisy = bool(gain and speed and speed.interval[0] <= parent.score <= speed.interval[1])
+                self.plans.setdefault(self._record(parent, parent.recipe.extended(edit), tried.verdict), plan)
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
-        if not (answered := [tried for tried in tries if not tried.execution.failure]):
-            return None
-        execution = answered[-1].execution
-        return Attempt(plan, execution.edit, gain, answered[-1].problem, situation.iteration, execution.contract, noisy)
+
+    def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:
+        """Where no model answered, nothing is known about the plan."""
+        if not (answered := [tried.execution for tried in tries if not tried.execution.failure]):
+            return
+        last, verdict, gain, noisy = answered[-1], None, None, False
+        if last.edit:
+            verdict = self.verdicts[parent.recipe.extended(last.edit).id]
+            if verdict.speed and not verdict.failed_gate and parent.score:
+                gain = verdict.speed.speedup / parent.score
+                noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
+        self.learning.note(Attempt(plan, last.edit, gain, Try(last, verdict).problem, iteration, last.contract, noisy))
 
     async def _combine(self) -> None:
         if combination := self.tree.combination():
             parent, recipe = combination
-            verdict = await self.steps.examine(recipe, "search", max(parent.score, 1.0))
+            verdict = await self.steps.examine(recipe, "search", None)
             announce("candidate", recipe, verdict)
             self._record(parent, recipe, verdict)
+
+    async def _vet_leader(self, bar: float) -> None:
+        """Gate 3, for the one candidate that would become the new best, and for the next if that fails."""
+        while (node := self.tree.best()).score > bar and not (timed := self.verdicts[node.recipe.id]).model_checked:
+            checked = await self.steps.examine(node.recipe, "none", 0.0)
+            seconds = timed.device_seconds + checked.device_seconds
+            self.verdicts[node.recipe.id] = replace(checked, speed=timed.speed, device_seconds=seconds)
+            if checked.failed_gate:
+                announce("candidate", node.recipe, checked)
+                node.speedup = None
 
     def _record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
         self.verdicts[recipe.id] = verdict

@@ -35,7 +35,8 @@ async def pursue(steps: Steps, situation: Situation, plan: Plan, bar: float, tri
         verdict = None
         if execution.edit:
             recipe = situation.recipe.extended(execution.edit)
-            verdict = await steps.examine(recipe, "search", bar)
+            # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
+            verdict = await steps.examine(recipe, "search", None if execution.reply is None else bar)
             announce("candidate", recipe, verdict)
         else:
             log.info("no_edit", plan=plan.name, why=execution.problem)

@@ -85,7 +85,9 @@ class Steps:
             log.warning("no_counters", why=profile.no_counters)
         return profile, await self.team.analyze(self.setup, profile, ms or profile.dispatch.ms)
 
-    async def examine(self, recipe: Recipe, timing: Literal["search", "final"], model_gate_above: float) -> Verdict:
+    async def examine(
+        self, recipe: Recipe, timing: Literal["none", "search", "final"], model_gate_above: float | None
+    ) -> Verdict:
         def work() -> Awaitable[Verdict]:
             contender = p.Edited(recipe, self.settings.vendor)
             return self.team.examine(

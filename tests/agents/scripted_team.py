@@ -24,7 +24,7 @@ class Idea:
     name: str
     gain: float
     final_gain: float | None = None  # when timed again, if that differs
-    fails_in: str | None = None  # "search" or "final"
+    fails_in: str | None = None  # "search", "none" (gate 3 alone) or "final"
     hangs: bool = False
     alone: float = 1.0  # the speedup of its kernel, outside the model
     kernel: str | None = None  # by default, one of its own
@@ -85,7 +85,8 @@ class ScriptedTeam:
         rounds = [[self.stock_ms[recipe.mode] / gain * factor] for factor in (1 / noise, 1, noise)]
         timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, rounds)
         alone = {idea.name: idea.alone for idea in ideas}
-        return Verdict(model_checked=True, error_ratio=1.5, speed=timed, device_seconds=1.0, alone=alone)
+        checked, timed = examination.model_gate_above is not None, None if timing == "none" else timed
+        return Verdict(model_checked=checked, error_ratio=1.5, speed=timed, device_seconds=1.0, alone=alone)
 
     async def profile(self, setup, recipe, counters):
         await self._serve(f"profile {recipe.label}")

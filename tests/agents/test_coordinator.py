@@ -46,6 +46,21 @@ def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
     assert (result.candidates, result.gpu_seconds) == (4, len(team.measured))
 
 
+def test_only_the_leader_of_an_iteration_goes_through_gate_3(search):
+    team = ScriptedTeam([Idea("a", 2.0, kernel="k"), Idea("b", 3.0, kernel="k"), Idea("c", 1.5)])
+    search(team)
+    assert steps_of(team, "none") == ["b+c"]
+
+
+def test_a_leader_that_fails_gate_3_is_not_built_on_nor_learnt_as_a_win(search):
+    ideas = [Idea("wrong", 3.0, kernel="k", fails_in="none"), Idea("right", 2.0, kernel="k"), Idea("more", 1.5)]
+    team = ScriptedTeam(ideas)
+    assert search(team, iterations=2).recipe.label == "default + right + more"
+    assert steps_of(team, "none")[:3] == ["wrong+more", "wrong", "right"]
+    assert not any("wrong" in situation.recipe.label for situation in team.situations)
+    assert "'wrong' failed: It failed gate 3" in team.situations[-1].lessons[0].text
+
+
 def test_a_recipe_reached_by_several_routes_is_measured_once(search):
     team = ScriptedTeam([Idea("a", 2.0), Idea("b", 1.5, direction="fusion"), Idea("c", 1.2, direction="algebra")])
     search(team, plans=16, beam=8)
@@ -118,6 +133,7 @@ def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
         (ScriptedTeam([Idea("a", 2, final_gain=0.5)]), "fallback", "performance_gate", "but 0.50x"),
         (ScriptedTeam([Idea("a", 3, noise=4)], call=("vendor", "mm")), "matched", "performance_gate", "too noisy"),
         (ScriptedTeam([Idea("a", 2, fails_in="search")]), "fallback", "correctness", "wrong on negative inputs"),
+        (ScriptedTeam([Idea("a", 2, fails_in="none")]), "fallback", "correctness", "wrong on negative inputs"),
         (ScriptedTeam([Idea("a", 2, fails_in="final")]), "fallback", "correctness", "default + a failed gate 3"),
         (ScriptedTeam([Idea("a", 2)], floor_ms=10), "fallback", "at_roofline", "roofline of 10 ms"),
         (ScriptedTeam([], call=("vendor", "addmm")), "fallback", "gemm_dominant", "100% of the time"),
@@ -185,7 +201,7 @@ def test_a_kernel_that_won_alone_and_lost_in_the_model_is_reported_with_both_fig
     assert "'tiled' ran at 1.40x alone, but the model with it at 0.90x." in result.reason
 
 
-@pytest.mark.parametrize("stage", ["search", "final"])
+@pytest.mark.parametrize("stage", ["search", "none", "final"])
 def test_our_own_fault_is_no_finding_and_a_resumed_run_tries_again(search, stage):
     with pytest.raises(KernelOptError, match="KernelOpt failed"):
         search(ScriptedTeam([Idea("a", 2.0, fails_in=stage, our_fault=True)]))
