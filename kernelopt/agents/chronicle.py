@@ -16,7 +16,7 @@ class Entry(Record, frozen=True):
     parent: str | None
     recipe: Recipe
     speedup: float | None  # over the baseline, as measured in the search; None if it failed a gate
-    plan: Plan | None  # None for a combination of earlier wins, too
+    plan: Plan | None  # None too for a combination of earlier wins, or a finalist as a CUDA graph
     verdict: Verdict | None
     final: Verdict | None
     profile: Profile | None  # only recipes that were built on, or delivered, are profiled

@@ -19,6 +19,7 @@ from kernelopt.agents.steps import OutOfBudget, Steps
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
+from kernelopt.rules import cuda_graph
 from kernelopt.search import beam, meltdown
 from kernelopt.search.plan import Direction, Plan
 from kernelopt.search.tree import Node, Tree
@@ -187,7 +188,8 @@ class Coordinator:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
                 for pursuit in pursuits:
                     self._adopt(*pursuit)
-            await self._combine()
+            if combination := self.tree.combination():
+                await self._try(*combination)
             await self._vet_leader(bar)
         finally:
             for node, plan, own in pursuits:
@@ -214,12 +216,10 @@ class Coordinator:
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
         self.learning.note(Attempt(plan, last.edit, gain, Try(last, verdict).problem, iteration, last.contract, noisy))
 
-    async def _combine(self) -> None:
-        if combination := self.tree.combination():
-            parent, recipe = combination
-            verdict = await self.steps.examine(recipe, "search", None)
-            announce("candidate", recipe, verdict)
-            self._record(parent, recipe, verdict)
+    async def _try(self, parent: Node, recipe: Recipe) -> Node:
+        verdict = await self.steps.examine(recipe, "search", None)
+        announce("candidate", recipe, verdict)
+        return self._record(parent, recipe, verdict)
 
     async def _vet_leader(self, bar: float) -> None:
         """Gate 3, for the one candidate that would become the new best, and for the next if that fails."""
@@ -242,9 +242,10 @@ class Coordinator:
         gates = self.settings.gates
         await self.team.abandon()
         worth_it = 1 / MARGIN if gates.performance else 0.0
-        for node in self.tree.finalists()[:FINALISTS]:
-            if node.score < worth_it:
-                break
+        waiting = self.tree.finalists()[:FINALISTS]
+        while waiting:
+            if (node := waiting.pop(0)).score < worth_it:
+                continue
             log.info("verifying", recipe=node.recipe.label)
             verdict = await self.steps.examine(node.recipe, "final", 0.0)
             announce("final", node.recipe, verdict)
@@ -257,3 +258,17 @@ class Coordinator:
                     worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
                 elif verdict.speed.passes:
                     worth_it = max(worth_it, gates.least_speedup)
+                if verdict.speed.is_by_outside_clock:
+                    waiting[:0] = await self._under_cuda_graph(node)
+
+    async def _under_cuda_graph(self, node: Node) -> list[Node]:
+        """The search's CUDA events can miss that the host is the limit, so this may not have been tried."""
+        if not (self.settings.rules and self.steps.setup.workload.language == "torch"):
+            return []
+        recipe = node.recipe.extended(cuda_graph.EDIT)
+        if not cuda_graph.could_help(node.recipe, self.steps.setup.hardware) or recipe.id in self.tree.nodes:
+            return []
+        try:
+            return [await self._try(node, recipe)]
+        except OutOfBudget:
+            return []

@@ -33,6 +33,10 @@ class Speed(Record, frozen=True):
         return self.baseline_ms / self.ms
 
     @property
+    def is_by_outside_clock(self) -> bool:
+        return self.speedup == self.batch_speedup
+
+    @property
     def passes(self) -> bool:
         return all(case.ms <= MARGIN * case.baseline_ms for case in self.cases)
 

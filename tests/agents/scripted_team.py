@@ -43,6 +43,7 @@ class ScriptedTeam:
     stock_ms: dict[str, float] = field(default_factory=lambda: {"eager": 20.0, "default": 10.0})
     call: tuple[str, str] = ("triton", "fused")  # the kind and name of the model's only call
     floor_ms: int = 0
+    host_ms: float = 0.0  # what the outside clock sees at least, without a CUDA graph
     device: str = "GPU A"
     lost_at: int | None = None  # the request that fails, counted from 0
     requests: int = 0
@@ -82,8 +83,11 @@ class ScriptedTeam:
             return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
         gain = math.prod((timing == "final" and idea.final_gain) or idea.gain for idea in ideas)
         noise = math.prod(idea.noise for idea in ideas)
+        stock = [[self.stock_ms[examination.baseline]]] * 3
         rounds = [[self.stock_ms[recipe.mode] / gain * factor] for factor in (1 / noise, 1, noise)]
-        timed = speed.compare([[self.stock_ms[examination.baseline]]] * 3, rounds)
+        timed = speed.compare(stock, rounds)
+        if timing == "final" and self.host_ms > timed.ms and not recipe.dispatch("cuda_graph"):
+            timed = speed.settle(timed, speed.compare(stock, [[self.host_ms]] * 3))
         alone = {idea.name: idea.alone for idea in ideas}
         checked, timed = examination.model_gate_above is not None, None if timing == "none" else timed
         return Verdict(model_checked=checked, error_ratio=1.5, speed=timed, device_seconds=1.0, alone=alone)

@@ -88,6 +88,14 @@ def test_a_runner_up_that_does_no_better_in_its_own_final_is_not_delivered(searc
     assert steps_of(team, "final") == ["a", "b"]
 
 
+@pytest.mark.parametrize(("host_ms", "label"), [(0.0, "default + a"), (4.0, "default + a + CUDA graph")])
+def test_a_winner_that_the_host_holds_back_is_tried_as_a_cuda_graph(search, host_ms, label):
+    team = ScriptedTeam([Idea("a", 10.0, kernel="k"), Idea("b", 5.0, kernel="k")], host_ms=host_ms)
+    result, recipe, _ = search(team)
+    assert (recipe.label, result.speedup) == (label, pytest.approx(10.0))
+    assert "b" not in steps_of(team, "final")
+
+
 def test_beating_the_default_mode_is_no_win_when_eager_is_faster_still(search):
     result, recipe, _ = search(ScriptedTeam([Idea("a", 1.5)], stock_ms={"eager": 5.0, "default": 10.0}))
     assert (result.outcome, result.baseline_mode, recipe) == ("fallback", "eager", Recipe("eager"))
