@@ -16,6 +16,8 @@ from kernelopt.verify.speed import Speed
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
 _BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
+_SPARE_ROUNDS = 3
+_STEADY = 1.15  # from one end of an interval to the other
 
 
 class Examination(Record, frozen=True):
@@ -114,14 +116,26 @@ class _Run:
         count = timing.final_rounds if final else timing.rounds
         workers = [*stock, candidate]
         rounds: list[list[tuple[float, ...]]] = [[] for _ in workers]
-        for index in range(count):
+
+        async def time_each(index: int) -> None:
             for turn in range(len(workers)):
                 place = (index + turn) % len(workers)  # each goes first in turn
                 checked = workers[place] is candidate and index == count - 1
                 command = p.TimeRound(100 + index, self.examination.baseline if checked else None)
                 rounds[place].append((await self._ask(workers[place], candidate, command, p.Timed)).ms)
-        measured = speed.compare(rounds[0], rounds[-1], rounds[1] if final else None)
-        return await self._confirm(measured, stock[0], candidate) if final else measured
+
+        for index in range(count):
+            await time_each(index)
+        if final:
+            return await self._confirm(speed.compare(rounds[0], rounds[2], rounds[1]), stock[0], candidate)
+        # The search claims nothing, so it may replace a disturbed round, which would hide a gain as noise.
+        measured = speed.compare(*rounds)
+        for index in range(count, count + _SPARE_ROUNDS):
+            if measured.interval[1] < max(1.0, _STEADY * measured.interval[0]):
+                break
+            await time_each(index)
+            measured = speed.compare(*(speed.fastest(own, count) for own in rounds))
+        return measured
 
     async def _confirm(self, measured: Speed, baseline: Handle, candidate: Handle) -> Speed:
         batches: tuple[list[list[float]], list[list[float]]] = ([], [])

@@ -52,6 +52,12 @@ def typical_ms(rounds: Rounds) -> float:
     return statistics.geometric_mean(ms for cases in rounds for ms in cases)
 
 
+def fastest(rounds: Rounds, count: int) -> Rounds:
+    """In their order. A disturbance only ever slows a round."""
+    kept = sorted(range(len(rounds)), key=lambda index: typical_ms([rounds[index]]))[:count]
+    return [rounds[index] for index in sorted(kept)]
+
+
 def compare(baseline: Rounds, candidate: Rounds, twin: Rounds | None = None) -> Speed:
     """`twin` is the baseline in a second process. The faster of the two counts, and their gap is noise."""
     noise = abs(math.log(typical_ms(baseline) / typical_ms(twin))) if twin else 0.0
