@@ -10,10 +10,11 @@ from kernelopt.record import Record
 from kernelopt.settings import Timing
 from kernelopt.verify import protocol as p
 from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed
-from kernelopt.verify.speed import typical_ms
+from kernelopt.verify.speed import fastest, typical_ms
 from kernelopt.waiting import together
 
 log = structlog.get_logger()
+_HEAD_START = 1 / 3  # of the compile deadline, at most
 
 
 class Baselines(Record, frozen=True):
@@ -63,6 +64,9 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
     rounds: dict[Mode, list[tuple[float, ...]]] = {mode: [] for mode in modes}
 
     async def build(mode: Mode, worker: Handle) -> None:
+        if mode == "max-autotune" and (twin := builds.get(WITHOUT_CUDA_GRAPHS[mode])):
+            # Both compile and time the same candidate kernels, and the later finds them in the cache.
+            await asyncio.wait([twin], timeout=_HEAD_START * setup.settings.limits.compile_seconds)
         try:
             await worker.ask(p.Build(p.Stock(mode)), p.Done)
             log.info("stock_compiled", mode=mode)
@@ -71,7 +75,8 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
 
     async with client.workers_for(len(modes), setup) as handles:
         workers = dict(zip(modes, handles, strict=True))
-        await asyncio.gather(*(build(mode, worker) for mode, worker in workers.items()))
+        builds = {mode: asyncio.create_task(build(mode, worker)) for mode, worker in workers.items()}
+        await asyncio.gather(*builds.values())
         for index in range(setup.settings.timing.rounds):
             for mode in (mode for mode in modes[:: -1 if index % 2 else 1] if mode not in failures):
                 check: Mode | None = "eager" if index == 0 and mode != "eager" else None
@@ -79,9 +84,5 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
                     rounds[mode].append((await workers[mode].ask(p.TimeRound(index, check), p.Timed)).ms)
                 except WorkerFailed as failure:
                     failures[mode] = failure
-    # A disturbance only ever slows a round, and must not hand the title to a slower mode.
-    return {
-        mode: failures.get(mode)
-        or typical_ms(sorted(rounds[mode], key=lambda ms: typical_ms([ms]))[: len(rounds[mode]) // 2 + 1])
-        for mode in modes
-    }
+    # A disturbed round must not hand the title to a slower mode.
+    return {mode: failures.get(mode) or typical_ms(fastest(own, len(own) // 2 + 1)) for mode, own in rounds.items()}

@@ -17,7 +17,7 @@ from kernelopt.verify import devices, host_lock
 from kernelopt.verify.environment import usable_cores, worker_environment
 from kernelopt.verify.leases import Turnstile
 from kernelopt.verify.process import Lost, Nursery, Worker
-from kernelopt.verify.protocol import Command, Failed, Hold, Measure, Measured, Reply, Tick
+from kernelopt.verify.protocol import Build, Command, Failed, Hold, Measure, Measured, Reply, Stock, Tick
 
 log = structlog.get_logger()
 _CORES_FOR_TIMING = 2
@@ -64,6 +64,7 @@ class Answer(Record, frozen=True):
 class _Booking:
     owner: str
     workers: list[Worker] = field(default_factory=list)
+    idle: int = 0
 
 
 class Bench:
@@ -83,7 +84,7 @@ class Bench:
         self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf))
         self._room = Turnstile(
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
-        )  # workers, bytes
+        )  # busy workers, bytes
         self._bookings: dict[str, _Booking] = {}
         self._measuring: Worker | None = None
         self._hardware: asyncio.Task[Hardware] | None = None
@@ -101,7 +102,11 @@ class Bench:
             case Ask(booking, index, command):
                 if booking not in self._bookings:
                     raise DeviceLost(f"{self.name} no longer holds these workers")
-                return await self._ask(self._bookings[booking].workers[index], command, self._bookings[booking].owner)
+                held = self._bookings[booking]
+                answer = await self._ask(held.workers[index], command, held.owner)
+                if self.kind == "cuda" and isinstance(command, Build) and isinstance(command.contender, Stock):
+                    self._free_core(booking, held)
+                return answer
             case Release(booking, owner):
                 names = [name for name, held in self._bookings.items() if name == booking or held.owner == owner]
                 await asyncio.gather(*map(self._release, names))
@@ -137,6 +142,12 @@ class Bench:
             await self._release(book.booking)
         elif self._measuring and self.kind == "cpu":
             self._pause_others(self._measuring)
+
+    def _free_core(self, name: str, booking: _Booking) -> None:
+        """A compiled baseline only waits to be timed, for minutes if another mode is slow to compile."""
+        if booking.idle < len(booking.workers) - 1:
+            booking.idle += 1
+            self._room.give_back(name, (1, 0))
 
     async def _release(self, name: str) -> None:
         if booking := self._bookings.pop(name, None):

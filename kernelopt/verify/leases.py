@@ -26,6 +26,11 @@ class Turnstile:
             self.leave(holder)
             raise
 
+    def give_back(self, holder: object, spare: tuple[float, ...]) -> None:
+        if holder in self._inside:
+            self._inside[holder] = tuple(held - part for held, part in zip(self._inside[holder], spare, strict=True))
+            self._admit()
+
     def leave(self, holder: object) -> None:
         self._inside.pop(holder, None)
         self._admit()

@@ -74,6 +74,16 @@ def test_a_request_for_more_than_there_is_gets_in_alone():
     assert asyncio.run(scenario()) == ["a", "aX", "aXb"]
 
 
+def test_what_a_holder_gives_back_lets_the_next_in():
+    async def scenario():
+        queue = Queue((4, 10), a=(4, 6), b=(1, 4), c=(1, 0))
+        before = await queue.admitted()
+        queue.turnstile.give_back("a", (1, 0))
+        return before, await queue.admitted()
+
+    assert asyncio.run(scenario()) == ("a", "ab")
+
+
 def test_every_resource_must_fit():
     async def scenario():
         return await Queue((4, 10), a=(1, 6), b=(1, 4), c=(1, 1)).admitted()
