@@ -20,6 +20,7 @@ from kernelopt.agents.summarizer import Attempt
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
 from kernelopt.rules import cuda_graph
+from kernelopt.rules.idle_settings import has_idle_setting
 from kernelopt.search import beam, meltdown
 from kernelopt.search.plan import Direction, Plan
 from kernelopt.search.tree import Node, Tree
@@ -151,11 +152,14 @@ class Coordinator:
     async def _rule_plans(self, situations: Situations, best: Node) -> Plans:
         """The most promising over the whole beam, of those that could give a new best."""
         offers = await settled(*map(self.team.plan, situations.values())) if self.settings.rules else []
+        tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         fresh = {
             plan.recipe: (node, plan)
             for node, plans in reversed(list(zip(situations, offers, strict=False)))
             for plan in plans
             if plan.recipe not in self.tree.nodes and node.score * plan.predicted_gain > best.score
+            # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
+            if not node.parent or node.gains_on(node.parent) or (plan.name, plan.target) not in tried
         }
         ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
         return ranked[: self.settings.search.plans]
@@ -188,7 +192,7 @@ class Coordinator:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
                 for pursuit in pursuits:
                     self._adopt(*pursuit)
-            if combination := self.tree.combination():
+            if combination := self.tree.combination(self._makes_sense):
                 await self._try(*combination)
             await self._vet_leader(bar)
         finally:
@@ -215,6 +219,10 @@ class Coordinator:
                 gain = verdict.speed.speedup / parent.score
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
         self.learning.note(Attempt(plan, last.edit, gain, Try(last, verdict).problem, iteration, last.contract, noisy))
+
+    def _makes_sense(self, recipe: Recipe) -> bool:
+        stock_profile, _ = next(iter(self.studies.values()))
+        return not has_idle_setting(recipe, stock_profile.dispatch.graphs)
 
     async def _try(self, parent: Node, recipe: Recipe) -> Node:
         verdict = await self.steps.examine(recipe, "search", None)

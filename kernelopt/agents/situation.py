@@ -5,6 +5,7 @@ from kernelopt.agents.profiler import Profile
 from kernelopt.recipe import Recipe
 from kernelopt.record import Record
 from kernelopt.rules import catalog
+from kernelopt.rules.idle_settings import has_idle_setting
 from kernelopt.rules.proposal import Proposal, Scene
 from kernelopt.search.memory import Lesson
 from kernelopt.search.plan import Direction
@@ -33,4 +34,5 @@ class Situation(Record, frozen=True):
             proposal
             for proposal in proposals
             if not static.objection(proposal.edit, dispatch.graphs, settings.vendor, dispatch.file)
+            and not has_idle_setting(self.recipe.extended(proposal.edit), dispatch.graphs)
         ]

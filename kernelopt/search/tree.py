@@ -1,6 +1,6 @@
 """The tree of recipes that have been tried."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from kernelopt.recipe import Recipe, overlap
@@ -52,13 +52,14 @@ class Tree:
             remaining.remove(ranked[-1])
         return ranked
 
-    def combination(self) -> tuple[Node, Recipe] | None:
+    def combination(self, allowed: Callable[[Recipe], bool] = lambda _: True) -> tuple[Node, Recipe] | None:
         """The best recipe, with every other winning edit that changes something else."""
         best = self.best()
         recipe = best.recipe
         for node in self.finalists():
             edit = node.recipe.edits[-1]
-            if node.parent and node.gains_on(node.parent) and not any(overlap(edit, old) for old in recipe.edits):
+            apart = not any(overlap(edit, old) for old in recipe.edits)
+            if node.parent and node.gains_on(node.parent) and apart and allowed(recipe.extended(edit)):
                 recipe = recipe.extended(edit)
         return None if recipe.id in self.nodes else (best, recipe)
 

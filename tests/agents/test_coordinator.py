@@ -67,6 +67,12 @@ def test_a_recipe_reached_by_several_routes_is_measured_once(search):
     assert sorted(steps_of(team, "search")) == ["a", "a+b", "a+b+c", "a+c", "b", "b+c", "c"]
 
 
+def test_an_edit_that_changed_nothing_is_not_extended_with_those_already_tried(search):
+    team = ScriptedTeam([Idea("a", 2.0), Idea("same", 1.0, direction="fusion"), Idea("b", 1.0, direction="algebra")])
+    search(team, plans=16, beam=8, iterations=2)
+    assert sorted(steps_of(team, "search")) == ["a", "a+b", "a+same", "b", "same"]
+
+
 def test_the_claimed_speedup_is_the_second_timing_not_the_one_that_won(search):
     assert search(ScriptedTeam([Idea("a", 2.0, final_gain=1.6)])).result.speedup == pytest.approx(1.6)
 

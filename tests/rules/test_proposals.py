@@ -6,7 +6,10 @@ from msgspec.structs import replace
 
 from kernelopt.dispatch.capture import describe, trace
 from kernelopt.dispatch.graph import Graph, Op, TensorType
+from kernelopt.recipe import GraphEdit, Recipe, Site
 from kernelopt.rules import catalog, cuda_graph, long_row, memory_format, two_term_matmul, vendor_settings
+from kernelopt.rules.idle_settings import has_idle_setting
+from kernelopt.rules.proposal import kernel_source
 from tests.dispatch.replay import setting
 from tests.rules.measured import on_gpu
 from tests.rules.scenes import GPU, call, scene
@@ -175,3 +178,19 @@ def test_the_catalog_gathers_the_proposals_of_every_rule():
     directions = {proposal.direction for proposal in catalog.proposals(convolution(FIRST, ms=2.0))}
     assert directions == {"cuda_graph", "memory_format", "vendor_settings"}
     assert list(catalog.proposals(scene(hardware=CPU))) == []
+
+
+@pytest.mark.parametrize(
+    ("kernel", "replaced", "name", "idle"),
+    [
+        ("implicit_gemm", "ab", "channels_last", True),
+        ("depthwise", "ab", "cudnn_benchmark", True),
+        ("implicit_gemm", "a", "channels_last", False),
+        ("implicit_gemm", "ab", "cuda_graph", False),
+        ("folded_layers", "ab", "channels_last", False),  # it calls the vendor's convolution itself
+    ],
+)
+def test_a_convolution_setting_is_idle_once_no_vendor_convolution_is_left(kernel, replaced, name, idle):
+    graph = Graph("print", tuple(Op(op, "aten.convolution.default", {}, FIRST) for op in "ab"))
+    edit = GraphEdit("ours", "rule", kernel_source(kernel), "entry", (Site("print", tuple(replaced), (), ()),))
+    assert has_idle_setting(Recipe("default", (setting(name), edit)), [graph]) == idle
