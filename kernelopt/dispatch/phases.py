@@ -19,6 +19,9 @@ _COMPILERS = (
 _BENCHMARKS = (
     "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu",
     "torch._inductor.runtime.benchmarking:benchmarker.benchmark_cpu",
+    # Whole, or each of a kernel's dozens of settings would queue for two leases.
+    "torch._inductor.runtime.triton_heuristics:CachingAutotuner.benchmark_all_configs",
+    "torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune",
     "torch._inductor.select_algorithm:AlgorithmSelectorCache.benchmark_in_current_process",
     "triton.runtime.autotuner:Autotuner._bench",
     "triton.testing:do_bench",
