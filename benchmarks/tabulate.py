@@ -1,12 +1,13 @@
 """Print results as the Markdown table of docs/results.md, and draw its chart.
 
-python -m benchmarks.tabulate RESULT.json... [--chart FILE.svg]
+python -m benchmarks.tabulate RESULT.json... [--chart FILE.svg] [--geomean LEVEL:PROBLEMS...]
 
 A file holds the result of a run or of a campaign.
 """
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Iterator
 from html import escape
@@ -60,6 +61,18 @@ def table(results: list[Named]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def geomean(results: list[Named], level: str, problems: int) -> str:
+    """A problem with no result counts as 1.0, so the figure of an unfinished campaign can only rise."""
+    speedups = [result.get("speedup", 1.0) for name, result in results if name.startswith(f"{level}/")]
+    mean = math.prod(speedups) ** (1 / max(problems, len(speedups)))
+    return f"Level {level}: {mean:.2f}x, with results for {len(speedups)} of {problems} problems"
+
+
+def level_and_size(text: str) -> tuple[str, int]:
+    level, _, problems = text.partition(":")
+    return level, max(int(problems), 1)
+
+
 def chart(results: list[Named]) -> str:
     scale, bottom = axis(result.get("speedup") for _, result in results), _ROW * len(results) + 8
 
@@ -86,12 +99,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--geomean", nargs="+", default=[], type=level_and_size, metavar="LEVEL:PROBLEMS")
     options = parser.parse_args()
     try:
         results = [named for path in options.files for named in read(path)]
     except (OSError, ValueError, KeyError) as error:
         parser.error(f"Each file must be a result.json: {error}")
     print(table(results))
+    for level, problems in options.geomean:
+        print(geomean(results, level, problems))
     if options.chart:
         options.chart.write_text(chart(results))
 
