@@ -5,21 +5,20 @@ from itertools import cycle, islice
 from typing import Literal
 
 import structlog
-from msgspec.structs import replace
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.chronicle import Chronicle, Entry
 from kernelopt.agents.conclusion import Findings, conclude
+from kernelopt.agents.examiner import Examiner
 from kernelopt.agents.learning import Learning
 from kernelopt.agents.llm.exchange import OUT_OF_MONEY
 from kernelopt.agents.profiler import Profile
-from kernelopt.agents.pursuit import Try, announce, pursue
+from kernelopt.agents.pursuit import Try, pursue
 from kernelopt.agents.situation import Situation
 from kernelopt.agents.steps import OutOfBudget, Steps
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
-from kernelopt.rules import cuda_graph
 from kernelopt.rules.idle_settings import has_idle_setting
 from kernelopt.search import beam, meltdown
 from kernelopt.search.plan import Direction, Plan
@@ -33,7 +32,6 @@ Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget"]
 Situations = dict[Node, Situation]
 Plans = list[tuple[Node, Plan]]
 PATIENCE = 2  # iterations without a gain
-FINALISTS = 3
 
 
 class Coordinator:
@@ -43,8 +41,7 @@ class Coordinator:
         self.steps, self.team, self.settings = steps, steps.team, steps.settings
         self.tree = Tree()
         self.learning = Learning(steps)
-        self.verdicts: dict[str, Verdict] = {}
-        self.finals: list[tuple[Recipe, Verdict]] = []
+        self.examiner = Examiner(steps, self.tree)
         self.contracts: dict[str, str] = {}
         self.plans: dict[Node, Plan] = {}
         self.studies: dict[Node, tuple[Profile, Analysis]] = {}
@@ -60,14 +57,16 @@ class Coordinator:
             stop = await self._search()
         except OutOfBudget:
             stop = "budget"
-        log.info("search_ended", why=stop, tried=len(self.verdicts))
-        await settled(self.learning.conclude(), self._verify_finalists())
+        log.info("search_ended", why=stop, tried=len(self.examiner.verdicts))
+        await settled(self.learning.conclude(), self.examiner.verify_finalists())
         profile, analysis = await self._profile(root, counters=False, budgeted=False)
-        searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.verdicts.items()]
-        findings = Findings(searched, self.finals, profile, analysis, stop == "budget" or self.out_of_money)
+        searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.examiner.verdicts.items()]
+        findings = Findings(searched, self.examiner.finals, profile, analysis, stop == "budget" or self.out_of_money)
         if (delivered := conclude(self.steps, findings)[1]).edits:
             await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
-        self.chronicle = self._chronicle({recipe.id: verdict for recipe, verdict in self.finals}, delivered, stop)
+        self.chronicle = self._chronicle(
+            {recipe.id: verdict for recipe, verdict in self.examiner.finals}, delivered, stop
+        )
         return conclude(self.steps, findings)
 
     async def _profile(self, node: Node, counters: bool, budgeted: bool = True) -> tuple[Profile, Analysis]:
@@ -77,7 +76,10 @@ class Coordinator:
     def _chronicle(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> Chronicle:
         entries = []
         for key, node in self.tree.nodes.items():
-            parent, verdicts = node.parent.recipe.id if node.parent else None, (self.verdicts.get(key), finals.get(key))
+            parent, verdicts = (
+                node.parent.recipe.id if node.parent else None,
+                (self.examiner.verdicts.get(key), finals.get(key)),
+            )
             entries.append(
                 Entry(
                     key,
@@ -193,8 +195,8 @@ class Coordinator:
                 for pursuit in pursuits:
                     self._adopt(*pursuit)
             if combination := self.tree.combination(self._makes_sense):
-                await self._try(*combination)
-            await self._vet_leader(bar)
+                await self.examiner.attempt(*combination)
+            await self.examiner.vet_leader(bar)
         finally:
             for node, plan, own in pursuits:
                 self._learn_from(node, plan, own, situations[node].iteration)
@@ -205,7 +207,7 @@ class Coordinator:
             if tried.execution.failure == "refusal":
                 self.refused.add((plan.graph, plan.target))
             if (edit := tried.execution.edit) and tried.verdict:
-                self.plans.setdefault(self._record(parent, parent.recipe.extended(edit), tried.verdict), plan)
+                self.plans.setdefault(self.examiner.record(parent, parent.recipe.extended(edit), tried.verdict), plan)
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
 
     def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:
@@ -214,7 +216,7 @@ class Coordinator:
             return
         last, verdict, gain, noisy = answered[-1], None, None, False
         if last.edit:
-            verdict = self.verdicts[parent.recipe.extended(last.edit).id]
+            verdict = self.examiner.verdicts[parent.recipe.extended(last.edit).id]
             if verdict.speed and not verdict.failed_gate and parent.score:
                 gain = verdict.speed.speedup / parent.score
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
@@ -223,60 +225,3 @@ class Coordinator:
     def _makes_sense(self, recipe: Recipe) -> bool:
         stock_profile, _ = next(iter(self.studies.values()))
         return not has_idle_setting(recipe, stock_profile.dispatch.graphs)
-
-    async def _try(self, parent: Node, recipe: Recipe) -> Node:
-        verdict = await self.steps.examine(recipe, "search", None)
-        announce("candidate", recipe, verdict)
-        return self._record(parent, recipe, verdict)
-
-    async def _vet_leader(self, bar: float) -> None:
-        """Gate 3, for the one candidate that would become the new best, and for the next if that fails."""
-        while (node := self.tree.best()).score > bar and not (timed := self.verdicts[node.recipe.id]).model_checked:
-            checked = await self.steps.examine(node.recipe, "none", 0.0)
-            seconds = timed.device_seconds + checked.device_seconds
-            self.verdicts[node.recipe.id] = replace(checked, speed=timed.speed, device_seconds=seconds)
-            if checked.failed_gate:
-                announce("candidate", node.recipe, checked)
-                node.speedup = None
-
-    def _record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
-        self.verdicts[recipe.id] = verdict
-        if verdict.failed_gate or not verdict.speed:
-            return self.tree.add(Node(recipe, parent))
-        return self.tree.add(Node(recipe, parent, verdict.speed.speedup, verdict.speed.interval[0]))
-
-    async def _verify_finalists(self) -> None:
-        """All four gates again in fresh workers, so that picking the best does not inflate its figure."""
-        gates = self.settings.gates
-        await self.team.abandon()
-        worth_it = 1 / MARGIN if gates.performance else 0.0
-        waiting = self.tree.finalists()[:FINALISTS]
-        while waiting:
-            if (node := waiting.pop(0)).score < worth_it:
-                continue
-            log.info("verifying", recipe=node.recipe.label)
-            verdict = await self.steps.examine(node.recipe, "final", 0.0)
-            announce("final", node.recipe, verdict)
-            self.finals.append((node.recipe, verdict))
-            if verdict.speed and not verdict.failed_gate:
-                if not gates.performance:
-                    break
-                if verdict.speed.wins_by(gates.least_speedup):
-                    # The outside clock can cut a gain to below a runner-up's, as when the host is the limit.
-                    worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
-                elif verdict.speed.passes:
-                    worth_it = max(worth_it, gates.least_speedup)
-                if verdict.speed.is_by_outside_clock:
-                    waiting[:0] = await self._under_cuda_graph(node)
-
-    async def _under_cuda_graph(self, node: Node) -> list[Node]:
-        """The search's CUDA events can miss that the host is the limit, so this may not have been tried."""
-        if not (self.settings.rules and self.steps.setup.workload.language == "torch"):
-            return []
-        recipe = node.recipe.extended(cuda_graph.EDIT)
-        if not cuda_graph.could_help(node.recipe, self.steps.setup.hardware) or recipe.id in self.tree.nodes:
-            return []
-        try:
-            return [await self._try(node, recipe)]
-        except OutOfBudget:
-            return []
