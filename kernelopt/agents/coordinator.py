@@ -161,7 +161,7 @@ class Coordinator:
             for plan in plans
             if plan.recipe not in self.tree.nodes and node.score * plan.predicted_gain > best.score
             # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
-            if not node.parent or node.gains_on(node.parent) or (plan.name, plan.target) not in tried
+            if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
         }
         ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
         return ranked[: self.settings.search.plans]
@@ -194,9 +194,7 @@ class Coordinator:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
                 for pursuit in pursuits:
                     self._adopt(*pursuit)
-            if combination := self.tree.combination(self._makes_sense):
-                await self.examiner.attempt(*combination)
-            await self.examiner.vet_leader(bar)
+            await self.examiner.settle_leader(bar, self._makes_sense)
         finally:
             for node, plan, own in pursuits:
                 self._learn_from(node, plan, own, situations[node].iteration)

@@ -1,5 +1,8 @@
 """Which recipes go through which gates, and what their verdicts mean for the tree."""
 
+from collections.abc import Callable
+from itertools import islice
+
 import structlog
 from msgspec.structs import replace
 
@@ -10,6 +13,8 @@ from kernelopt.rules import cuda_graph
 from kernelopt.search.tree import Node, Tree
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.speed import MARGIN
+from kernelopt.verify.static import vendor_objection
+from kernelopt.waiting import settled
 
 log = structlog.get_logger()
 FINALISTS = 3
@@ -22,39 +27,58 @@ class Examiner:
         self.finals: list[tuple[Recipe, Verdict]] = []
 
     def record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
-        self.verdicts[recipe.id] = verdict
+        self.verdicts.setdefault(recipe.id, verdict)  # an earlier one may hold gate 3's finding
         if verdict.failed_gate or not verdict.speed:
             return self.tree.add(Node(recipe, parent))
         return self.tree.add(Node(recipe, parent, verdict.speed.speedup, verdict.speed.interval[0]))
 
-    async def attempt(self, parent: Node, recipe: Recipe) -> Node:
+    async def _attempt(self, parent: Node, recipe: Recipe) -> Node:
         verdict = await self.steps.examine(recipe, "search", None)
         announce("candidate", recipe, verdict)
         return self.record(parent, recipe, verdict)
 
-    async def vet_leader(self, bar: float) -> None:
-        """Gate 3, for the one candidate that would become the new best, and for the next if that fails."""
-        while (node := self.tree.best()).score > bar and not (timed := self.verdicts[node.recipe.id]).model_checked:
-            checked = await self.steps.examine(node.recipe, "none", 0.0)
-            seconds = timed.device_seconds + checked.device_seconds
-            self.verdicts[node.recipe.id] = replace(checked, speed=timed.speed, device_seconds=seconds)
-            if checked.failed_gate:
-                announce("candidate", node.recipe, checked)
-                node.speedup = None
+    async def settle_leader(self, bar: float, allowed: Callable[[Recipe], bool]) -> None:
+        """Combine the wins, and put the one candidate that would become the new best through gate 3.
+
+        If it fails, any unchecked edit may be at fault, so all that beat the old best are checked, and combined anew.
+        """
+        while True:
+            if combination := self.tree.combination(allowed):
+                await self._attempt(*combination)
+            unchecked = [node for node in self.tree.viable() if node.score > bar and not self._is_checked(node)]
+            if (leader := self.tree.best()) not in unchecked or await self._check(leader):
+                return
+            await settled(*(self._check(node) for node in unchecked if node is not leader))
+
+    def _is_checked(self, node: Node) -> bool:
+        return self.verdicts[node.recipe.id].model_checked
+
+    async def _check(self, node: Node) -> bool:
+        timed, checked = self.verdicts[node.recipe.id], await self.steps.examine(node.recipe, "none", 0.0)
+        seconds = timed.device_seconds + checked.device_seconds
+        self.verdicts[node.recipe.id] = replace(checked, speed=timed.speed, device_seconds=seconds)
+        if checked.failed_gate:
+            announce("candidate", node.recipe, checked)
+            node.speedup = None
+        return not checked.failed_gate
 
     async def verify_finalists(self) -> None:
         """All four gates again in fresh workers, so that picking the best does not inflate its figure."""
         gates = self.steps.settings.gates
         await self.steps.team.abandon()
         worth_it = 1 / MARGIN if gates.performance else 0.0
-        waiting = self.tree.finalists()[:FINALISTS]
+        ranked = self.tree.finalists()
+        waiting, reserves = ranked[:FINALISTS], iter(ranked[FINALISTS:])
         while waiting:
-            if (node := waiting.pop(0)).score < worth_it:
+            node = waiting.pop(0)
+            if node.score < worth_it or any(recipe.id == node.recipe.id for recipe, _ in self.finals):
                 continue
             log.info("verifying", recipe=node.recipe.label)
             verdict = await self.steps.examine(node.recipe, "final", 0.0)
             announce("final", node.recipe, verdict)
             self.finals.append((node.recipe, verdict))
+            if verdict.failed_gate and not verdict.our_fault and not self._is_checked(node):
+                waiting += islice(reserves, 1)  # it was never a true finalist, as when a budget cut the checks short
             if verdict.speed and not verdict.failed_gate:
                 if not gates.performance:
                     break
@@ -68,12 +92,11 @@ class Examiner:
 
     async def _under_cuda_graph(self, node: Node) -> list[Node]:
         """The search's CUDA events can miss that the host is the limit, so this may not have been tried."""
-        if not (self.steps.settings.rules and self.steps.setup.workload.language == "torch"):
-            return []
-        recipe = node.recipe.extended(cuda_graph.EDIT)
-        if not cuda_graph.could_help(node.recipe, self.steps.setup.hardware) or recipe.id in self.tree.nodes:
+        setup, recipe = self.steps.setup, node.recipe.extended(cuda_graph.EDIT)
+        allowed = setup.settings.rules and not vendor_objection(cuda_graph.EDIT, (), setup.settings.vendor)
+        if not (allowed and setup.workload.language == "torch" and cuda_graph.could_help(node.recipe, setup.hardware)):
             return []
         try:
-            return [await self.attempt(node, recipe)]
+            return [self.tree.nodes.get(recipe.id) or await self._attempt(node, recipe)]
         except OutOfBudget:
             return []

@@ -6,11 +6,14 @@ import pytest
 from structlog.testing import capture_logs
 
 from kernelopt.agents.coordinator import Coordinator
+from kernelopt.agents.examiner import Examiner
 from kernelopt.agents.steps import Steps
 from kernelopt.config import resolve
 from kernelopt.errors import DeviceLost, KernelOptError
 from kernelopt.recipe import Recipe
+from kernelopt.search.tree import Tree
 from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.gates import Verdict
 from kernelopt.workload.spec import FileWorkload, SourceFile
 from tests.agents.scripted_team import Idea, ScriptedTeam
 
@@ -20,8 +23,8 @@ Run = namedtuple("Run", "result recipe stop")
 
 @pytest.fixture
 def search(tmp_path):
-    def search(team, snapshot="snapshot", budget_minutes=None, **sizes):
-        settings = resolve(budget_minutes=budget_minutes, search=sizes)
+    def search(team, snapshot="snapshot", budget_minutes=None, vendor=None, **sizes):
+        settings = resolve(budget_minutes=budget_minutes, vendor=vendor, search=sizes)
         steps = Steps(team, Snapshot(tmp_path / snapshot), WORKLOAD, settings)
         with capture_logs() as events:
             result, recipe = asyncio.run(Coordinator(steps).optimize())
@@ -56,9 +59,35 @@ def test_a_leader_that_fails_gate_3_is_not_built_on_nor_learnt_as_a_win(search):
     ideas = [Idea("wrong", 3.0, kernel="k", fails_in="none"), Idea("right", 2.0, kernel="k"), Idea("more", 1.5)]
     team = ScriptedTeam(ideas)
     assert search(team, iterations=2).recipe.label == "default + right + more"
-    assert steps_of(team, "none")[:3] == ["wrong+more", "wrong", "right"]
+    assert steps_of(team, "none") == ["wrong+more", "wrong", "right", "more", "right+more"]
     assert not any("wrong" in situation.recipe.label for situation in team.situations)
     assert "'wrong' failed: It failed gate 3" in team.situations[-1].lessons[0].text
+
+
+def test_a_wrong_edit_is_left_out_of_the_combination_that_it_spoilt(search):
+    team = ScriptedTeam([Idea("a", 3.0), Idea("b", 2.0), Idea("wrong", 1.5, fails_in="none")])
+    assert search(team, iterations=1).recipe.label == "default + a + b"
+
+
+def test_a_right_recipe_survives_a_budget_that_leaves_wrong_leaders_unchecked(search, monkeypatch):
+    monkeypatch.setattr(Snapshot, "wall_seconds", 59.0)
+    wrong = [Idea(name, 3.0, fails_in="final") for name in "xyz"]
+    team = ScriptedTeam([Idea("good", 2.0), *wrong, Idea("slow", 9.0, hangs=True)])
+    result, recipe, stop = search(team, budget_minutes=1, plans=5)
+    assert (stop, result.outcome, recipe.label) == ("budget", "optimized", "default + good")
+
+
+def test_a_gate_3_failure_stands_when_its_recipe_comes_up_again():
+    examiner, recipe = Examiner(None, Tree()), Recipe("default")
+    examiner.record(None, recipe, Verdict(3, "It is wrong."))
+    examiner.record(None, recipe, Verdict())
+    assert examiner.verdicts[recipe.id].failed_gate == 3
+
+
+def test_gains_that_noise_hides_are_still_tried_together(search):
+    team = ScriptedTeam([Idea("a", 2.0, noise=2), Idea("b", 1.8, noise=2)])
+    search(team, iterations=2)
+    assert "a+b" in steps_of(team, "search")
 
 
 def test_a_recipe_reached_by_several_routes_is_measured_once(search):
@@ -92,6 +121,10 @@ def test_a_runner_up_that_does_no_better_in_its_own_final_is_not_delivered(searc
     result, recipe, _ = search(team)
     assert (result.speedup, recipe.label) == (pytest.approx(1.7), "default + a")
     assert steps_of(team, "final") == ["a", "b"]
+
+
+def test_under_vendor_keep_no_finalist_is_tried_as_a_cuda_graph(search):
+    assert search(ScriptedTeam([Idea("a", 10.0)], host_ms=4.0), vendor="keep").recipe.label == "default + a"
 
 
 @pytest.mark.parametrize(("host_ms", "label"), [(0.0, "default + a"), (4.0, "default + a + CUDA graph")])

@@ -1,7 +1,8 @@
 import pytest
 
 from kernelopt.dispatch.graph import Graph, Op
-from kernelopt.recipe import DispatchEdit, GraphEdit, KernelEdit, Site
+from kernelopt.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.verify import protocol as p
 from kernelopt.verify.static import objection
 
 GRAPHS = [Graph("g", (Op("mm", "aten.mm.default", {}), Op("relu", "aten.relu.default", {})))]
@@ -52,3 +53,18 @@ def test_a_bad_source_is_refused_with_its_cause(source, cause):
 @pytest.mark.parametrize("line", ["from torch.backends import cudnn", "from torch import manual_seed"])
 def test_a_global_setting_imported_by_name_is_refused_too(line):
     assert "leave global settings alone" in (objection(kernel_edit(f"{line}\n{SOURCE}"), GRAPHS, "replace") or "")
+
+
+def test_a_worker_refuses_a_dispatch_edit_under_vendor_keep(judge, write):
+    model = write("""
+        class Model(nn.Module):
+            def forward(self, x):
+                return x.sin()
+
+        def get_inputs():
+            return [torch.rand(4)]
+    """)
+    judge.prepare(model, effort="quick")
+    recipe = Recipe("eager", (DispatchEdit("cuDNN algorithm search", "rule", "cudnn_benchmark"),))
+    assert judge.session.answer(p.Build(p.Edited(recipe, "tune"))) == p.Done()
+    assert "allows no dispatch edits" in judge.session.answer(p.Build(p.Edited(recipe, "keep"))).reason

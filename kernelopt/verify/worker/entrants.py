@@ -10,6 +10,7 @@ from kernelopt.dispatch.runtime import Forward, optimized_module, stock_module
 from kernelopt.errors import InputError, StaleEditError
 from kernelopt.recipe import Precision
 from kernelopt.verify.protocol import Contender, Draw, Edited, Foreign, Stock
+from kernelopt.verify.static import vendor_objection
 from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.reference import restored
@@ -85,6 +86,9 @@ def _why_not_applied(forward: Forward) -> str:
 
 
 def _check_vendor_calls(forward: Forward, contender: Edited) -> None:
+    for edit in contender.recipe.edits:
+        if refusal := vendor_objection(edit, (), contender.vendor):
+            raise Rejected(refusal)
     for program in forward.backend.programs if contender.vendor != "replace" else ():
         for region in program.regions:
             if frozen := [op.kind for op in capture.describe(region.original).ops if op.is_vendor]:
