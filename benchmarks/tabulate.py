@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -70,7 +71,9 @@ def geomean(results: list[Named], level: str, problems: int) -> str:
 
 def level_and_size(text: str) -> tuple[str, int]:
     level, _, problems = text.partition(":")
-    return level, max(int(problems), 1)
+    if not problems.isdecimal() or not int(problems):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a level and its number of problems, such as 2:10")
+    return level, int(problems)
 
 
 def chart(results: list[Named]) -> str:
@@ -101,15 +104,25 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--geomean", nargs="+", default=[], type=level_and_size, metavar="LEVEL:PROBLEMS")
     options = parser.parse_args()
-    try:
-        results = [named for path in options.files for named in read(path)]
-    except (OSError, ValueError, KeyError) as error:
-        parser.error(f"Each file must be a result.json: {error}")
+    results: list[Named] = []
+    for path in options.files:
+        try:
+            table(found := list(read(path)))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} is not the result of a run or a campaign ({error!r}). Leave it out.")
+        results += found
+    if options.geomean and (
+        twice := [name for name, count in Counter(name for name, _ in results).items() if count > 1]
+    ):
+        parser.error(f"A geomean needs one result a problem, and {twice[0]} has several. Leave all but one out.")
     print(table(results))
     for level, problems in options.geomean:
         print(geomean(results, level, problems))
     if options.chart:
-        options.chart.write_text(chart(results))
+        try:
+            options.chart.write_text(chart(results))
+        except OSError as error:
+            parser.error(f"Cannot write {options.chart}: {error.strerror}.")
 
 
 if __name__ == "__main__":

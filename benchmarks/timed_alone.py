@@ -5,6 +5,7 @@ python -m benchmarks.timed_alone CAMPAIGN
 It exits with 1 if a time or a speedup differs by more than 3%. Give it a machine to itself.
 """
 
+import argparse
 import asyncio
 import json
 import math
@@ -19,6 +20,7 @@ import structlog
 from kernelopt.agents.llm.gateway import Gateway
 from kernelopt.agents.offline import OfflineTeam
 from kernelopt.agents.steps import LATEST_HARDWARE, Steps
+from kernelopt.errors import KernelOptError
 from kernelopt.profile.roofline import Hardware
 from kernelopt.store.artifact import read_artifact
 from kernelopt.store.campaign import CampaignDirectory
@@ -77,9 +79,8 @@ async def compare(name: str, run: RunDirectory, soloist: Soloist) -> dict[str, A
     }
 
 
-async def main(folder: str) -> None:
+async def time_all(campaign: CampaignDirectory) -> None:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    campaign = CampaignDirectory(Path(folder))
     programme = campaign.read_programme()
     bench = Bench("device", devices.choose(programme.settings.device), os.environ, None)
     machine = Turnstile((0, math.inf))  # soloists, and all
@@ -98,5 +99,14 @@ async def main(folder: str) -> None:
         sys.exit(1)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("campaign", type=Path)
+    try:
+        asyncio.run(time_all(CampaignDirectory(parser.parse_args().campaign)))
+    except KernelOptError as error:
+        parser.error(str(error))
+
+
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main()
