@@ -27,7 +27,7 @@ class Campaign:
     def __init__(self, job: Job, devices: Devices) -> None:
         self.job, self.devices = job, devices
         self.coordinators = Coordinators()
-        self.coordinators.warm()
+        self.coordinators.warm(min(len(job.runs), devices.capacity))  # now, so that no device waits for a process
         self._clock = Snapshot(RunDirectory(Path(job.directory)).snapshot) if job.task == "bench" else None
 
     async def run(self) -> None:

@@ -155,6 +155,11 @@ class Devices:
             await self._notify()
 
     @property
+    def capacity(self) -> int:
+        """The problems that can be in flight, once the devices known so far have started."""
+        return len(self._devices) * self._settings.in_flight
+
+    @property
     def _starting(self) -> int:
         return sum(device.starting for device in self._devices.values())
 
@@ -174,9 +179,10 @@ class Coordinators:
         self._idle: list[tuple[str, Any]] = []
         self._numbers = itertools.count()
 
-    def warm(self) -> None:
-        name = f"coordinator-{next(self._numbers)}"
-        self._idle.append((name, place(Coordinator, name)))
+    def warm(self, count: int = 1) -> None:
+        for number in itertools.islice(self._numbers, count):
+            name = f"coordinator-{number}"
+            self._idle.insert(0, (name, place(Coordinator, name)))  # the oldest is ready soonest, and is lent first
 
     @contextlib.asynccontextmanager
     async def lend(self) -> AsyncIterator[str]:
