@@ -24,6 +24,8 @@ Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
 STOP_SECONDS = 20
 DRIVER = "cluster.driver"
+# Nobody reads what Ray's log monitor forwards, and polling every log would disturb a CPU's timings.
+_IDLE_LOG_MONITOR = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "LOG_NAME_UPDATE_INTERVAL_S": "inf"}
 
 
 def launch(job: Job, lock: int, listener: Listener) -> None:
@@ -38,7 +40,7 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
             environment = loopback.joining(os.environ, scratch, job.ray_address)
         else:
             make_caches(job.settings.cache_dir)
-            environment = loopback.environment(os.environ, scratch)
+            environment = loopback.environment(os.environ, scratch) | _IDLE_LOG_MONITOR
         with (scratch / "driver.log").open("wb") as output:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", DRIVER, name],

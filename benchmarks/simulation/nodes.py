@@ -19,7 +19,7 @@ from kernelopt.isolation import ROOT
 
 # No credential, and no proxy.
 _INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "USER", "CC", "CXX", "OMP_NUM_THREADS")
-_NODE = {"num_cpus": 2, "node_ip_address": loopback.ADDRESS, "include_dashboard": False}
+_NODE = {"num_cpus": 2, "node_ip_address": loopback.ADDRESS, "include_dashboard": False, "include_log_monitor": False}
 
 
 def plain_environment(home: Path) -> dict[str, str]:
