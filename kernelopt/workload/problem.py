@@ -100,7 +100,8 @@ def placement(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    # For each kind of device that is absent, torch.manual_seed formats and queues a stack trace.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(seed)
 
 
 def host_random_state() -> object:

@@ -16,19 +16,19 @@ import sys
 import tempfile
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from kernelopt.dispatch import phases
-from kernelopt.verify.worker.session import serve
 
+Serve = Callable[[socket.socket], None]
 _PR_SET_PDEATHSIG = 1
 
 
 def main(control: socket.socket) -> None:
     # A scheduler sends this to every process. A worker that died of it would look like a failed candidate.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    phases.preload()
-    gc.freeze()  # a collection in a worker would otherwise copy every page that it shares with us
+    serve = _import_worker()
     workers: dict[int, int] = {}  # each worker's pid, and the pipe that is told how it ended
     try:
         while True:
@@ -36,7 +36,7 @@ def main(control: socket.socket) -> None:
                 request, descriptors, _, _ = socket.recv_fds(control, 1, 3)
                 if not request:
                     return
-                pid = _fork(control, descriptors[0], descriptors[1], [descriptors[2], *workers.values()])
+                pid = _fork(serve, control, descriptors[0], descriptors[1], [descriptors[2], *workers.values()])
                 workers[pid] = descriptors[2]
                 with contextlib.suppress(OSError):
                     os.write(descriptors[2], f"{pid}\n".encode())
@@ -47,7 +47,17 @@ def main(control: socket.socket) -> None:
         shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)  # made for this process by its owner
 
 
-def _fork(control: socket.socket, connection: int, output: int, unwanted: list[int]) -> int:
+def _import_worker() -> Serve:
+    gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
+    from kernelopt.verify.worker.session import serve
+
+    phases.preload()
+    gc.freeze()  # a collection in a worker would otherwise copy every page that it shares with us
+    gc.enable()
+    return serve
+
+
+def _fork(serve: Serve, control: socket.socket, connection: int, output: int, unwanted: list[int]) -> int:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         pid = os.fork()
     if pid:
