@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -62,3 +63,20 @@ def interpreted_comparisons(monkeypatch):
         return interpreter.TensorHandle(result.data, interpreter.tl.int1) if result.data.dtype == bool else result
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
+
+
+@pytest.fixture(autouse=True)
+def interpreted_calls(monkeypatch):
+    """The interpreter patches the whole language anew at each call of a device function. Once a launch is enough."""
+    if HAS_GPU:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def launch_afresh(*args, **kwargs):
+        patch.cache_clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
