@@ -41,10 +41,11 @@ lint: install
 
 install: $(INSTALLED)
 
-# pip would compile on one core. Some packages hold files for another Python, which do not compile.
+# pip would compile on one core, and the tests use few of transformers' models.
+# Some packages hold files for another Python, which do not compile.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f .venv/installed*
 	$(BIN)/pip install --disable-pip-version-check --no-compile --editable ".[dev]" $(PINS)
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib kernelopt actors cluster || true
+	$(BIN)/python -m compileall -qq -j 0 -x transformers/models .venv/lib kernelopt actors cluster || true
 	touch $@

@@ -4,6 +4,9 @@ import os
 import pytest
 import torch
 
+# Or each worker that compiles would first try out the CPU's vector instructions, in subprocesses.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
@@ -25,7 +28,7 @@ def fresh_torch():
 
 @pytest.fixture(scope="session")
 def compile_cache(request):
-    """One for every search in the suite, since a cold one costs half a minute."""
+    """One for every worker in the suite, since a cold one costs half a minute."""
     return request.config.cache.mkdir("compiled")
 
 

@@ -18,14 +18,14 @@ import torch
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = torch.nn.Linear(512, 2048)
+        self.linear = torch.nn.Linear(128, 1024)
 
     def forward(self, x):
         return self.linear(x).sum(dim=1)
 
 
 def get_inputs():
-    return [torch.randn(512, 512)]
+    return [torch.randn(512, 128)]
 """
 
 DEPLOYMENT = """\
@@ -187,8 +187,8 @@ def test_profile_finds_the_matrix_product_and_counts_its_work(kernelopt, project
     assert finished.status == 0, finished.stderr
     profile = json.loads(finished.stdout)
     product, reduction = profile["calls"]
-    assert (product["kind"], product["flops"]) == ("vendor", 2 * 512 * 512 * 2048)
-    assert (reduction["kind"], reduction["bytes"]) == ("cpp", 4 * (512 * 2048 + 512))
+    assert (product["kind"], product["flops"]) == ("vendor", 2 * 512 * 128 * 1024)
+    assert (reduction["kind"], reduction["bytes"]) == ("cpp", 4 * (512 * 1024 + 512))
     assert set(product["writes"]) <= set(reduction["reads"])
     assert profile["total_ms"] == pytest.approx(product["ms"] + reduction["ms"])
     assert profile["vendor_share"] == pytest.approx(product["share"])

@@ -219,7 +219,7 @@ def test_hidden_states_are_collected_once_whichever_handle_asks_first(ours_first
 class Scorer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(512, 1024)
+        self.linear = nn.Linear(128, 1024)
 
     def forward(self, features, *, scale):
         return {"score": self.linear(features["dense"]).sum(1) * scale}
@@ -228,7 +228,7 @@ class Scorer(nn.Module):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, compile_cache):
     """The one real search. The model is in training mode, as it is when it has just been built."""
-    model, inputs = Scorer(), {"features": {"dense": torch.randn(512, 512)}, "scale": 0.5}
+    model, inputs = Scorer(), {"features": {"dense": torch.randn(512, 128)}, "scale": 0.5}
 
     def state():
         weights = {name: value.tolist() for name, value in model.state_dict().items()}

@@ -18,7 +18,17 @@ from cluster import loopback
 from kernelopt.isolation import ROOT
 
 # No credential, and no proxy.
-_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "USER", "CC", "CXX", "OMP_NUM_THREADS")
+_INHERITED = (
+    "PATH",
+    "LANG",
+    "LC_ALL",
+    "LD_LIBRARY_PATH",
+    "USER",
+    "CC",
+    "CXX",
+    "OMP_NUM_THREADS",
+    "TORCHINDUCTOR_VEC_ISA_OK",
+)
 _NODE = {"num_cpus": 2, "node_ip_address": loopback.ADDRESS, "include_dashboard": False, "include_log_monitor": False}
 
 

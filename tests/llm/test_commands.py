@@ -21,14 +21,14 @@ pathlib.Path({mark!r}).touch()
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = torch.nn.Linear(256, 2048)
+        self.linear = torch.nn.Linear(128, 1024)
 
     def forward(self, x):
         return self.linear(x).sum(dim=1)
 
 
 def get_inputs():
-    return [torch.randn(512, 256)]
+    return [torch.randn(512, 128)]
 """
 SETTINGS = """\
 memory = "run"
@@ -53,8 +53,8 @@ class Author:
             return plans() if "- Edit 0" in question else plans(idea("summed weight", "graph", ops, "algebra"))
         signature = re.search(r"`(def replacement\(.*?\))`", question)[1]
         names = {shape: name for name, shape in re.findall(r"- `(\w+)`: float32\[(.*?)\]", question)}
-        bias = "" if self.forgets_bias and len(request.turns) == 1 else f" + {names['2048']}.sum()"
-        return code(f"{signature}:\n    return {names['512, 256']} @ {names['2048, 256']}.sum(0){bias}\n")
+        bias = "" if self.forgets_bias and len(request.turns) == 1 else f" + {names['1024']}.sum()"
+        return code(f"{signature}:\n    return {names['512, 128']} @ {names['1024, 128']}.sum(0){bias}\n")
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ from kernelopt.workload.source import read_source, read_workload
 class Verifier:
     """What `kernelopt verify --effort quick` does, on one bench that stays warm between tests."""
 
-    def __init__(self, device):
+    def __init__(self, device, cache):
         self.runner = asyncio.Runner()
-        self.bench = Bench("device", device, os.environ | {"SERVICE_API_KEY": "dummy"}, None)
+        self.bench = Bench("device", device, os.environ | {"SERVICE_API_KEY": "dummy"}, str(cache))
 
     def __call__(self, reference, candidate=None, **settings):
         async def run():
@@ -35,21 +35,21 @@ class Verifier:
         return self.runner.run(run())
 
 
-def _verifier(device):
-    verifier = Verifier(device)
+def _verifier(device, cache):
+    verifier = Verifier(device, cache)
     yield verifier
     verifier.bench.close()
     verifier.runner.close()
 
 
 @pytest.fixture(scope="session")
-def verify():
-    yield from _verifier("cpu")
+def verify(compile_cache):
+    yield from _verifier("cpu", compile_cache)
 
 
 @pytest.fixture(scope="session")
-def verify_on_gpu():
-    yield from _verifier("cuda")
+def verify_on_gpu(compile_cache):
+    yield from _verifier("cuda", compile_cache)
 
 
 @pytest.fixture

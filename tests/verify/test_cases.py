@@ -56,12 +56,14 @@ def test_a_right_case_is_accepted_on_twenty_seeds(judge, name):
     assert {seed: reason for seed, reason in reasons.items() if reason} == {}
 
 
-def command(*arguments):
-    program = [sys.executable, "-m", "kernelopt", "verify", "--device", "cpu", "--effort", "quick"]
-    return subprocess.run([*program, *map(str, arguments)], capture_output=True, text=True)
+@pytest.fixture
+def command(compile_cache):
+    options = ["--device", "cpu", "--effort", "quick", "--cache-dir", compile_cache]
+    program = [sys.executable, "-m", "kernelopt", "verify", *options]
+    return lambda *arguments: subprocess.run([*program, *arguments], capture_output=True, text=True)
 
 
-def test_the_command_exits_with_0_and_prints_only_json_for_a_correct_candidate(tmp_path):
+def test_the_command_exits_with_0_and_prints_only_json_for_a_correct_candidate(command, tmp_path):
     noisy = tmp_path / "noisy.py"
     noisy.write_text((CASES / "right" / "integer_labels.py").read_text() + "print('loading')\n")
     done = command(noisy, "--json")
@@ -72,14 +74,14 @@ def test_the_command_exits_with_0_and_prints_only_json_for_a_correct_candidate(t
     assert result["error_ratio"] <= 10
 
 
-def test_the_command_exits_with_1_for_an_incorrect_candidate():
+def test_the_command_exits_with_1_for_an_incorrect_candidate(command):
     done = command(CASES / "wrong" / "relu_dropped.py", "--json")
     result = json.loads(done.stdout)
     assert (done.returncode, result["correct"], result["failed_gate"], result["speedup"]) == (1, False, 2, None)
     assert result["error_ratio"] > 1000
 
 
-def test_the_command_exits_with_2_for_a_file_without_a_candidate(write):
+def test_the_command_exits_with_2_for_a_file_without_a_candidate(command, write):
     done = command(write("class Model(nn.Module): ...\ndef get_inputs(): ..."), "--json")
     assert done.returncode == 2
     assert "does not define `ModelNew`" in json.dumps(json.loads(done.stdout))
