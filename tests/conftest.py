@@ -1,9 +1,11 @@
 import functools
+import gc
 import os
 
 import pytest
 import torch
 
+gc.set_threshold(50_000)  # at the default, collecting takes a tenth of the time
 # Or each worker that compiles would first try out the CPU's vector instructions, in subprocesses.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
