@@ -6,27 +6,13 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-MODEL = """\
-import torch
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = torch.nn.Linear(128, 1024)
-
-    def forward(self, x):
-        return self.linear(x).sum(dim=1)
-
-
-def get_inputs():
-    return [torch.randn(512, 128)]
-"""
+MODEL = Path(__file__).with_name("summed.py").read_text()
 
 DEPLOYMENT = """\
 import json

@@ -2,30 +2,15 @@
 
 import csv
 import math
+import shutil
 
 import pytest
 
 from benchmarks.simulation.problem import Behaviour
+from tests import summed
 from tests.cluster.campaign import overlaps
 from tests.llm.answers import dollars, plans
 from tests.llm.server import Answer, Server
-
-SUMMED = """\
-import torch
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = torch.nn.Linear(128, 1024)
-
-    def forward(self, x):
-        return self.linear(x).sum(dim=1)
-
-
-def get_inputs():
-    return [torch.randn(512, 128)]
-"""
 
 
 def test_gpus_that_join_get_work_and_nothing_overlaps_a_timing(campaign, nodes):
@@ -84,7 +69,7 @@ def test_the_total_budget_holds_over_all_problems(campaign):
 
 def test_real_workers_solve_a_problem_whose_file_no_node_can_read(campaign, compile_cache):
     campaign.models.mkdir()
-    (campaign.models / "summed.py").write_text(SUMMED)
+    shutil.copy(summed.__file__, campaign.models)
     config = '[timing]\nmodes = ["eager"]\n[search]\niterations = 1\nplans = 1'
     command = campaign.bench("--device", "cpu", "--cache-dir", compile_cache, config=config, module="kernelopt")
     command.until(lambda: command.driver and (campaign.out / "problems/summed/run.json").exists())
