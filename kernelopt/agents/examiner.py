@@ -64,14 +64,20 @@ class Examiner:
 
     async def verify_finalists(self) -> None:
         """All four gates again in fresh workers, so that picking the best does not inflate its figure."""
-        gates = self.steps.settings.gates
         await self.steps.team.abandon()
+        await self._hold_finals()
+        if await self.steps.correct_survey([*self.verdicts.values(), *(verdict for _, verdict in self.finals)]):
+            self.finals = [(recipe, verdict) for recipe, verdict in self.finals if verdict.failed_gate]
+            await self._hold_finals()
+
+    async def _hold_finals(self) -> None:
+        gates = self.steps.settings.gates
         worth_it = 1 / MARGIN if gates.performance else 0.0
-        ranked = self.tree.finalists()
+        ranked = [node for node in self.tree.finalists() if not self._has_final(node)]
         waiting, reserves = ranked[:FINALISTS], iter(ranked[FINALISTS:])
         while waiting:
             node = waiting.pop(0)
-            if node.score < worth_it or any(recipe.id == node.recipe.id for recipe, _ in self.finals):
+            if node.score < worth_it or self._has_final(node):
                 continue
             log.info("verifying", recipe=node.recipe.label)
             verdict = await self.steps.examine(node.recipe, "final", 0.0)
@@ -89,6 +95,9 @@ class Examiner:
                     worth_it = max(worth_it, gates.least_speedup)
                 if verdict.speed.is_by_outside_clock:
                     waiting[:0] = await self._under_cuda_graph(node)
+
+    def _has_final(self, node: Node) -> bool:
+        return any(recipe.id == node.recipe.id for recipe, _ in self.finals)
 
     async def _under_cuda_graph(self, node: Node) -> list[Node]:
         """The search's CUDA events can miss that the host is the limit, so this may not have been tried."""

@@ -6,7 +6,7 @@ at once, so the same decisions follow, up to the first step that it does not hol
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import structlog
@@ -20,7 +20,7 @@ from kernelopt.record import digest
 from kernelopt.settings import Settings
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify import protocol as p
-from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.baselines import Baselines, corrected
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.client import Setup
 from kernelopt.verify.gates import Examination, Verdict
@@ -44,6 +44,7 @@ class Steps:
         self.team, self.snapshot, self.workload, self.settings = team, snapshot, workload, settings
         self.device_seconds = 0.0
         self._scope = ""
+        self._against = ""  # ends the names of verdicts, once the baseline has changed
         self._has_counters = True
         self._known: p.KnownErrors = {}
         self._running: dict[str, asyncio.Task[Any]] = {}
@@ -69,8 +70,20 @@ class Steps:
         )
 
     async def survey(self) -> None:
-        self.baselines = await self.once("baselines", Baselines, lambda: self.team.survey(self.setup), budgeted=False)
-        log.info("baselines", ms=self.baselines.ms, best=self.baselines.best, missing=self.baselines.missing)
+        self.baselines = await self._survey("baselines")
+
+    async def correct_survey(self, verdicts: Iterable[Verdict]) -> bool:
+        """Whether another stock mode has become the baseline."""
+        first, speeds = self.baselines, [verdict.speed for verdict in verdicts]
+        self.baselines = await corrected(first, speeds, lambda: self._survey("baselines again"))
+        if self.baselines.best != first.best:
+            self._against = f"/{self.baselines.best}"
+        return bool(self._against)
+
+    async def _survey(self, name: str) -> Baselines:
+        baselines = await self.once(name, Baselines, lambda: self.team.survey(self.setup), budgeted=False)
+        log.info("baselines", ms=baselines.ms, best=baselines.best, missing=baselines.missing)
+        return baselines
 
     async def study(
         self, recipe: Recipe, ms: float | None, counters: bool, budgeted: bool = True
@@ -94,7 +107,7 @@ class Steps:
                 self.setup, Examination(contender, self.baselines.best, timing, model_gate_above, self._known)
             )
 
-        verdict = await self.once(f"{timing}/{recipe.id}", Verdict, work, budgeted=timing != "final")
+        verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
         self._known = self._known | verdict.known
         return verdict
 

@@ -24,6 +24,8 @@ def line_for(event: Event) -> str | None:
             return f"{event['problem']} on {event['device']}"
         case "baselines":
             return "Stock: " + ", ".join(f"{mode} {ms:.3g} ms" for mode, ms in event["ms"].items())
+        case "survey_disturbed":
+            return f"{event['mode']} now takes {event['since']:.3g} ms, so the stock modes are timed again"
         case "iteration":
             return f"Iteration {event['number']}"
         case "no_counters":

@@ -1,6 +1,8 @@
 """Finding the fastest correct stock mode."""
 
 import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterable
 
 import structlog
 
@@ -10,11 +12,12 @@ from kernelopt.record import Record
 from kernelopt.settings import Timing
 from kernelopt.verify import protocol as p
 from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed
-from kernelopt.verify.speed import fastest, typical_ms
+from kernelopt.verify.speed import Speed, fastest, typical_ms
 from kernelopt.waiting import together
 
 log = structlog.get_logger()
 _HEAD_START = 1 / 3  # of the compile deadline, at most
+_DISTURBED = 1.5  # a CPU's timings drift by a fifth with nothing wrong
 
 
 class Baselines(Record, frozen=True):
@@ -57,6 +60,18 @@ async def survey(client: Client, setup: Setup) -> Baselines:
     if not ms:
         raise InputError(f"No stock mode could be timed. {modes[0]}: {missing[modes[0]]}")
     return Baselines(ms, missing, client.device_seconds)
+
+
+async def corrected(
+    first: Baselines, later: Iterable[Speed | None], survey_again: Callable[[], Awaitable[Baselines]]
+) -> Baselines:
+    """A survey whose best mode has since run much faster may have ranked the modes wrongly, and is taken again."""
+    since = [speed.baseline_ms for speed in later if speed and not speed.is_by_outside_clock]
+    if len(first.ms) == 1 or first.ms[first.best] <= _DISTURBED * min(since, default=math.inf):
+        return first
+    log.info("survey_disturbed", mode=first.best, ms=first.ms[first.best], since=min(since))
+    second = await survey_again()
+    return second if second.ms.get(first.best, math.inf) < first.ms[first.best] else first
 
 
 async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, float | WorkerFailed]:

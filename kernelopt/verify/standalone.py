@@ -9,7 +9,7 @@ from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Outcome
 from kernelopt.settings import Settings
 from kernelopt.verify import protocol as p
-from kernelopt.verify.baselines import survey
+from kernelopt.verify.baselines import corrected, survey
 from kernelopt.verify.calibration import prepare
 from kernelopt.verify.client import Client, Setup
 from kernelopt.verify.gates import GATE_NAMES, Examination, Verdict, examine
@@ -59,8 +59,11 @@ async def verify(client: Client, setup: Setup, candidate: SourceFile | None) -> 
     if checked.failed_gate:
         return _rejected(setup, checked)
     log.info("checked")
-    baselines = await survey(client, setup)
-    timed = await examine(client, setup, Examination(contender, baselines.best, "final", None, checked.known))
+    first = await survey(client, setup)
+    timed = await examine(client, setup, Examination(contender, first.best, "final", None, checked.known))
+    baselines = await corrected(first, [timed.speed], lambda: survey(client, setup))
+    if baselines.best != first.best and not timed.failed_gate:
+        timed = await examine(client, setup, Examination(contender, baselines.best, "final", None, checked.known))
     if timed.failed_gate or not timed.speed:
         return _rejected(setup, timed)
     speed = timed.speed

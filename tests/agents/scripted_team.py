@@ -41,6 +41,7 @@ class Idea:
 class ScriptedTeam:
     ideas: list[Idea]
     stock_ms: dict[str, float] = field(default_factory=lambda: {"eager": 20.0, "default": 10.0})
+    disturbed: list[dict[str, float]] = field(default_factory=list)  # what the first surveys find instead
     call: tuple[str, str] = ("triton", "fused")  # the kind and name of the model's only call
     floor_ms: int = 0
     host_ms: float = 0.0  # what the outside clock sees at least, without a CUDA graph
@@ -69,7 +70,7 @@ class ScriptedTeam:
 
     async def survey(self, setup):
         await self._serve("survey")
-        return Baselines(self.stock_ms, {}, 1.0)
+        return Baselines(self.disturbed.pop(0) if self.disturbed else self.stock_ms, {}, 1.0)
 
     async def examine(self, setup, examination):
         recipe, timing = examination.contender.recipe, examination.timing

@@ -1,10 +1,19 @@
-"""A compiled baseline is really compiled: Dynamo has several ways to run it eagerly instead."""
+"""The baseline is the fastest stock mode, and is really compiled: Dynamo has several ways to run it eagerly."""
+
+import asyncio
 
 import pytest
 import torch
 
+from kernelopt.config import resolve
 from kernelopt.verify import protocol as p
+from kernelopt.verify import standalone
+from kernelopt.verify.baselines import Baselines
+from kernelopt.verify.client import Setup
 from kernelopt.verify.environment import worker_environment
+from kernelopt.verify.gates import Verdict
+from kernelopt.verify.speed import compare
+from tests.agents.scripted_team import ScriptedTeam
 
 
 @pytest.mark.parametrize("name", ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS"])
@@ -32,3 +41,26 @@ def test_every_one_of_many_cases_is_compiled(judge, write, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
     assert judge.session.answer(p.Build(p.Stock("default"))) == p.Done()
     assert compiled == list(rows)
+
+
+def test_verify_claims_no_win_over_a_mode_that_only_led_a_disturbed_survey(monkeypatch):
+    stock_ms = {"eager": 5.0, "default": 10.0}
+    surveys = [{"eager": 30.0, "default": 25.0}, stock_ms]
+
+    async def survey(_client, _setup):
+        return Baselines(surveys.pop(0), {}, 0.0)
+
+    async def examine(_client, _setup, examination):
+        return Verdict(speed=compare([[stock_ms[examination.baseline]]] * 3, [[8.0]] * 3))
+
+    async def verify():
+        team = ScriptedTeam([])
+        prepared = await team.prepare(None, None)
+        setup = Setup(None, resolve(), await team.hardware(), prepared.facts, prepared.trials)
+        return await standalone.verify(None, setup, None)
+
+    monkeypatch.setattr(standalone, "survey", survey)
+    monkeypatch.setattr(standalone, "examine", examine)
+    verification = asyncio.run(verify())
+    assert (verification.baseline_mode, verification.outcome) == ("eager", "fallback")
+    assert verification.speedup == pytest.approx(5 / 8)
