@@ -1,9 +1,11 @@
 # Every target sets up .venv by itself.
 #   make test PYTHON=python3.12    the interpreter that .venv is made from
 #   make test TORCH=2.13.0         one release of torch, with its triton
+#   make test TORCH=2.13.0 UV=1    install the rest with uv, which is a minute faster but ignores pip's settings
 
 PYTHON ?= python3
 TORCH ?=
+UV ?=
 
 # A CPU build of torch brings no triton, so pip cannot work out the pairs.
 TRITON_FOR_2.11 := 3.6
@@ -15,6 +17,9 @@ TRITON ?= $(TRITON_FOR_$(word 1,$(subst ., ,$(TORCH))).$(word 2,$(subst ., ,$(TO
 PINS := $(if $(TORCH),"torch==$(TORCH)") $(if $(TRITON),"triton==$(TRITON).*; sys_platform == 'linux'")
 
 BIN := .venv/bin
+PIP := $(BIN)/pip install --disable-pip-version-check --no-compile
+WANTED := --editable ".[dev]" $(PINS)
+UNUSED := transformers/models|/tests/|/ray/(rllib|data|serve|train|tune|llm)/|/mypyc?/
 # The name holds the pins, so that changing them installs again.
 INSTALLED := .venv/installed$(if $(TORCH),-torch$(TORCH))$(if $(TRITON),-triton$(TRITON))
 
@@ -41,11 +46,11 @@ lint: install
 
 install: $(INSTALLED)
 
-# pip would compile on one core, and the tests use few of transformers' models.
+# pip would compile on one core, and much that is never imported.
 # Some packages hold files for another Python, which do not compile.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f .venv/installed*
-	$(BIN)/pip install --disable-pip-version-check --no-compile --editable ".[dev]" $(PINS)
-	$(BIN)/python -m compileall -qq -j 0 -x transformers/models .venv/lib kernelopt actors cluster || true
+	$(if $(UV),$(PIP) --no-deps uv $(if $(TORCH),"torch==$(TORCH)") && $(BIN)/uv pip install --python .venv $(WANTED) ||) $(PIP) $(WANTED)
+	$(BIN)/python -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib kernelopt actors cluster benchmarks/simulation || true
 	touch $@
