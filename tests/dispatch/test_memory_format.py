@@ -21,6 +21,15 @@ def convolve(x, weight):
     return torch.convolution(x, weight, None, [1], [0], [1], False, [0], 1)
 
 
+def traces_group_norm_rightly(x):
+    def normalize(x):
+        return [torch.group_norm(x, 1)]
+
+    x = x.contiguous(memory_format=LAYOUTS[x.ndim - 2])
+    (traced,) = trace(normalize, [x]).graph.output_node().args[0]
+    return traced.meta["val"].stride() == normalize(x)[0].stride()
+
+
 @pytest.mark.parametrize("tail", TAILS)
 @pytest.mark.parametrize("dims", LAYOUTS)
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
@@ -30,7 +39,11 @@ def test_values_and_output_strides_are_kept(layout, dims, tail, device):
     x = torch.randn(2, 3, *(4, 5, 6)[:dims], device=device, dtype=torch.float64)
     if layout == "contiguous":
         x = x.contiguous(memory_format=LAYOUTS[dims])
-    assert_close(loaded(model, [setting(layout)], x)(x), model(x), check_stride=True)
+    result = loaded(model, [setting(layout)], x)(x)
+    assert_close(result, model(x))
+    if result.stride() != model(x).stride() and tail == "group norm" and not traces_group_norm_rightly(x):
+        pytest.xfail("torch 2.14 traces a CPU group norm with other strides than its kernel gives")
+    assert result.stride() == model(x).stride()
 
 
 @pytest.mark.parametrize("dims", LAYOUTS)
