@@ -40,10 +40,11 @@ def test_values_and_output_strides_are_kept(layout, dims, tail, device):
     if layout == "contiguous":
         x = x.contiguous(memory_format=LAYOUTS[dims])
     result = loaded(model, [setting(layout)], x)(x)
-    assert_close(result, model(x))
-    if result.stride() != model(x).stride() and tail == "group norm" and not traces_group_norm_rightly(x):
+    expected = model(x)
+    assert_close(result, expected)
+    if result.stride() != expected.stride() and tail == "group norm" and not traces_group_norm_rightly(x):
         pytest.xfail("torch 2.14 traces a CPU group norm with other strides than its kernel gives")
-    assert result.stride() == model(x).stride()
+    assert result.stride() == expected.stride()
 
 
 @pytest.mark.parametrize("dims", LAYOUTS)
