@@ -165,8 +165,7 @@ class Bench:
                 worker.allow(None)
                 async with self._lease(worker, hold, owner):
                     began = time.monotonic()
-                    seconds = compile_left if hold.mode == "none" else limits.run_seconds
-                    worker.allow(seconds, _overrun(hold, limits))
+                    worker.allow(*_deadline(command, hold, limits, compile_left))
                     if hold is not _START:
                         worker.proceed()
                     while isinstance(message := await worker.receive(), Tick):
@@ -220,7 +219,13 @@ class Bench:
                 worker.pause(affected and measuring not in (None, worker))
 
 
-def _overrun(hold: Hold, limits: Limits) -> str:
+def _deadline(command: Command, hold: Hold, limits: Limits, compile_left: float) -> tuple[float, str]:
+    """The seconds that a worker has until its next message, and what is said of one that takes longer."""
+    overrun = f"after {limits.compile_seconds:g} s (limits.compile_seconds), and was killed"
     if hold.mode == "none":
-        return f"was still compiling after {limits.compile_seconds:g} s (limits.compile_seconds), and was killed"
-    return f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed"
+        return compile_left, f"was still compiling {overrun}"
+    is_stock = isinstance(command, Build) and isinstance(command.contender, Stock)
+    # Killing a stock mode weakens the baseline. A candidate's first launch is in its autotuner, and may hang.
+    if is_stock and hold.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
+        return limits.compile_seconds, f"was still autotuning {overrun}"
+    return limits.run_seconds, f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed"
