@@ -8,11 +8,12 @@ import torch
 from kernelopt.config import resolve
 from kernelopt.verify import protocol as p
 from kernelopt.verify import standalone
-from kernelopt.verify.baselines import Baselines
-from kernelopt.verify.client import Setup
+from kernelopt.verify.baselines import Baselines, survey
+from kernelopt.verify.client import Client, Setup
 from kernelopt.verify.environment import worker_environment
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.speed import compare
+from kernelopt.workload.source import read_workload
 from tests.agents.scripted_team import ScriptedTeam
 
 
@@ -43,11 +44,39 @@ def test_every_one_of_many_cases_is_compiled(judge, write, monkeypatch):
     assert compiled == list(rows)
 
 
+def test_a_stock_mode_may_autotune_for_longer_than_a_call_may_take(verify, write):
+    model = write("""
+        import time
+        from torch._inductor import compile_fx
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        def autotune(graph, inputs, **options):
+            benchmarker.benchmark_cpu(lambda: time.sleep(2), warmup=0, rep=0)  # once to warm up, and once to time
+            return graph.forward
+
+        compile_fx.compile_fx = autotune
+
+        class Model(nn.Module):
+            def forward(self, x):
+                return x.sin()
+
+        def get_inputs():
+            return [torch.rand(4, 4)]
+    """)
+
+    async def surveyed():
+        client = Client(verify.bench.perform, "test")
+        settings = resolve(limits={"run_seconds": 3}, timing={"modes": ["default"], "rounds": 3})
+        return await survey(client, await standalone.set_up(client, read_workload(model), settings))
+
+    assert verify.runner.run(surveyed()).best == "default"
+
+
 def test_verify_claims_no_win_over_a_mode_that_only_led_a_disturbed_survey(monkeypatch):
     stock_ms = {"eager": 5.0, "default": 10.0}
     surveys = [{"eager": 30.0, "default": 25.0}, stock_ms]
 
-    async def survey(_client, _setup):
+    async def scripted_survey(_client, _setup):
         return Baselines(surveys.pop(0), {}, 0.0)
 
     async def examine(_client, _setup, examination):
@@ -59,7 +88,7 @@ def test_verify_claims_no_win_over_a_mode_that_only_led_a_disturbed_survey(monke
         setup = Setup(None, resolve(), await team.hardware(), prepared.facts, prepared.trials)
         return await standalone.verify(None, setup, None)
 
-    monkeypatch.setattr(standalone, "survey", survey)
+    monkeypatch.setattr(standalone, "survey", scripted_survey)
     monkeypatch.setattr(standalone, "examine", examine)
     verification = asyncio.run(verify())
     assert (verification.baseline_mode, verification.outcome) == ("eager", "fallback")
