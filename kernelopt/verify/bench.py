@@ -104,7 +104,7 @@ class Bench:
                     raise DeviceLost(f"{self.name} no longer holds these workers")
                 held = self._bookings[booking]
                 answer = await self._ask(held.workers[index], command, held.owner)
-                if self.kind == "cuda" and isinstance(command, Build) and isinstance(command.contender, Stock):
+                if self.kind == "cuda" and _builds_stock(command):
                     self._free_core(booking, held)
                 return answer
             case Release(booking, owner):
@@ -219,13 +219,16 @@ class Bench:
                 worker.pause(affected and measuring not in (None, worker))
 
 
+def _builds_stock(command: Command) -> bool:
+    return isinstance(command, Build) and isinstance(command.contender, Stock)
+
+
 def _deadline(command: Command, hold: Hold, limits: Limits, compile_left: float) -> tuple[float, str]:
     """The seconds that a worker has until its next message, and what is said of one that takes longer."""
     overrun = f"after {limits.compile_seconds:g} s (limits.compile_seconds), and was killed"
     if hold.mode == "none":
         return compile_left, f"was still compiling {overrun}"
-    is_stock = isinstance(command, Build) and isinstance(command.contender, Stock)
     # Killing a stock mode weakens the baseline. A candidate's first launch is in its autotuner, and may hang.
-    if is_stock and hold.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
+    if _builds_stock(command) and hold.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
         return limits.compile_seconds, f"was still autotuning {overrun}"
     return limits.run_seconds, f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed"
