@@ -93,14 +93,14 @@ class Examiner:
                     worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
                 elif verdict.speed.passes:
                     worth_it = max(worth_it, gates.least_speedup)
-                if verdict.speed.is_by_outside_clock:
+                if verdict.speed.is_by_outside_clock or not verdict.speed.is_steady:
                     waiting[:0] = await self._under_cuda_graph(node)
 
     def _has_final(self, node: Node) -> bool:
         return any(recipe.id == node.recipe.id for recipe, _ in self.finals)
 
     async def _under_cuda_graph(self, node: Node) -> list[Node]:
-        """The search's CUDA events can miss that the host is the limit, so this may not have been tried."""
+        """The search can miss that the host is the limit, or that it is so only in its slower moments."""
         setup, recipe = self.steps.setup, node.recipe.extended(cuda_graph.EDIT)
         allowed = setup.settings.rules and not vendor_objection(cuda_graph.EDIT, (), setup.settings.vendor)
         if not (allowed and setup.workload.language == "torch" and cuda_graph.could_help(node.recipe, setup.hardware)):

@@ -37,6 +37,11 @@ class Speed(Record, frozen=True):
         return self.speedup == self.batch_speedup
 
     @property
+    def is_steady(self) -> bool:
+        """Whether the interval stays within the margin, each way."""
+        return self.interval[1] <= MARGIN**2 * self.interval[0]
+
+    @property
     def passes(self) -> bool:
         return all(case.ms <= MARGIN * case.baseline_ms for case in self.cases)
 

@@ -45,6 +45,7 @@ class ScriptedTeam:
     call: tuple[str, str] = ("triton", "fused")  # the kind and name of the model's only call
     floor_ms: int = 0
     host_ms: float = 0.0  # what the outside clock sees at least, without a CUDA graph
+    host_stall: float = 1.0  # the factor by which the host slows one final round, without a CUDA graph
     device: str = "GPU A"
     lost_at: int | None = None  # the request that fails, counted from 0
     requests: int = 0
@@ -86,8 +87,10 @@ class ScriptedTeam:
         noise = math.prod(idea.noise for idea in ideas)
         stock = [[self.stock_ms[examination.baseline]]] * 3
         rounds = [[self.stock_ms[recipe.mode] / gain * factor] for factor in (1 / noise, 1, noise)]
+        on_host = timing == "final" and not recipe.dispatch("cuda_graph")
+        rounds[1][0] *= self.host_stall if on_host else 1
         timed = speed.compare(stock, rounds)
-        if timing == "final" and self.host_ms > timed.ms and not recipe.dispatch("cuda_graph"):
+        if on_host and self.host_ms > timed.ms:
             timed = speed.settle(timed, speed.compare(stock, [[self.host_ms]] * 3))
         alone = {idea.name: idea.alone for idea in ideas}
         checked, timed = examination.model_gate_above is not None, None if timing == "none" else timed

@@ -135,6 +135,20 @@ def test_a_winner_that_the_host_holds_back_is_tried_as_a_cuda_graph(search, host
     assert "b" not in steps_of(team, "final")
 
 
+@pytest.mark.parametrize(("stall", "label"), [(1.01, "default + a"), (1.3, "default + a + CUDA graph")])
+def test_a_winner_whose_final_rounds_disagree_is_tried_as_a_cuda_graph(search, stall, label):
+    team = ScriptedTeam([Idea("a", 3.0)], host_stall=stall)
+    result, recipe, _ = search(team)
+    assert (recipe.label, result.speedup) == (label, pytest.approx(3.0, rel=0.01))
+    assert len(steps_of(team, "search")) == len(recipe.edits)
+
+
+def test_noise_that_a_cuda_graph_does_not_cure_costs_one_trial(search):
+    team = ScriptedTeam([Idea("a", 3.0, noise=1.05)])
+    assert search(team).recipe.label == "default + a"
+    assert (steps_of(team, "search"), steps_of(team, "final")) == (["a", "a"], ["a"])
+
+
 def test_beating_the_default_mode_is_no_win_when_eager_is_faster_still(search):
     result, recipe, _ = search(ScriptedTeam([Idea("a", 1.5)], stock_ms={"eager": 5.0, "default": 10.0}))
     assert (result.outcome, result.baseline_mode, recipe) == ("fallback", "eager", Recipe("eager"))
