@@ -42,7 +42,8 @@ class AwaitingRelay(Paused):
     def in_folder(cls, folder: Path) -> "AwaitingRelay":
         return cls(
             f"The run waits for answers to the requests in {folder}. "
-            "Answer them, or have `kernelopt relay` do so, and go on with `kernelopt resume`."
+            "Have an LLM answer them with `kernelopt relay RUN`, or write the answers and add `--llm relay`. "
+            "Then go on with `kernelopt resume RUN`."
         )
 
 
