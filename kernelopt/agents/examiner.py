@@ -18,6 +18,7 @@ from kernelopt.waiting import settled
 
 log = structlog.get_logger()
 FINALISTS = 3
+_UNSTEADY_WIDTH = MARGIN**2  # the margin, each way
 
 
 class Examiner:
@@ -93,7 +94,7 @@ class Examiner:
                     worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
                 elif verdict.speed.passes:
                     worth_it = max(worth_it, gates.least_speedup)
-                if verdict.speed.is_by_outside_clock or not verdict.speed.is_steady:
+                if verdict.speed.is_by_outside_clock or verdict.speed.width > _UNSTEADY_WIDTH:
                     waiting[:0] = await self._under_cuda_graph(node)
 
     def _has_final(self, node: Node) -> bool:

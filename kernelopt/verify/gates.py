@@ -17,7 +17,7 @@ from kernelopt.verify.speed import Speed
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
 _BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
 _SPARE_ROUNDS = 3
-_STEADY = 1.15  # from one end of an interval to the other
+_DISTURBED_WIDTH = 1.15
 
 
 class Examination(Record, frozen=True):
@@ -131,7 +131,7 @@ class _Run:
         # The search claims nothing, so it may replace a disturbed round, which would hide a gain as noise.
         measured = speed.compare(*rounds)
         for index in range(count, count + _SPARE_ROUNDS):
-            if measured.interval[1] < max(1.0, _STEADY * measured.interval[0]):
+            if measured.interval[1] < 1 or measured.width < _DISTURBED_WIDTH:
                 break
             await time_each(index)
             measured = speed.compare(*(speed.fastest(own, count) for own in rounds))

@@ -37,9 +37,9 @@ class Speed(Record, frozen=True):
         return self.speedup == self.batch_speedup
 
     @property
-    def is_steady(self) -> bool:
-        """Whether the interval stays within the margin, each way."""
-        return self.interval[1] <= MARGIN**2 * self.interval[0]
+    def width(self) -> float:
+        """The factor from one end of the interval to the other."""
+        return self.interval[1] / self.interval[0]
 
     @property
     def passes(self) -> bool:
