@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from kernelopt.dispatch.capture import has_effect, tensor_type, trace
 from kernelopt.dispatch.code import load_source, uses_triton
 from kernelopt.dispatch.graph import TensorType
+from kernelopt.dispatch.launch_tape import taped
 from kernelopt.recipe import GraphEdit, Site
 from kernelopt.record import digest
 
@@ -53,7 +54,7 @@ def splice(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
     name = None
     if uses_triton(edit.source):
         name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, len(inputs))}"
-        function = _opaque(function, name, len(inputs), wanted)
+        function = _opaque(function, name, len(inputs), wanted, edit.origin == "rule")
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
     body = trace(lambda *values: _conform(function(*values), wanted), [node.meta["val"] for node in inputs])
     _copy_views_of_inputs(body)
@@ -134,9 +135,12 @@ def in_order(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
 
 
 def _opaque(
-    function: Callable[..., tuple[Any, ...]], name: str, arity: int, wanted: Sequence[TensorType]
+    function: Callable[..., tuple[Any, ...]], name: str, arity: int, wanted: Sequence[TensorType], is_ours: bool
 ) -> Callable[..., Any]:
-    """Register the function as an op that the compiler calls but never looks into."""
+    """Register the function as an op that the compiler calls but never looks into.
+
+    Only our own kernels are known to keep no state on the host, and so only they run from a tape.
+    """
 
     def fake(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(
@@ -154,7 +158,7 @@ def _opaque(
     if not hasattr(torch.ops.kernelopt, name):
         arguments = ", ".join(f"Tensor input{index}" for index in range(arity))
         _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, taped(run) if is_ours else run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.kernelopt, name).default
 
