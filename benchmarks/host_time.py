@@ -43,7 +43,7 @@ def compare(layer: nn.Module, x: torch.Tensor, kernel: str, entry: str, *site: A
         return optimized_module(model, Recipe("default", edits), signatures=[signature_of((x,), {})], strict=True)
 
     calls = {
-        "stock": torch.compile(model),
+        "stock": torch.compile(model, dynamic=False),
         "fallback": delivered(),
         # Only a rule's edit is taped. Equal sources would share one op.
         "without a tape": delivered(GraphEdit(entry, "llm", f"{source}\n", entry, sites)),
