@@ -54,6 +54,9 @@ def _redraw_tensor(tensor: torch.Tensor, draw: str, generator: torch.Generator, 
     _DRAWS[draw](tensor.abs_() if positive else tensor, size)
     if domain is not None:
         fold_into(tensor, *domain)
+    if positive and draw != "rounded":
+        # Among millions of values one is zero by chance, and under a logarithm it would cost the whole draw.
+        tensor.masked_fill_(tensor == 0, tensor.mean())
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,8 @@ from kernelopt.workload.draws import redraw
 from kernelopt.workload.weights import calibrate_norms, redraw_weights
 
 
-def drawn(tensor, draw, domain=None, seed=0):
-    return redraw(((tensor,), {}), draw, seed, {0: domain} if domain else {}, positive=False)[0][0]
+def drawn(tensor, draw, domain=None, seed=0, positive=False):
+    return redraw(((tensor,), {}), draw, seed, {0: domain} if domain else {}, positive)[0][0]
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,23 @@ def test_a_draw_is_sized_by_the_sample(draw, mean, deviation):
 
 def test_the_rounded_draw_is_full_of_ties():
     assert 5 < len(drawn(torch.ones(1000), "rounded").unique()) < 20
+
+
+@pytest.mark.parametrize(
+    ("draw", "dtype", "domain", "seed"),
+    [
+        pytest.param("signed", torch.float32, None, 49, id="the generator gives a zero"),
+        pytest.param("x0.01", torch.float16, None, 0, id="a value underflows"),
+        pytest.param("x100", torch.float32, (0, 1), 0, id="a value folds onto the domain's end"),
+    ],
+)
+def test_a_positive_draw_holds_no_zero_for_a_logarithm_to_meet(draw, dtype, domain, seed):
+    values = drawn(torch.full((2**18,), 1.0 if dtype == torch.float32 else 0.01, dtype=dtype), draw, domain, seed, True)
+    assert values.log().isfinite().all()
+
+
+def test_the_rounded_draw_keeps_its_zeros_when_positive():
+    assert drawn(torch.ones(1000), "rounded", positive=True).min() == 0
 
 
 def test_a_draw_depends_only_on_its_seed():
