@@ -66,7 +66,8 @@ def geomean(results: list[Named], level: str, problems: int) -> str:
     """A problem with no result counts as 1.0, so the figure of an unfinished campaign can only rise."""
     speedups = [result.get("speedup", 1.0) for name, result in results if name.startswith(f"{level}/")]
     mean = math.prod(speedups) ** (1 / max(problems, len(speedups)))
-    return f"Level {level}: {mean:.2f}x, with results for {len(speedups)} of {problems} problems"
+    figure = f"{mean:.2f}x" if len(speedups) >= problems else f"at least {math.floor(mean * 100) / 100:.2f}x"
+    return f"Level {level}: {figure}, with results for {len(speedups)} of {problems} problems"
 
 
 def level_and_size(text: str) -> tuple[str, int]:
