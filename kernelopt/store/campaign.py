@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.settings import Settings
 from kernelopt.store.files import read_json, write_json
-from kernelopt.store.run import RunDirectory
+from kernelopt.store.run import PROBLEMS, PROGRAMME, RunDirectory
 from kernelopt.workload.discovery import Listing
 
 
@@ -23,7 +23,7 @@ class Programme(Record, frozen=True):
 class CampaignDirectory(RunDirectory):
     @property
     def programme(self) -> Path:
-        return self.path / "campaign.json"
+        return self.path / PROGRAMME
 
     @property
     def table(self) -> Path:
@@ -45,11 +45,11 @@ class CampaignDirectory(RunDirectory):
             run.discard()
         self.programme.unlink()
         with contextlib.suppress(OSError):
-            (self.path / "problems").rmdir()
+            (self.path / PROBLEMS).rmdir()
         super().discard()
 
     def run_of(self, problem: Listing) -> RunDirectory:
         if re.fullmatch(r"\d+/\d+|[a-z][a-z0-9_]*", problem.name):
-            return RunDirectory(self.path / "problems" / problem.name.replace("/", "_"))
+            return RunDirectory(self.path / PROBLEMS / problem.name.replace("/", "_"))
         plain = re.sub(r"[^A-Za-z0-9]+", "_", problem.name)[:80]
-        return RunDirectory(self.path / "problems" / f"{plain}-{digest(problem.name)[:6]}")
+        return RunDirectory(self.path / PROBLEMS / f"{plain}-{digest(problem.name)[:6]}")

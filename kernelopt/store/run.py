@@ -17,6 +17,7 @@ from kernelopt.store.files import read_json, write_json
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
 
+PROGRAMME, PROBLEMS = "campaign.json", "problems"  # in a campaign's directory
 _LOCK = ".lock"
 _LOCK_WAITS = 20  # the children of a killed run take a moment to notice
 
@@ -120,7 +121,26 @@ def unused_directory(name: str) -> Path:
 
 @contextlib.contextmanager
 def locked(folder: Path, patient: bool = True) -> Iterator[int]:
-    """The kernel drops this lock when its last holder ends, so a dead run never blocks."""
+    """The kernel drops this lock when its last holder ends, so a dead run never blocks.
+
+    A campaign and its problems exclude each other: each takes its own lock, and then sees that the others' are free.
+    """
+    with _held(folder, fcntl.LOCK_EX, patient) as descriptor:
+        for other in _overlapping(folder.resolve()):
+            with _held(other, fcntl.LOCK_SH, patient):
+                pass
+        yield descriptor
+
+
+def _overlapping(folder: Path) -> Iterator[Path]:
+    if (folder / PROGRAMME).exists():
+        yield from (lock.parent for lock in folder.glob(f"{PROBLEMS}/*/{_LOCK}"))
+    elif folder.parent.name == PROBLEMS and (folder.parents[1] / PROGRAMME).exists():
+        yield folder.parents[1]
+
+
+@contextlib.contextmanager
+def _held(folder: Path, how: int, patient: bool) -> Iterator[int]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
@@ -129,7 +149,7 @@ def locked(folder: Path, patient: bool = True) -> Iterator[int]:
     try:
         for waits_left in reversed(range(_LOCK_WAITS if patient else 1)):
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, how | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
                 if not waits_left:

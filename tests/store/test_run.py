@@ -60,3 +60,18 @@ def test_a_dangling_link_in_place_of_the_runs_folder_is_bad_input(tmp_path, monk
     (tmp_path / "runs").symlink_to(tmp_path / "unmounted")
     with pytest.raises(InputError, match="Choose another place"):
         unused_directory("net")
+
+
+def test_a_campaign_and_its_problems_exclude_each_other_but_problems_do_not(tmp_path):
+    campaign = tmp_path / "campaign"
+    one, other, link = campaign / "problems/one", campaign / "problems/other", tmp_path / "link"
+    one.mkdir(parents=True)
+    (campaign / "campaign.json").touch()
+    link.symlink_to(one)
+    for writer, intruder in [(campaign, one), (campaign, link), (one, campaign)]:
+        with locked(writer), pytest.raises(InputError, match="Another process"), locked(intruder, patient=False):
+            pass
+    with locked(one), locked(other, patient=False):
+        pass
+    with locked(campaign, patient=False):
+        pass
