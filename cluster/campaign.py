@@ -53,7 +53,7 @@ class Campaign:
             if self.job.task != "bench" or isinstance(error, StorageError):
                 raise
             run.write_failure(Failure(str(error)))
-            log.error("problem_failed", run=name, error=str(error))
+            log.error("problem_failed", run=name, error=str(error), kept=run.has_result())
         else:
             if self.job.task == "bench":
                 result = run.read_result()

@@ -35,16 +35,22 @@ def bench(
             before = campaign.read_programme()
             _check_same_problems(campaign, before.problems, programme.problems)
             check_same_settings(campaign, before.settings, programme.settings)
+            _check_clock(campaign)
         campaign.write_programme(programme)
         runs = {listing: campaign.run_of(listing) for listing in programme.problems}
         settings = on_same_device(list(runs.values()), programme.settings)
         orders = {listing: _order(listing, run, settings) for listing, run in runs.items()}
         pending = {}
-        for listing, workload in orders.items():
-            if workload:
-                runs[listing].clear_failure()  # it was about an earlier try
-                runs[listing].write_order(Order(workload, settings))
-                pending[listing.name] = str(runs[listing].path)
+        for listing, order in orders.items():
+            run = runs[listing]
+            if isinstance(order, Failure):
+                run.write_failure(order)
+                kept = run.has_result()
+                listener({"event": "problem_failed", "run": listing.name, "error": order.error, "kept": kept})
+            elif order:
+                run.clear_failure()  # it was about an earlier try
+                run.write_order(Order(order, settings))
+                pending[listing.name] = str(run.path)
         del orders
         if pending:
             spent = sum(
@@ -71,14 +77,36 @@ def _may_go_further(result: Result, settings: Settings) -> bool:
 
 
 def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing], now: Sequence[Listing]) -> None:
-    if odd := sorted({listing.name for listing in before} ^ {listing.name for listing in now}):
+    old, new = ({listing.name for listing in listings} for listings in (before, now))
+    for odd, how in ((new - old, "without"), (old - new, "with")):
+        if odd:
+            raise InputError(
+                f"{campaign.path} was started {how} {', '.join(sorted(odd)[:3])}. "
+                "Go on with its own problems by `kernelopt resume`, or start a new campaign."
+            )
+
+
+def _check_clock(campaign: CampaignDirectory) -> None:
+    try:
+        Snapshot(campaign.snapshot)
+    except InputError:
         raise InputError(
-            f"{campaign.path} was started on other problems ({', '.join(odd[:3])}). Use those, or start a new campaign."
-        )
+            f"The snapshot {campaign.snapshot} is damaged. It holds only the wall time: delete it, and resume."
+        ) from None
 
 
-def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | None:
-    """The problem's workload, if there is work to do on it."""
+def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | Failure | None:
+    """The problem's workload if there is work to do on it, or why it cannot begin."""
+    try:
+        if run.result.exists():
+            run.read_result()
+    except InputError as error:
+        return Failure(f"{error} If you delete it and resume, it is written again from the snapshot.")
+    try:
+        if run.order.exists() or run.has_begun():
+            run.read_order()
+    except InputError as error:
+        return Failure(str(error))
     if run.result.exists():
         workload = stored_workload(run, listing.path)
         check_unchanged(run, workload)
@@ -88,15 +116,14 @@ def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload 
     except InputError as error:
         if run.has_begun():
             raise
-        run.write_failure(Failure(str(error)))
-        return None
+        return Failure(str(error))
     if run.has_begun():  # a file that never ran may be mended
         check_unchanged(run, workload)
     return workload
 
 
 def _row(listing: Listing, run: RunDirectory) -> Row:
-    if run.result.exists():
+    if run.has_result():
         return Row(listing, run.read_result())
     failure = run.read_failure()
     return Row(listing, None, failure.error if failure else "It has not run yet.")

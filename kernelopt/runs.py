@@ -20,7 +20,7 @@ from kernelopt.store.files import read_json
 from kernelopt.store.run import Order, RunDirectory, locked
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.source import read_source
-from kernelopt.workload.spec import LiveWorkload, Workload
+from kernelopt.workload.spec import FileWorkload, LiveWorkload, Workload
 
 # These may change between one part of a run and the next, without changing what was measured.
 _FREE_ON_RESUME = ("budget_minutes", "budget_usd", "llm", "memory", "cache_dir", "limits", "device", "in_flight")
@@ -83,7 +83,11 @@ def check_unchanged(run: RunDirectory, workload: Workload) -> None:
         return
     if first.name != workload.name:
         raise InputError(f"{run.path} is a run of {first.name}, not of {workload.name}. Start a new run elsewhere.")
-    raise InputError(f"{workload.name} has changed since {run.path} was started. Restore it, or start a new run.")
+    changed = workload.name
+    if isinstance(first, FileWorkload) and isinstance(workload, FileWorkload):
+        old, new = first.source.texts, workload.source.texts
+        changed = next(name for name in old | new if old.get(name) != new.get(name))
+    raise InputError(f"{changed} has changed since {run.path} was started. Restore it, or start a new run.")
 
 
 def check_same_settings(run: RunDirectory, before: Settings, now: Settings) -> None:

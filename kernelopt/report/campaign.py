@@ -56,7 +56,8 @@ class CampaignProgress:
             case "problem_done":
                 line = f"{event['run']}: {event['outcome']}, " + (event["cause"] or f"{event['speedup']:.2f}x")
             case "problem_failed":
-                line = f"{event['run']}: error: {event['error'].splitlines()[0][:200]}"
+                label = "keeps its earlier result" if event["kept"] else "error"
+                line = f"{event['run']}: {label}: {event['error'].splitlines()[0][:400]}"
             case "problem_waiting":
                 line = f"{event['run']}: waits for relayed answers"
             case "device_lost" | "device_unusable" | "problem_restarted" | "waiting_for_device":
@@ -117,9 +118,10 @@ def show_campaign(console: Console, campaign: CampaignResult, directory: Path) -
     overall = campaign.summary["all"]
     for name, count in overall.histogram.items():
         console.print(f"{name:>9}x {count:4} {'#' * -(-40 * count // overall.problems)}".rstrip())
+    where = f"On {', '.join(campaign.devices)}. " if campaign.devices else ""
     show_fields(
         console,
-        Text(f"On {', '.join(campaign.devices) or 'no device'}. A problem with no verified gain counts as 1.0."),
+        Text(f"{where}A problem with no verified gain counts as 1.0."),
         [
             ("No gain", ", ".join(f"{cause} {count}" for cause, count in overall.causes.items())),
             ("Not timed", ", ".join(f"{mode} on {count}" for mode, count in overall.not_timed.items() if count)),

@@ -78,6 +78,14 @@ class RunDirectory:
     def read_result(self) -> Result:
         return read_json(self.result, Result, "result")
 
+    def has_result(self) -> bool:
+        """One that can be read."""
+        try:
+            self.read_result()
+        except InputError:
+            return False
+        return True
+
     def read_failure(self) -> Failure | None:
         path = self.path / "error.json"
         return read_json(path, Failure, "error record") if path.exists() else None

@@ -83,7 +83,8 @@ def _selected(listings: list[Listing], select: str) -> list[Listing]:
         matches = [listing for listing in listings if _matches(listing, item)]
         if not matches:
             raise InputError(
-                f"--select '{item}' matches no problem. It takes levels, ids, ranges and patterns: 1,2/14,3/1-10,1/*4."
+                f"--select '{item}' matches no problem. It takes names without .py, levels, ids, ranges and patterns: "
+                "net,1,2/14,3/1-10,1/*4."
             )
         chosen.update(matches)
     return [listing for listing in listings if listing in chosen]

@@ -1,5 +1,6 @@
 """Which problems a resumed campaign hands to its driver, and how a launch ends. No Ray is started."""
 
+import json
 import socket
 
 import msgspec
@@ -10,9 +11,11 @@ from cluster import launch
 from cluster.job import Job
 from kernelopt import campaigns
 from kernelopt.errors import InputError, StorageError
+from kernelopt.report.campaign import CampaignProgress
 from kernelopt.settings import Settings
 from kernelopt.store.campaign import CampaignDirectory, Programme
 from kernelopt.store.run import Failure, locked
+from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.discovery import discover
 
 
@@ -55,7 +58,47 @@ def test_other_problems_or_settings_are_refused(queued, tmp_path):
     with pytest.raises(InputError, match="was started with seed = 0, not 1"):
         queued(seed=1)
     Behaviour().write(tmp_path / "models/other.py")
-    with pytest.raises(InputError, match=r"was started on other problems \(other\)"):
+    with pytest.raises(InputError, match="was started without other"):
+        queued()
+
+
+def test_a_problem_that_cannot_begin_is_named_in_the_terminal(tmp_path, capsys):
+    (tmp_path / "broken.py").write_text("class Model(:")
+    programme = Programme(tuple(discover([tmp_path])), Settings())
+    campaigns.bench(CampaignDirectory(tmp_path / "out"), programme, False, None, CampaignProgress())
+    assert capsys.readouterr().err.startswith("broken: error: ")
+
+
+@pytest.mark.parametrize("name", ["result.json", "run.json"])
+def test_one_problems_damaged_file_does_not_stop_the_others(queued, tmp_path, name):
+    for model in ("hurt", "sound"):
+        Behaviour().write(tmp_path / f"models/{model}.py")
+    queued()
+    (damaged := tmp_path / "out/problems/hurt" / name).write_text("{")
+    assert queued() == ["sound"]
+    assert f"{damaged} is damaged" in json.loads((tmp_path / "out/result.json").read_text())["problems"][0]["error"]
+    damaged.unlink()
+    assert queued() == ["hurt", "sound"]
+
+
+def test_the_campaigns_own_damaged_snapshot_can_be_deleted(queued, tmp_path):
+    Behaviour().write(tmp_path / "models/net.py")
+    queued()
+    (clock := tmp_path / "out/snapshot.json").write_text("{")
+    with pytest.raises(InputError, match="only the wall time: delete it"):
+        queued()
+    clock.unlink()
+    assert queued() == ["net"]
+
+
+def test_a_changed_import_is_named_and_not_the_file_that_imports_it(queued, tmp_path):
+    Behaviour().write(model := tmp_path / "models/net.py")
+    model.write_text(f"import sizes\n{model.read_text()}")
+    (sizes := model.with_name("sizes.py")).write_text("WIDTH = 1")
+    queued()
+    Snapshot(tmp_path / "out/problems/net/snapshot.json").put("device/prepare", None)
+    sizes.write_text("WIDTH = 2")
+    with pytest.raises(InputError, match=r"^sizes\.py has changed since"):
         queued()
 
 
