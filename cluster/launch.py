@@ -26,6 +26,8 @@ STOP_SECONDS = 20
 DRIVER = "cluster.driver"
 # Nobody reads what Ray's log monitor forwards, and polling every log would disturb a CPU's timings.
 _IDLE_LOG_MONITOR = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "LOG_NAME_UPDATE_INTERVAL_S": "inf"}
+# The workers' parent outlives its Device actor for a moment, to end them and remove their temporary folder.
+_SPARED_NURSERY = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
 def launch(job: Job, lock: int, listener: Listener) -> None:
@@ -40,7 +42,7 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
             environment = loopback.joining(os.environ, scratch, job.ray_address)
         else:
             make_caches(job.settings.cache_dir)
-            environment = loopback.environment(os.environ, scratch) | _IDLE_LOG_MONITOR
+            environment = loopback.environment(os.environ, scratch) | _IDLE_LOG_MONITOR | _SPARED_NURSERY
         with (scratch / "driver.log").open("wb") as output:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", DRIVER, name],

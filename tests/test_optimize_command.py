@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -47,20 +48,24 @@ class Finished:
     stdout: str
     stderr: str
     descendants: set[psutil.Process]
+    working_folders: set[Path]
 
 
 def python(folder, *arguments):
     """Descendants are noted while it runs: once orphaned, they could not be told from anyone else's."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    descendants = set()
+    descendants, folders = set(), set()
     with subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **pipes) as child:
         try:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     stdout, stderr = child.communicate(timeout=0.5)
-                    return Finished(child.returncode, stdout, stderr, descendants)
+                    return Finished(child.returncode, stdout, stderr, descendants, folders)
                 descendants.update(psutil.Process(child.pid).children(recursive=True))
+                for process in descendants:
+                    with contextlib.suppress(psutil.Error):
+                        folders.add(Path(process.cwd()))
         finally:
             child.kill()
 
@@ -146,6 +151,12 @@ def test_no_process_is_left_behind(optimized):
     assert len(optimized.descendants) > 8
     psutil.wait_procs(filter(is_alive, optimized.descendants), timeout=5)
     assert [process.cmdline() for process in optimized.descendants if is_alive(process)] == []
+
+
+def test_the_workers_temporary_folder_is_removed(optimized):
+    psutil.wait_procs(filter(is_alive, optimized.descendants), timeout=5)
+    folders = [folder for folder in optimized.working_folders if re.fullmatch(r"kernelopt-\w{8}", folder.name)]
+    assert [folder.exists() for folder in folders] == [False]
 
 
 def test_a_second_run_into_the_same_folder_is_refused(kernelopt, project, result):
