@@ -1,5 +1,6 @@
 """Starting a campaign, or going on with one."""
 
+import contextlib
 from collections.abc import Sequence
 
 from cluster.job import Job
@@ -98,32 +99,28 @@ def _check_clock(campaign: CampaignDirectory) -> None:
 def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | Failure | None:
     """The problem's workload if there is work to do on it, or why it cannot begin."""
     try:
-        if run.result.exists():
-            run.read_result()
+        result = run.read_result() if run.result.exists() else None
     except InputError as error:
         return Failure(f"{error} If you delete it and resume, it is written again from the snapshot.")
+    begun = result is not None or run.has_begun()
     try:
-        if run.order.exists() or run.has_begun():
+        if begun or run.order.exists():
             run.read_order()
     except InputError as error:
         return Failure(str(error))
-    if run.result.exists():
-        workload = stored_workload(run, listing.path)
-        check_unchanged(run, workload)
-        return workload if _may_go_further(run.read_result(), settings) else None
     try:
         workload = stored_workload(run, listing.path) if run.order.exists() else read_workload(listing.path)
     except InputError as error:
-        if run.has_begun():
+        if begun:
             raise
         return Failure(str(error))
-    if run.has_begun():  # a file that never ran may be mended
+    if begun:  # a file that never ran may be mended
         check_unchanged(run, workload)
-    return workload
+    return workload if result is None or _may_go_further(result, settings) else None
 
 
 def _row(listing: Listing, run: RunDirectory) -> Row:
-    if run.has_result():
+    with contextlib.suppress(InputError):  # `_order` has recorded a damaged result as a failure
         return Row(listing, run.read_result())
     failure = run.read_failure()
     return Row(listing, None, failure.error if failure else "It has not run yet.")
