@@ -90,10 +90,8 @@ def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing],
 def _check_clock(campaign: CampaignDirectory) -> None:
     try:
         Snapshot(campaign.snapshot)
-    except InputError:
-        raise InputError(
-            f"The snapshot {campaign.snapshot} is damaged. It holds only the wall time: delete it, and resume."
-        ) from None
+    except InputError as error:
+        raise InputError(f"{error} It holds only the wall time: delete it, and resume, if you have no copy.") from None
 
 
 def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | Failure | None:
