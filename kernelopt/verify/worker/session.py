@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import socket
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 import torch
 
-from kernelopt.dispatch import phases
+from kernelopt.dispatch import hopeless, phases
 from kernelopt.dispatch.backend import Program
 from kernelopt.dispatch.internals import on_cuda_init
 from kernelopt.dispatch.runtime import optimized_module
@@ -41,6 +42,9 @@ class Session:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.functions: dict[str, Any] = {}
+
+    def eager_ms(self) -> float:
+        return self.judge.facts.eager_ms if hasattr(self, "judge") else math.inf
 
     @functools.singledispatchmethod
     def handle(self, command: Any) -> p.Reply:
@@ -238,11 +242,12 @@ def _failure(error: Exception) -> p.Failed:
 
 def serve(connection: socket.socket) -> None:
     link = Link(connection)
+    session = Session(link)
+    hopeless.install(session.eager_ms)  # first, so that its launch is inside the lease
     phases.install(
         compiling=functools.partial(link.lease, "none", "compile"),
         running=functools.partial(link.lease, "shared", "compile"),
         benchmarking=functools.partial(link.lease, "exclusive", "autotune"),
     )
-    session = Session(link)
     while command := link.receive():
         link.send(session.answer(command))
