@@ -1,5 +1,6 @@
 """Sparing Inductor's autotuner the repeats of a choice that cannot win. It calls each seven times, however slow."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -23,10 +24,13 @@ def install(eager_ms: Callable[[], float]) -> None:
     repeated = benchmarker.benchmark_gpu
 
     @functools.wraps(repeated)
-    def benchmark_gpu(launch: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("return_mode") != "all" and (ms := _busy_ms(launch)) > hopeless_ms(eager_ms()):
-            return ms
-        return repeated(launch, *args, **kwargs)
+    def benchmark_gpu(_callable: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        limit = hopeless_ms(eager_ms())
+        with contextlib.suppress(Exception):  # what a failing launch means is for Inductor to say
+            is_suspect = kwargs.get("return_mode") != "all" and _busy_ms(_callable) > limit
+            if is_suspect and (ms := _busy_ms(_callable)) > limit:  # the first may have been cold or disturbed
+                return ms
+        return repeated(_callable, *args, **kwargs)
 
     vars(benchmarker)["benchmark_gpu"] = benchmark_gpu
 
