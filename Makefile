@@ -33,8 +33,10 @@ bench: install
 	@test -n "$(KERNELBENCH)" || { echo "Name a KernelBench checkout: make bench KERNELBENCH=PATH"; exit 2; }
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --out runs/sample --resume
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*8,2/*8' --effort quick --out runs/held_out --resume
-	$(BIN)/python -m benchmarks.tabulate runs/sample/result.json --geomean 1:10 2:10 3:5 --chart runs/sample/results.svg
-	$(BIN)/python -m benchmarks.tabulate runs/held_out/result.json --geomean 1:10 2:10
+	@printf '\nThe sample\n\n'
+	@$(BIN)/python -m benchmarks.tabulate runs/sample/result.json --geomean 1:10 2:10 3:5 --chart runs/sample/results.svg
+	@printf '\nHeld out\n\n'
+	@$(BIN)/python -m benchmarks.tabulate runs/held_out/result.json --geomean 1:10 2:10
 
 # One thread for each of the two runners: where OpenMP teams share cores, CPU timings mean nothing.
 test: lint

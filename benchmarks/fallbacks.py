@@ -15,9 +15,9 @@ from typing import Any
 
 import structlog
 
-from benchmarks.tabulate import read
+from benchmarks.tabulate import read_all
 from kernelopt.config import resolve
-from kernelopt.errors import KernelOptError
+from kernelopt.errors import InputError, KernelOptError
 from kernelopt.recipe import Mode, Recipe
 from kernelopt.settings import Settings
 from kernelopt.verify import devices, standalone
@@ -41,8 +41,17 @@ async def compare(bench: Bench, settings: Settings, problem: Listing, mode: Mode
     return row | {"passes": speed.passes, **figures, "batch_speedup": speed.batch_speedup}
 
 
-async def compare_all(checkout: Path, modes: dict[str, Mode]) -> list[dict[str, Any]]:
-    problems, settings = discover([checkout], ",".join(modes)), resolve()
+async def compare_all(checkout: Path, results: list[Path]) -> list[dict[str, Any]]:
+    modes = {
+        name: result["baseline_mode"]
+        for name, result in read_all(results)
+        if result.get("outcome") in ("matched", "fallback")
+    }
+    if not modes:
+        raise InputError("None of these results is `matched` or `fallback`, so there is nothing to time.")
+    problems, settings = [problem for problem in discover([checkout]) if problem.name in modes], resolve()
+    if absent := modes.keys() - {problem.name for problem in problems}:
+        raise InputError(f"{checkout} has no problem named {min(absent)}. Name the folder that the results are for.")
     bench = Bench("device", devices.choose(None), os.environ, None)
     try:
         return list(await together(*(compare(bench, settings, problem, modes[problem.name]) for problem in problems)))
@@ -57,14 +66,7 @@ def main() -> None:
     arguments = parser.parse_args()
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     try:
-        results = [named for path in arguments.results for named in read(path)]
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot read a result: {error}")
-    modes = {name: result["mode"] for name, result in results if result.get("outcome") in ("matched", "fallback")}
-    if not modes:
-        parser.error("none of these results is `matched` or `fallback`")
-    try:
-        rows = asyncio.run(compare_all(arguments.kernelbench, modes))
+        rows = asyncio.run(compare_all(arguments.kernelbench, arguments.results))
     except KernelOptError as error:
         parser.error(str(error))
     print(json.dumps(rows, indent=2))

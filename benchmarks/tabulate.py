@@ -15,6 +15,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from kernelopt.errors import InputError
 from kernelopt.report.html_charts import axis
 
 Named = tuple[str, dict[str, Any]]
@@ -25,12 +26,24 @@ _HEADER = (
 _LEFT, _PLOT, _RIGHT, _ROW = 110, 540, 50, 24  # pixels
 
 
-def read(path: Path) -> Iterator[Named]:
+def read_all(paths: list[Path]) -> list[Named]:
+    results: list[Named] = []
+    for path in paths:
+        try:
+            table(found := list(_read(path)))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not the result of a run or a campaign ({error!r}). Leave it out.") from None
+        results += found
+    return results
+
+
+def _read(path: Path) -> Iterator[Named]:
     stored = json.loads(path.read_text())
     if "problems" in stored:
         yield from ((result["problem"], result) for result in stored["problems"])
     else:
-        yield re.sub(r"^(\d+)_(\d+)$", r"\1/\2", path.stem), stored
+        name = path.absolute().parent.name if path.stem == "result" else path.stem
+        yield re.sub(r"^(\d+)_(\d+)$", r"\1/\2", name), stored
 
 
 def _gpu(result: dict[str, Any]) -> str:
@@ -42,6 +55,8 @@ def _cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
         return name, "", "", "", "", "1.00x", "", "", f"error: {result['error'].splitlines()[0]}", "", ""
     won = result["outcome"] == "optimized"
     mode = result["baseline_mode"] if result.get("language", "torch") == "torch" else "own kernel"
+    if lost := [missing for missing in result["settings"]["timing"]["modes"] if missing in result["missing_modes"]]:
+        mode += f" (not timed: {', '.join(lost)})"
     return (
         name,
         _gpu(result),
@@ -105,13 +120,10 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--geomean", nargs="+", default=[], type=level_and_size, metavar="LEVEL:PROBLEMS")
     options = parser.parse_args()
-    results: list[Named] = []
-    for path in options.files:
-        try:
-            table(found := list(read(path)))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            parser.error(f"{path} is not the result of a run or a campaign ({error!r}). Leave it out.")
-        results += found
+    try:
+        results = read_all(options.files)
+    except InputError as error:
+        parser.error(str(error))
     if options.geomean and (
         twice := [name for name, count in Counter(name for name, _ in results).items() if count > 1]
     ):
