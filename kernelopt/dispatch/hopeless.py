@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor.runtime.benchmarking import benchmarker
 
 _MODEL_CALLS = 10
 _LEAST_MS = 100  # below this the repeats cost little
@@ -19,8 +20,6 @@ def hopeless_ms(eager_ms: float) -> float:
 
 def install(eager_ms: Callable[[], float]) -> None:
     """For the life of this process. `eager_ms` gives the whole model's time, or infinity until that is known."""
-    from torch._inductor.runtime.benchmarking import benchmarker  # slow to import
-
     repeated = benchmarker.benchmark_gpu
 
     @functools.wraps(repeated)

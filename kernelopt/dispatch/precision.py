@@ -146,7 +146,7 @@ class Widened(TorchDispatchMode):
 
     def _compute(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Floats made from integers or from nothing take the default type, as in `arange(n) * 0.1`."""
-        if op.overloadpacket.__name__ in CONVOLUTION_OPS and not kwargs and tap_convolution.is_slow_in_cudnn(args):
+        if op.overloadpacket.__name__ in CONVOLUTION_OPS and tap_convolution.is_slow_in_cudnn(args):
             return tap_convolution.transposed_convolution(args)
         default = torch.get_default_dtype()
         if torch.Tag.nondeterministic_seeded not in op.tags:  # another type would draw other numbers
