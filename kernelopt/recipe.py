@@ -10,6 +10,8 @@ Mode = Literal["eager", "default", "reduce-overhead", "max-autotune-no-cudagraph
 Precision = Literal["default", "tf32"]
 Origin = Literal["rule", "llm"]
 DispatchSetting = Literal["channels_last", "contiguous", "cudnn_benchmark", "cublaslt", "cuda_graph"]
+# Stored runs and artifacts may hold these. They need a flag that every thread sees, and so are never applied.
+PROCESS_WIDE: tuple[DispatchSetting, ...] = ("cudnn_benchmark", "cublaslt")
 
 # Each stock mode that records CUDA graphs, and the mode that compiles the same code without them.
 WITHOUT_CUDA_GRAPHS: dict[Mode, Mode] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -66,6 +68,7 @@ Edit = GraphEdit | KernelEdit | DispatchEdit
 class Recipe(Record, frozen=True):
     mode: Mode
     edits: tuple[Edit, ...] = ()
+    configurations: dict[str, Any] | None = None  # what timing chose when it was verified; no part of its id
 
     @property
     def id(self) -> str:
@@ -80,6 +83,10 @@ class Recipe(Record, frozen=True):
         """Whether an edit works on the graph or its kernels, and not just round the call."""
         layout = self.dispatch("channels_last") or self.dispatch("contiguous")
         return bool(layout) or not all(isinstance(edit, DispatchEdit) for edit in self.edits)
+
+    @property
+    def wants_cuda_graph(self) -> bool:
+        return self.mode in WITHOUT_CUDA_GRAPHS or bool(self.dispatch("cuda_graph"))
 
     @property
     def file(self) -> str | None:

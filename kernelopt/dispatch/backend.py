@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
 from torch._inductor import list_mode_options
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -15,11 +16,14 @@ from torch._inductor.utils import align_inputs_from_check_idxs
 from torch.fx import GraphModule
 
 from kernelopt.dispatch import capture, freezing
-from kernelopt.dispatch.code import load_source
+from kernelopt.dispatch.code import load_source, uses_triton
+from kernelopt.dispatch.configurations import ACTIVE, Configurations, watch_triton
+from kernelopt.dispatch.cuda_graph import CudaGraphs
 from kernelopt.dispatch.graph import Graph
 from kernelopt.dispatch.memory_format import convolutions, with_memory_format
 from kernelopt.dispatch.splice import extract, input_names, splice
 from kernelopt.dispatch.stitch import Seam, apart, instrument, stitch
+from kernelopt.dispatch.wrapper import Wrapper
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe, Site
 
 
@@ -44,46 +48,84 @@ class Program:
     edits: set[str] = field(default_factory=set)
     edit_names: dict[str, str] = field(default_factory=dict)  # by the name that the wrapper calls
     source: str = ""  # the wrapper as it runs; empty in eager mode
-    module: ModuleType | None = None  # the stitched wrapper
+    module: ModuleType | None = None  # the wrapper, where it has Triton kernels
     inductor: Any = None
-    extend: freezing.Extend | None = None  # adds the frozen values to the graph's arguments
+    kernels: dict[str, Any] = field(default_factory=dict)  # Inductor's, by hash
+    weights: list[int] = field(default_factory=list)  # positions among the compiled function's arguments
+    written: list[int] = field(default_factory=list)  # positions among the graph's inputs
+    extend: freezing.Extend | None = None  # makes the compiled function's arguments, with frozen values
     last_run: int = 0  # its place among all runs of its backend's programs; 0 for never
     tap: Callable[[Sequence[Any]], None] | None = None
 
 
 class Backend:
-    """A graph that the recipe does not know is compiled as the recipe's stock mode would compile it."""
+    """Compiles each of a model's graphs with the recipe's edits. One that they do not name is compiled as stock.
 
-    def __init__(self, recipe: Recipe, frozen: bool = False) -> None:
-        self.recipe, self.frozen = recipe, frozen
+    Where an edit cannot be compiled or run, the graph runs as Dynamo captured it, and `failure` holds the cause.
+    Starting the whole call again would repeat what its earlier part had done to the model's state.
+    """
+
+    def __init__(self, recipe: Recipe, frozen: bool = False, is_stock: bool = False) -> None:
+        self.recipe, self.frozen, self.is_stock = recipe, frozen, is_stock
         self.programs: list[Program] = []
         self.runs = 0
-        self.failure: Exception | None = None  # Dynamo wraps a backend's errors in pages of advice
+        self.failure: Exception | None = None
+        self.cuda_graphs = CudaGraphs()
+        self.configurations = Configurations(recipe.configurations)
+        if any(uses_triton(edit.source) for edit in recipe.edits if isinstance(edit, GraphEdit | KernelEdit)):
+            watch_triton()
 
     def edits_that_ran(self, since: int = 0) -> set[str]:
         """`since` is an earlier value of `runs`."""
         return {edit for program in self.programs if program.last_run > since for edit in program.edits}
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if capture.records_gradients(captured):
+            return captured.forward
         program = Program()
         try:
-            compiled = self._compile(program, captured, inputs)
+            with contextlib.nullcontext() if self.is_stock else self.configurations.compiling():
+                compiled = self._compile(program, captured, inputs)
+        except (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback):  # Dynamo tries again another way
+            raise
         except Exception as error:
             self.failure = error
-            raise
+            return captured.forward
         self.programs.append(program)
+        if self.recipe.wants_cuda_graph:
+            compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights)
+        return functools.partial(self._run, program, compiled, captured)
 
-        def run(*arguments: Any) -> Any:
-            program.last_run = self.runs = self.runs + 1
-            if program.tap:
-                program.tap(arguments)
-            return compiled(*(program.extend(arguments) if program.extend else arguments))
-
-        return run
+    def _run(self, program: Program, compiled: Callable[..., Any], captured: GraphModule, *arguments: Any) -> Any:
+        is_first = not program.last_run
+        program.last_run = self.runs = self.runs + 1
+        if program.tap:
+            program.tap(arguments)
+        saved = [(arguments[index], arguments[index].clone()) for index in program.written] if is_first else ()
+        token = ACTIVE.set(self.configurations)
+        try:
+            results = compiled(*(program.extend(arguments) if program.extend else arguments))
+        except Exception as error:
+            # A GPU that is too small for a kernel says so at its first launch.
+            if not program.edits or isinstance(error, torch.OutOfMemoryError) or (program.written and not is_first):
+                raise
+            for tensor, content in saved:
+                tensor.detach().copy_(content)
+            results = captured.forward(*arguments)  # raises too if the inputs are at fault
+            self.failure = error
+        finally:
+            ACTIVE.reset(token)
+        if is_first:
+            self.configurations.note(program.kernels)
+        return results
 
     def _compile(self, program: Program, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         mode = WITHOUT_CUDA_GRAPHS.get(self.recipe.mode, self.recipe.mode)
         options = {} if mode == "eager" else dict(list_mode_options(mode))
+        if options.get("max_autotune") and not self.is_stock:
+            # Both would choose kernels out of sight of the stored configurations.
+            options |= {"fx_graph_cache": False, "benchmark_epilogue_fusion": False}
+        program.weights = [index for index, value in enumerate(inputs) if capture.is_weight(value)]
         try:
             aten = capture.trace_captured(captured, inputs)
         except Exception:  # control flow and the user's own kernels do not functionalize
@@ -91,9 +133,15 @@ class Backend:
         else:
             if any(capture.is_random(node) for node in aten.graph.nodes):
                 options["fallback_random"] = True  # draw the numbers that eager would
+            program.written = capture.written_inputs(aten)
             aten = self._edit_graph(program, aten, options)
+            if self.frozen and self.is_stock and mode != "eager":
+                program.weights = []
+                return freezing.frozen_by_inductor(aten, options)
             if self.frozen and (extend := freezing.fold(aten)):
                 program.extend, inputs = extend, extend(inputs)
+                placeholders = enumerate(aten.graph.find_nodes(op="placeholder"))
+                program.weights = [index for index, node in placeholders if node.meta.get("weight")]
             module = aten if program.edits or program.extend else captured
         if mode == "eager":
             return module.forward
@@ -122,15 +170,19 @@ class Backend:
     def _compile_inner(self, program: Program, *args: Any, **kwargs: Any) -> Any:
         program.inductor = compiled = compile_fx_inner(*args, **kwargs)
         program.source = getattr(compiled, "source_code", None) or ""
-        edits = [edit for edit in self.recipe.edits if isinstance(edit, KernelEdit)]
-        if edits and program.source:
-            source, program.seams = stitch(program.source, edits)
-            if program.seams:
-                program.source = source
-                program.module = load_wrapper(program, source)
-                install(program, program.module)
-                program.edits |= {seam.edit.id for seam in program.seams}
-                program.edit_names |= {seam.name: seam.edit.name for seam in program.seams}
+        if self.is_stock or not program.source:
+            return compiled
+        kernels = Wrapper(program.source).kernels
+        source, program.seams = stitch(program.source, [e for e in self.recipe.edits if isinstance(e, KernelEdit)])
+        if program.seams:
+            program.source = source
+            program.edits |= {seam.edit.id for seam in program.seams}
+            program.edit_names |= {seam.name: seam.edit.name for seam in program.seams}
+        if program.seams or kernels:
+            program.module = load_wrapper(program, program.source)
+            install(program, program.module)
+            program.kernels = {kernel.hash: vars(program.module)[name] for name, kernel in kernels.items()}
+            self.configurations.pin(program.kernels)
         return compiled
 
 

@@ -49,12 +49,27 @@ def trace_captured(captured: GraphModule, inputs: Sequence[Any]) -> GraphModule:
         *(module.graph.find_nodes(op="placeholder") for module in (traced, captured)), inputs, strict=True
     )
     for index, (node, original, value) in enumerate(placeholders):
-        static = getattr(value, "_dynamo_static_input_type", None)
-        node.meta["weight"] = isinstance(value, torch.nn.Parameter) or static is not None
+        node.meta["weight"] = is_weight(value)
         node.meta["tensor_dict"] = original.meta.get("tensor_dict", {})
         node.name = node.target = f"arg{index}"
     traced.recompile()
     return traced
+
+
+def is_weight(value: Any) -> bool:
+    """Whether an input of Dynamo's graph is a tensor that the model holds."""
+    return isinstance(value, torch.nn.Parameter) or getattr(value, "_dynamo_static_input_type", None) is not None
+
+
+def written_inputs(aten: GraphModule) -> list[int]:
+    written = {node.args[0] for node in aten.graph.nodes if _writes(node)}
+    return [index for index, node in enumerate(aten.graph.find_nodes(op="placeholder")) if node in written]
+
+
+def records_gradients(captured: GraphModule) -> bool:
+    """Whether a result of Dynamo's graph is to be differentiated. A view of a weight only seems so."""
+    results = [node.meta.get("example_value") for node in captured.graph.output_node().all_input_nodes]
+    return any(getattr(result, "grad_fn", None) is not None for result in results)
 
 
 def is_random(node: Node) -> bool:

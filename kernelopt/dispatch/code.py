@@ -8,11 +8,13 @@ from types import ModuleType
 
 from kernelopt.record import digest
 
+MODULE_PREFIX = "kernelopt_edit_"
+
 
 @functools.cache
 def load_source(source: str) -> ModuleType:
     """Triton reads a kernel's text back through `inspect`, so the text is put where that looks."""
-    module = ModuleType(f"kernelopt_edit_{digest(source)}")
+    module = ModuleType(f"{MODULE_PREFIX}{digest(source)}")
     module.__file__ = filename = f"{module.__name__}.py"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     sys.modules[module.__name__] = module

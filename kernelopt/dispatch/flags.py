@@ -1,21 +1,51 @@
-"""torch's global settings: setting some round a call, and noticing when a candidate changes any."""
+"""torch's process-wide settings: reading those that change results, and noticing when a candidate changes any."""
 
 import contextlib
+import functools
+import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from kernelopt.recipe import Precision, Recipe
-
 _C = torch._C
-_SETTABLE: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
-    "cudnn.benchmark": (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
-    "cuda.matmul.allow_tf32": (lambda: allows_tf32("matmul"), _C._set_cublas_allow_tf32),
-    "cuda.preferred_blas_library": (_C._get_blas_preferred_backend, _C._set_blas_preferred_backend),
-}
-_PRECISIONS = [("cuda", op) for op in ("matmul", "conv", "rnn")] + [("mkldnn", op) for op in ("matmul", "conv", "rnn")]
+Changed = Mapping[str, str]  # the flags that are not at torch's defaults, by name
+
+
+class _Flag(NamedTuple):
+    name: str
+    device: str | None  # the kind whose results it changes; None for all
+    read: Callable[[], Any]
+    default: Any
+
+
+def _precision(backend: str, op: str, default: str) -> _Flag:
+    name = f"{backend}.{op}".replace("cuda.conv", "cudnn.conv").replace("cuda.rnn", "cudnn.rnn")
+    read = functools.partial(_C._get_fp32_precision_getter, backend, op)
+    return _Flag(f"{name}.fp32_precision", "cuda" if backend == "cuda" else "cpu", read, default)
+
+
+def _cublas(name: str, default: Any) -> _Flag:
+    return _Flag(f"cuda.matmul.{name}", "cuda", getattr(_C, f"_get_cublas_{name}"), default)
+
+
+_NUMERICAL = (
+    _precision("cuda", "matmul", "ieee"),
+    *(_precision("cuda", op, "tf32") for op in ("conv", "rnn")),
+    *(_precision("mkldnn", op, "ieee") for op in ("matmul", "conv", "rnn")),
+    *(_cublas(f"allow_{kind}_reduced_precision_reduction", (True, True)) for kind in ("fp16", "bf16")),
+    _cublas("allow_fp16_accumulation", False),
+    _Flag("cudnn.enabled", "cuda", _C._get_cudnn_enabled, True),
+    _Flag("cudnn.deterministic", "cuda", _C._get_cudnn_deterministic, False),
+    _Flag("mkldnn.enabled", "cpu", _C._get_mkldnn_enabled, True),
+    _Flag("deterministic algorithms", None, _C._get_deterministic_algorithms, False),
+    _Flag("flash attention", None, _C._get_flash_sdp_enabled, True),
+    _Flag("memory-efficient attention", "cuda", _C._get_mem_efficient_sdp_enabled, True),
+    _Flag("cuDNN attention", "cuda", _C._get_cudnn_sdp_enabled, True),
+)
+_READERS = tuple(flag.read for flag in _NUMERICAL)
+TF32_MATMULS: Changed = {_NUMERICAL[0].name: "tf32"}
 
 
 def allows_tf32(op: str) -> bool:
@@ -23,51 +53,46 @@ def allows_tf32(op: str) -> bool:
     return bool(_C._get_fp32_precision_getter("cuda", op) == "tf32")
 
 
-def wanted_by(recipe: Recipe, precision: Precision) -> dict[str, Any]:
-    wanted: dict[str, Any] = {}
-    if precision == "tf32":
-        wanted["cuda.matmul.allow_tf32"] = True
-    if recipe.dispatch("cudnn_benchmark"):
-        wanted["cudnn.benchmark"] = True
-    if recipe.dispatch("cublaslt"):
-        wanted["cuda.preferred_blas_library"] = _C._BlasBackend.Cublaslt
-    return wanted
+def numerical() -> tuple[Any, ...]:
+    """The flags that change results, as a key that is quick to make."""
+    return tuple(map(operator.call, _READERS))
+
+
+def changed() -> dict[str, str]:
+    """Those of them that are not at torch's defaults, in a form that can be stored."""
+    values = {flag: str(flag.read()).replace("none", "ieee") for flag in _NUMERICAL}
+    return {flag.name: value for flag, value in values.items() if value != str(flag.default)}
+
+
+def differences(verified: Changed, devices: Collection[str]) -> list[str]:
+    """In words, how the flags for these kinds of device now differ from the verified ones."""
+    now = changed()
+    return [
+        f"{flag.name} is {now.get(flag.name, flag.default)}, not {verified.get(flag.name, flag.default)}"
+        for flag in _NUMERICAL
+        if flag.device in (None, *devices) and now.get(flag.name) != verified.get(flag.name)
+    ]
 
 
 @contextlib.contextmanager
 def applied(wanted: Mapping[str, Any]) -> Iterator[None]:
-    changed = {name: old for name, value in wanted.items() if (old := _SETTABLE[name][0]()) != value}
-    precision = _C._get_fp32_precision_getter("cuda", "matmul")
+    """For workers only: every thread sees the change."""
+    allowed, precision = allows_tf32("matmul"), _C._get_fp32_precision_getter("cuda", "matmul")
+    _C._set_cublas_allow_tf32(wanted["cuda.matmul.allow_tf32"])
     try:
-        for name in changed:
-            _SETTABLE[name][1](wanted[name])
         yield
     finally:
-        for name, old in changed.items():
-            _SETTABLE[name][1](old)
-        if "cuda.matmul.allow_tf32" in changed:
-            _C._set_fp32_precision_setter("cuda", "matmul", precision)
+        _C._set_cublas_allow_tf32(allowed)
+        _C._set_fp32_precision_setter("cuda", "matmul", precision)
 
 
 def current() -> dict[str, Any]:
     """The settings that change the accuracy or speed of other code in the process."""
-    matmul = torch.backends.cuda.matmul
     return {
-        **{
-            f"{backend}.{op} fp32_precision": _C._get_fp32_precision_getter(backend, op).replace("none", "ieee")
-            for backend, op in _PRECISIONS
-        },
+        **{flag.name: str(flag.default) for flag in _NUMERICAL},
+        **changed(),
         "cudnn.benchmark": _C._get_cudnn_benchmark(),
-        "cudnn.enabled": _C._get_cudnn_enabled(),
-        "cudnn.deterministic": _C._get_cudnn_deterministic(),
-        "mkldnn.enabled": _C._get_mkldnn_enabled(),
-        "allow_fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
-        "allow_bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
-        "allow_fp16_accumulation": matmul.allow_fp16_accumulation,
-        "flash attention enabled": _C._get_flash_sdp_enabled(),
-        "memory-efficient attention enabled": _C._get_mem_efficient_sdp_enabled(),
         "default dtype": torch.get_default_dtype(),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "autocast": (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
         "gradient mode": torch.is_grad_enabled(),
         "active torch modes": (_C._len_torch_function_stack(), _C._len_torch_dispatch_stack()),

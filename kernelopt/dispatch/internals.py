@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from kernelopt.dispatch.handle import model_behind
+
 __all__ = [
     "BatchNorm",
     "Event",
@@ -51,5 +53,5 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """The model inside what `torch.compile` returns, or else the module itself."""
-    return getattr(module, "_orig_mod", module)
+    """The model inside what `torch.compile` or `kernelopt.load` returns, or else the module itself."""
+    return model_behind(getattr(module, "_orig_mod", module))

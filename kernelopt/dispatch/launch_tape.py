@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelopt.dispatch.configurations import ACTIVE
+
 Tensors = list[torch.Tensor]
 Function = Callable[..., Tensors]
 _Fill = Callable[[Tensors], Any]  # an argument or a result, from the call's inputs and then its buffers
@@ -72,6 +74,7 @@ def taped(function: Function) -> Function:
 
     def call(*inputs: torch.Tensor) -> Tensors:
         key = (
+            ACTIVE.get(),
             torch._C._cuda_getDevice() if inputs[0].is_cuda else None,
             *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % _ALIGNMENT) for x in inputs],
         )

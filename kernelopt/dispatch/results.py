@@ -1,8 +1,9 @@
 """The tensors in a result of any type, and copying them out of memory that the next call reuses."""
 
-import copy
 import dataclasses
 import types
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +27,26 @@ def tensors_inside(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def copied(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.clone()
-    clones = {id(tensor): tensor.clone() for tensor in tensors_inside(leaf)}
-    return copy.deepcopy(leaf, clones) if clones else leaf
+def copier(results: Sequence[Any]) -> Callable[[], list[Any]]:
+    """What makes copies of the results, with their strides. Those that share memory go on sharing it."""
+    uses = Counter(result.untyped_storage() for result in results if torch.is_tensor(result))
+    # A clone keeps the strides of a dense tensor only. Any other is a view of its whole storage's copy.
+    wholes = {
+        storage: result.new_empty(0, dtype=torch.uint8).set_(storage)
+        for result in filter(torch.is_tensor, results)
+        if uses[storage := result.untyped_storage()] > 1
+        or torch.empty_like(result, device="meta").stride() != result.stride()
+    }
+
+    def copy(result: Any, copies: dict[Any, torch.Tensor]) -> Any:
+        if not torch.is_tensor(result):
+            return result
+        if (whole := copies.get(result.untyped_storage())) is None:
+            return result.clone()
+        return result.new_empty(0).set_(whole.untyped_storage(), result.storage_offset(), result.shape, result.stride())
+
+    def copy_all() -> list[Any]:
+        copies = {storage: whole.clone() for storage, whole in wholes.items()}
+        return [copy(result, copies) for result in results]
+
+    return copy_all

@@ -150,7 +150,9 @@ def _opaque(
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
         # The schema promises fresh results, and so Inductor feels free to overwrite them.
         tensors = list(inputs)
-        for result in _conform(function(*inputs), wanted):
+        with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
+            results = _conform(function(*inputs), wanted)
+        for result in results:
             shared = any(result.untyped_storage() is other.untyped_storage() for other in tensors)
             tensors.append(result.clone() if shared else result)
         return tensors[arity:]

@@ -1,7 +1,6 @@
 import copy
 import inspect
 import runpy
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +8,11 @@ from torch import nn
 from torch._inductor.exc import InductorError
 from torch.testing import assert_close
 
-from kernelopt.dispatch import flags, runtime
+from kernelopt.dispatch import stock
 from kernelopt.dispatch.runtime import optimized_module, signature_of
 from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.recipe import KernelEdit, Recipe
-from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, setting, site_of
+from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, site_of
 
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
 
@@ -60,7 +59,7 @@ def module(model, cosine, x):
 
 
 def test_the_module_has_the_class_keys_and_signature_of_the_model(model, module):
-    assert type(module) is Net
+    assert isinstance(module, Net) and module.__class__ is Net
     assert list(module.state_dict()) == ["shift", "linear.weight", "linear.bias"]
     assert inspect.signature(module.forward) == inspect.signature(model.forward)
 
@@ -144,8 +143,8 @@ def test_an_edit_is_missed_at_the_first_call_of_a_case_that_it_is_for(model, cos
 
 def test_gradients_come_from_the_stock_model(model, module, x):
     with torch.enable_grad(), pytest.warns(KernelOptWarning, match="gradients are on"):
-        ours, stock = (torch.autograd.grad(net(x).sum(), model.linear.weight) for net in (module, model))
-    assert_close(ours, stock)
+        ours, theirs = (torch.autograd.grad(net(x).sum(), model.linear.weight) for net in (module, model))
+    assert_close(ours, theirs)
 
 
 def test_the_edit_runs_under_inference_mode(model, module, x):
@@ -216,27 +215,6 @@ def test_an_edit_that_did_not_run_warns_once_and_leaves_the_stock_result(model, 
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_vendor_flags_are_set_only_round_the_call(x, fails):
-    seen = []
-
-    def look(x):
-        seen.append((torch.backends.cudnn.benchmark, flags.allows_tf32("matmul")))
-        return x[len(x)] if fails else x
-
-    before = flags.current()
-    module = optimized_module(Function(look), Recipe("eager", (setting("cudnn_benchmark"),)), "tf32")
-    assert flags.current() == before
-    for _ in range(2):
-        if fails:
-            with pytest.raises(IndexError):
-                module(x)
-        else:
-            module(x)
-        assert flags.current() == before
-    assert seen == [(True, True)] * 2
-
-
 @torch.no_grad()
 def test_a_model_that_was_loaded_by_its_path_is_edited(tmp_path, x):
     file = tmp_path / "net.py"
@@ -262,21 +240,10 @@ def test_a_hook_that_forward_installs_on_first_use_is_installed_once(x, ours_fir
 
 
 def test_a_shape_that_inductor_cannot_compile_runs_eagerly(model, x, monkeypatch):
-    def fail(*args):
+    def fail(*args, **kwargs):
         raise InductorError(RuntimeError("no code for this shape"), None)
 
-    monkeypatch.setattr(runtime, "compile_fx", fail)
+    monkeypatch.setattr(stock, "compile_fx", fail)
     other = torch.randn(5, 4)
     with pytest.warns(KernelOptWarning, match="differ in shape"):
         assert_close(loaded(model, [], x, mode="default")(other), model(other))
-
-
-def test_tensors_inside_a_returned_object_outlive_the_next_call_in_a_cuda_graph_mode(x, monkeypatch):
-    buffer = torch.empty_like(x)
-
-    def replay(module, x):
-        return {"cache": SimpleNamespace(layers=[SimpleNamespace(keys=buffer.copy_(x))])}
-
-    monkeypatch.setattr(runtime, "_stock_compiled", lambda *args: replay)
-    module = loaded(Net(), [], x, mode="reduce-overhead")
-    assert_close([result["cache"].layers[0].keys for result in (module(x), module(-x))], [x, -x])

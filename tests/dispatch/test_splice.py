@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from kernelopt.dispatch.capture import describe, trace
 from kernelopt.dispatch.splice import EditError, extract, splice
 from kernelopt.recipe import GraphEdit, Site
-from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, setting, site_of
+from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, site_of
 
 TRITON = """
 import torch
@@ -169,4 +169,4 @@ def test_an_edit_reaches_only_its_own_side_of_a_graph_break():
 def test_a_bare_lstm_has_no_graph_and_still_runs():
     model, x = nn.LSTM(4, 3).eval(), torch.randn(5, 2, 4)
     assert graphs_of(model, x) == []
-    assert_close(loaded(model, [setting("cudnn_benchmark")], x, mode="default")(x), model(x))
+    assert_close(loaded(model, [], x, mode="default")(x), model(x))
