@@ -6,6 +6,7 @@ import ray
 
 from actors.mailbox import Actor, ask
 from actors.messages import Request, UseDevice
+from actors.variables import on_node
 from kernelopt.settings import DeviceKind
 from kernelopt.verify.bench import Answer, Bench, Operation
 from kernelopt.verify.client import Client
@@ -15,15 +16,18 @@ from kernelopt.verify.environment import usable_cores
 class Device(Actor):
     accepts = UseDevice
 
-    def __init__(self, name: str, kind: DeviceKind, cache_dir: str | None) -> None:
+    def __init__(
+        self, name: str, kind: DeviceKind, cache_dir: str | None, variables: dict[str, str], joined: bool
+    ) -> None:
         super().__init__()
+        self._environment = on_node(variables, os.environ, joined)
         self._bench = self.make_bench(name, kind, cache_dir)
 
     def make_bench(self, name: str, kind: DeviceKind, cache_dir: str | None) -> Bench:
         """The GPUs of a node share its cores."""
         here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         sharers = max(int(here["Resources"].get("GPU", 1)), 1) if kind == "cuda" else 1
-        return Bench(name, kind, os.environ, cache_dir, cores=usable_cores() // sharers)
+        return Bench(name, kind, self._environment, cache_dir, cores=usable_cores() // sharers)
 
     async def serve(self, request: UseDevice) -> Answer:
         return await self._bench.perform(request.operation)

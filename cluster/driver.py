@@ -23,12 +23,13 @@ from actors.mailbox import ask
 from actors.messages import CheckLlm
 from cluster import loopback
 from cluster.campaign import Campaign
-from cluster.job import Ending, Job
-from cluster.launch import STOP_SECONDS
+from cluster.job import Ending, Handover, Job
+from cluster.launch import HANDOVER, STOP_SECONDS
 from cluster.placement import CONCURRENT, Devices, gpus, place
 from kernelopt.errors import InputError, KernelOptError, describe
 from kernelopt.settings import DeviceKind
 from kernelopt.store.run import RunDirectory
+from kernelopt.unnamed import unnamed_file
 from kernelopt.verify import devices
 from kernelopt.verify.environment import usable_cores
 
@@ -63,20 +64,23 @@ def join_ray(job: Job) -> DeviceKind:
     return job.settings.device or ("cuda" if gpus() else "cpu")
 
 
-async def drive(job: Job, kind: DeviceKind, scratch: Path, device_actor: type) -> None:
+async def drive(handover: Handover, kind: DeviceKind, gateway_file: Path, device_actor: type) -> None:
+    job = handover.job
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)  # type: ignore[union-attr]
     lasting: dict[str, Any] = {"max_restarts": -1}
     held = [place(recorder.Recorder, recorder.NAME, str(RunDirectory(Path(job.directory)).events), **lasting)]
     recorder.connect("driver")
     if job.settings.llm.is_on:
-        # Credentials go by a private file, since the arguments of an actor are kept in Ray's own store.
+        # Credentials go by a file with no name, since the arguments of an actor are kept in Ray's own store.
         order = GatewayOrder(
             job.settings, provider_variables(os.environ), job.total_budget_usd, job.spent_usd, tuple(job.runs.values())
         )
-        (scratch / "gateway.json").write_bytes(msgspec.json.encode(order))
-        held.append(place(Gateway, "Gateway", str(scratch / "gateway.json"), **lasting, **CONCURRENT))
+        gateway_file.write_bytes(msgspec.json.encode(order))
+        held.append(place(Gateway, "Gateway", str(gateway_file), **lasting, **CONCURRENT))
         await ask("Gateway", CheckLlm(run=""), type(None))  # before any time on a device is spent
-    pool = Devices(device_actor, kind, job.settings, most=len(job.runs))
+    users = {os.fsdecode(name): os.fsdecode(value) for name, value in handover.variables.items()}
+    variables = ray.put(users)  # by reference, to stay out of the actors' stored arguments
+    pool = Devices(device_actor, kind, job.settings, len(job.runs), variables, joined=bool(job.ray_address))
     tasks = [asyncio.create_task(pool.maintain())]
     await asyncio.sleep(0)  # devices take longest to start, so they go first
     held += [place(agent, agent.__name__, **lasting, **CONCURRENT) for agent in AGENTS]
@@ -90,30 +94,38 @@ async def drive(job: Job, kind: DeviceKind, scratch: Path, device_actor: type) -
         await recorder.flush()
 
 
-def _end_with_parent(scratch: Path, dismissed: threading.Event) -> None:
+def _end_with_parent(folders: list[Path], dismissed: threading.Event) -> None:
     """Standard input closes when the front door ends, however it ends."""
     os.read(0, 1)
     dismissed.set()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(STOP_SECONDS)  # a driver that hung would hold the run's lock for ever
-    _leave_nothing(scratch)
+    _leave_nothing(folders)
 
 
-def _leave_nothing(scratch: Path) -> None:
-    """A killed front door cannot tidy up, and `scratch` may hold credentials."""
-    shutil.rmtree(scratch, ignore_errors=True)
+def _leave_nothing(folders: list[Path]) -> None:
+    """A killed front door cannot tidy up."""
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
         os.killpg(os.getpid(), signal.SIGKILL)  # `launch` made this process a session of its own
 
 
 def main(scratch: Path, device_actor: type = Device) -> None:
-    job = msgspec.json.decode((scratch / "job.json").read_bytes(), type=Job)
+    try:
+        handover = msgspec.msgpack.decode((scratch / HANDOVER).read_bytes(), type=Handover)
+    except FileNotFoundError:  # the front door has ended already
+        _leave_nothing([scratch])
+        raise
+    job = handover.job
+    folders = [scratch, Path(job.directory)] if job.temporary else [scratch]
     dismissed = threading.Event()
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        threading.Thread(target=_end_with_parent, args=(scratch, dismissed), daemon=True).start()
+        threading.Thread(target=_end_with_parent, args=(folders, dismissed), daemon=True).start()
         kind = join_ray(job) if job.ray_address else start_ray(job, scratch)
-        asyncio.run(drive(job, kind, scratch, device_actor))
+        with unnamed_file() as gateway_file:
+            asyncio.run(drive(handover, kind, gateway_file, device_actor))
         ending = Ending(0)
     except KernelOptError as error:
         ending = Ending(error.exit_status, str(error), type(error).__name__)
@@ -126,7 +138,7 @@ def main(scratch: Path, device_actor: type = Device) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         ray.shutdown()
         if dismissed.is_set():
-            _leave_nothing(scratch)
+            _leave_nothing(folders)
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(ending) + b"\n")
 
 

@@ -14,6 +14,14 @@ class Job(Record, frozen=True):
     ray_address: str | None = None
     total_budget_usd: float | None = None
     spent_usd: float = 0.0  # of that, before this job
+    temporary: bool = False  # whether `directory` is to go with a front door that is killed
+
+
+class Handover(Record, frozen=True):
+    """A job with all that must not be stored. The driver reads it from a file that has no name."""
+
+    job: Job
+    variables: dict[bytes, bytes]  # the user's environment, for workers; it need not be valid Unicode
 
 
 class Ending(Record, frozen=True):

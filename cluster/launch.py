@@ -15,15 +15,18 @@ from typing import Any
 import msgspec
 
 from cluster import loopback
-from cluster.job import Ending, Job
+from cluster.job import Ending, Handover, Job
+from kernelopt.credentials import redacted
 from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, StorageError
 from kernelopt.store.run import RunDirectory
-from kernelopt.verify.environment import make_caches, package_path
+from kernelopt.unnamed import unnamed_file
+from kernelopt.verify.environment import make_caches, model_environment, package_path
 
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
 STOP_SECONDS = 20
 DRIVER = "cluster.driver"
+HANDOVER = "handover"  # in the driver's scratch folder, a link to the file
 # Nobody reads what Ray's log monitor forwards, and polling every log would disturb a CPU's timings.
 _IDLE_LOG_MONITOR = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "LOG_NAME_UPDATE_INTERVAL_S": "inf"}
 # The workers' parent outlives its Device actor for a moment, to end them and remove their temporary folder.
@@ -33,9 +36,15 @@ _SPARED_NURSERY = {"RAY_kill_child_processes_on_worker_exit": "false"}
 def launch(job: Job, lock: int, listener: Listener) -> None:
     """Returns when the job is done. The child shares the run's lock, and dies if this process does."""
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ko", dir=parent, ignore_cleanup_errors=True) as name:
+    with (
+        tempfile.TemporaryDirectory(prefix="ko", dir=parent, ignore_cleanup_errors=True) as name,
+        unnamed_file() as handover,
+    ):
         scratch = Path(name)
-        (scratch / "job.json").write_bytes(msgspec.json.encode(job))
+        users = model_environment(os.environ, job.settings.pass_env)
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in users.items()}
+        handover.write_bytes(msgspec.msgpack.encode(Handover(job, variables)))
+        (scratch / HANDOVER).symlink_to(handover)
         events = _Tail(RunDirectory(Path(job.directory)).events)
         if job.ray_address:
             _check_reachable(job.ray_address)
@@ -99,7 +108,7 @@ def _raise_if_failed(output: bytes, status: int) -> None:
             ending = msgspec.json.decode(line, type=Ending)
             break
     else:
-        last = output.decode(errors="replace").strip()[-1000:]
+        last = redacted(output.decode(errors="replace")).strip()[-1000:]
         ending = Ending(
             KernelOptError.exit_status, f"The driver ended with status {status}. The run can be resumed. {last}"
         )

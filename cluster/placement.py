@@ -66,7 +66,11 @@ class _Device:
 class Devices:
     """One Device actor for each GPU, or each node's CPU, as they come and go."""
 
-    def __init__(self, actor: type, kind: DeviceKind, settings: Settings, most: int) -> None:
+    def __init__(
+        self, actor: type, kind: DeviceKind, settings: Settings, most: int, variables: Any = None, joined: bool = False
+    ) -> None:
+        """`variables` is Ray's reference to the user's environment, which each actor gets."""
+        self._variables, self._joined = variables, joined
         self._actor, self._kind, self._settings, self._most = actor, kind, settings, most
         self._devices: dict[str, _Device] = {}
         self._broken: list[KernelOptError] = []
@@ -112,7 +116,17 @@ class Devices:
     def _create(self, node: str | None) -> _Device:
         name = f"device-{next(self._numbers)}"
         where: dict[str, Any] = {"node": node} if node else {"num_gpus": 1, "scheduling_strategy": "DEFAULT"}
-        handle = place(self._actor, name, name, self._kind, self._settings.cache_dir, **where, **CONCURRENT)
+        handle = place(
+            self._actor,
+            name,
+            name,
+            self._kind,
+            self._settings.cache_dir,
+            self._variables,
+            self._joined,
+            **where,
+            **CONCURRENT,
+        )
         return self._devices.setdefault(name, _Device(name, handle, node))
 
     async def _watch(self, device: _Device) -> None:

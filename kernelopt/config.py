@@ -5,12 +5,14 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
 from kernelopt.errors import InputError
 from kernelopt.record import Record
 from kernelopt.settings import Settings
+from kernelopt.text import decoded
 
 # How each effort differs from the defaults.
 _EFFORTS: dict[str, dict[str, Any]] = {
@@ -37,9 +39,25 @@ def resolve(config: str | Path | None = None, base: Settings | None = None, **ov
             chosen[name] = str(Path(folder).expanduser().absolute())
     defaults = msgspec.to_builtins(base) if base else _EFFORTS.get(str(chosen.get("effort")), {})
     try:
-        return msgspec.convert(_merge(defaults, chosen), Settings)
+        settings = msgspec.convert(_merge(defaults, chosen), Settings)
     except msgspec.ValidationError as error:
         raise InputError(_explain(error)) from None
+    if settings.llm.base_url and not _is_unambiguous(settings.llm.base_url):
+        raise InputError(
+            "Bad value for the setting 'llm.base_url': its host and port cannot be told from the rest. "
+            "In a password or token, write / ? # @ [ and ] as %2F %3F %23 %40 %5B and %5D."
+        )
+    return settings
+
+
+def _is_unambiguous(url: str) -> bool:
+    """Otherwise a part of a password could be taken for the host or the path, and be stored."""
+    try:
+        parts = urlsplit(url)
+        stray = "@" in parts.path.replace("/@", "/") + parts.query + parts.fragment
+        return bool(parts.hostname) and parts.port != 0 and not stray
+    except ValueError:
+        return False
 
 
 def _spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,13 +75,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over the limit of 1 MiB for a settings file.")
-        data = path.read_bytes()
-        # Windows PowerShell writes UTF-16 when output is redirected to a file.
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads("\n".join(data.decode(encoding).splitlines()))
+        return tomllib.loads(decoded(path.read_bytes()))
     except OSError as error:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None

@@ -1,6 +1,9 @@
 """Failures that reach the user. Each message names the cause and, where there is one, the fix."""
 
+from collections.abc import Iterable
 from pathlib import Path
+
+from kernelopt.credentials import redacted
 
 
 class KernelOptError(Exception):
@@ -59,7 +62,7 @@ class KernelOptWarning(UserWarning):
     """An optimized module took the stock path, or dropped an edit."""
 
 
-def describe(error: BaseException, limit: int = 2000) -> str:
-    """An exception's type and text. A long text keeps both ends, where compilers put the cause."""
-    text = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
+def describe(error: BaseException, limit: int = 2000, secrets: Iterable[str] = ()) -> str:
+    """An exception's type and text, less credentials. A long one keeps both ends, where compilers put the cause."""
+    text = redacted(f"{type(error).__name__}: {str(error).strip()}".removesuffix(": "), secrets)
     return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
+from kernelopt.credentials import masked_url
 from kernelopt.recipe import Mode, Precision
 from kernelopt.record import Record
 
@@ -100,12 +102,17 @@ class Settings(Record, frozen=True):
     budget_usd: Positive | None = None
     memory: str | None = None  # "off", "run" or a folder; by default, one in the cache
     cache_dir: str | None = None
+    pass_env: tuple[Annotated[str, Meta(pattern=r"^\w+$")], ...] = ()  # names of credentials that the model needs
     in_flight: Annotated[int, Meta(ge=1, le=64)] = 6  # a campaign's problems on one device
     llm: Llm = Llm()
     gates: Gates = Gates()
     search: Search = Search()
     limits: Limits = Limits()
     timing: Timing = Timing()
+
+    def storable(self) -> "Settings":
+        """These settings, without the password or token that the LLM's address may hold."""
+        return replace(self, llm=replace(self.llm, base_url=self.llm.base_url and masked_url(self.llm.base_url)))
 
 
 def cache_root(cache_dir: str | None) -> Path:

@@ -54,12 +54,22 @@ def test_an_unknown_key_suggests_the_nearest(given, message):
         ({"budget_minutes": 0}, "'budget_minutes'"),
         ({"budget_minutes": math.nan}, "'budget_minutes'"),
         ({"budget_minutes": math.inf}, "'budget_minutes'"),
+        ({"pass_env": ["HF_TOKEN=dummy"]}, "'pass_env'"),
         ({"device": "tpu"}, "Choose from: cuda, cpu"),
     ],
 )
 def test_a_value_out_of_range_names_the_setting_and_its_limit(given, cause):
     with pytest.raises(InputError, match=cause):
         resolve(**given)
+
+
+@pytest.mark.parametrize(
+    "url", ["ftp://me:dummy@host", "http://me:dummy/x@host", "http://me:12#dummy@host", "http://me:[dummy]@host"]
+)
+def test_an_address_that_cannot_be_read_is_refused_without_being_shown(url):
+    with pytest.raises(InputError, match=r"llm\.base_url") as raised:
+        resolve(llm_base_url=url)
+    assert "dummy" not in str(raised.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

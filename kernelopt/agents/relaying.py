@@ -1,6 +1,7 @@
 """`kernelopt relay`: answering a run's requests away from its device."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,8 +53,9 @@ async def _answer_run(run: RunDirectory, gateway: Gateway) -> tuple[int, str]:
             return answered, ""
         replies = await together(*(gateway.ask(run.path, prompt) for prompt in prompts))
         for prompt, reply in zip(prompts, replies, strict=True):
-            if reply.failure is None:
-                write_bytes(relay.answer_path(run.path, prompt), reply.text.encode())
+            path = relay.answer_path(run.path, prompt)
+            if reply.failure is None and not os.path.lexists(path):  # someone may have begun to write one
+                write_bytes(path, reply.text.encode())
         answered += sum(reply.failure in FINAL for reply in replies)
         if failed := [reply for reply in replies if reply.failure not in FINAL]:
             return answered, failed[0].detail

@@ -3,12 +3,13 @@
 import contextlib
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 
 import msgspec
 import typer
 
-from kernelopt.errors import KernelOptError, describe
+from kernelopt.errors import KernelOptError, KernelOptWarning, describe
 from kernelopt.record import FORMAT_VERSION
 
 
@@ -18,6 +19,10 @@ class _Signalled(BaseException):
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_where: object, **_more: object) -> None:
+    print(f"{'warning' if category is KernelOptWarning else category.__name__}: {message}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -32,7 +37,9 @@ def reported(as_json: bool) -> Iterator[list[str]]:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     try:
-        yield advice
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield advice
         return
     except _Signalled as signalled:
         status, message = 128 + signalled.args[0], " ".join(["Stopped.", *advice])

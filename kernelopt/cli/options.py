@@ -31,6 +31,9 @@ NoRules = Annotated[bool, Option("--no-rules", help="Switch the built-in rules o
 BudgetMinutes = Annotated[float | None, Option(help="Stop searching after this long, then verify the best so far.")]
 Seed = Annotated[int | None, Option(help="For weights and input draws.", show_default="0")]
 CacheDir = Annotated[Path | None, Option(metavar="DIR", help="For compile results.", show_default="~/.cache/kernelopt")]
+PassEnv = Annotated[
+    list[str] | None, Option(metavar="NAME", help="A credential in the environment that the model needs. Repeatable.")
+]
 Config = Annotated[Path | None, Option(metavar="TOML", help="A settings file. Options override it.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's directory.", show_default=False)]

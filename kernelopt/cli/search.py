@@ -30,7 +30,7 @@ def _settings(context: typer.Context, base: Settings | None = None) -> Settings:
     """Every option that is named after a setting overrides it."""
     options: dict[str, Any] = context.params
     chosen = {
-        name: None if value is False else value  # a flag that is absent overrides nothing
+        name: None if value is False or value in ((), []) else value  # a flag that is absent overrides nothing
         for name, value in options.items()
         if name in Settings.__struct_fields__ or name.startswith(("llm_", "relay_"))
     }
@@ -57,6 +57,7 @@ def optimize(
     memory: o.Memory = None,
     seed: o.Seed = None,
     cache_dir: o.CacheDir = None,
+    pass_env: o.PassEnv = None,
     config: o.Config = None,
     ray_address: o.RayAddress = None,
     json: o.Json = False,
@@ -95,6 +96,7 @@ def bench(
     memory: o.Memory = None,
     seed: o.Seed = None,
     cache_dir: o.CacheDir = None,
+    pass_env: o.PassEnv = None,
     config: o.Config = None,
     ray_address: o.RayAddress = None,
     json: o.Json = False,
@@ -111,8 +113,10 @@ def resume(
     budget_minutes: o.BudgetMinutes = None,
     budget_usd: o.BudgetUsd = None,
     total_budget_usd: o.TotalBudgetUsd = None,
+    llm_base_url: o.LlmBaseUrl = None,
     relay_wait: o.RelayWait = None,
     cache_dir: o.CacheDir = None,
+    pass_env: o.PassEnv = None,
     ray_address: o.RayAddress = None,
     json: o.Json = False,
 ) -> None:
@@ -146,6 +150,7 @@ def profile(
     device: o.Device = None,
     precision: o.Precision = None,
     cache_dir: o.CacheDir = None,
+    pass_env: o.PassEnv = None,
     config: o.Config = None,
     json: o.Json = False,
 ) -> None:

@@ -2,47 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from kernelopt.credentials import PASSED, WITHHELD, is_credential
 from kernelopt.errors import InputError
 from kernelopt.isolation import ROOT
 from kernelopt.settings import DeviceKind, cache_root
 
-# Workers run code that nobody has read, so they get only the variables that compilers and torch need.
-_KEPT = (
-    *(
-        "PATH",
-        "HOME",
-        "USER",
-        "LOGNAME",
-        "LANG",
-        "TZ",
-        "CC",
-        "CXX",
-        "CPATH",
-        "LIBRARY_PATH",
-        "VIRTUAL_ENV",
-        "CONDA_PREFIX",
-    ),
-    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "XDG_CACHE_HOME", "MAX_JOBS"),
-)
-_KEPT_PREFIXES = (
-    "LC_",
-    "LD_",
-    "PYTHON",
-    "CUDA",
-    "CUBLAS",
-    "CUDNN",
-    "NVIDIA_",
-    "TORCH",
-    "PYTORCH_",
-    "TRITON_",
-    "HELION_",
-    "OMP_",
-    "MKL_",
-)
-_SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL")
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "FTP_PROXY")  # without its password, a proxy would not work
 # With these, what is timed as compiled code would run eagerly or be interpreted.
 _NO_COMPILING = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS", "TRITON_INTERPRET")
 
@@ -70,14 +38,25 @@ def make_caches(cache_dir: str | None) -> None:
             ) from None
 
 
-def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: str | None) -> dict[str, str]:
-    environment = {
-        name: value
-        for name, value in base.items()
-        if (name in _KEPT or name.startswith(_KEPT_PREFIXES))
-        and name not in _NO_COMPILING
-        and not any(word in name for word in _SECRET_WORDS)
+def withheld(base: Mapping[str, str], pass_env: Collection[str] = ()) -> list[str]:
+    """The names of the credentials that workers do not get, since they run code that nobody has read."""
+    passed = {*pass_env, *base.get(PASSED, "").split(",")}
+    secret = (name for name, value in base.items() if is_credential(name, value) and name.upper() not in _PROXIES)
+    return sorted(set(secret) - passed)
+
+
+def model_environment(base: Mapping[str, str], pass_env: Collection[str] = ()) -> dict[str, str]:
+    """The user's variables without credentials, but for those named. A second pass keeps the same ones."""
+    names = withheld(base, pass_env)
+    return {name: value for name, value in base.items() if name not in names} | {
+        PASSED: ",".join(filter(None, [base.get(PASSED), *pass_env])),
+        WITHHELD: ",".join(filter(None, [base.get(WITHHELD), *names])),
+        "PYTHONPATH": package_path(base),
     }
+
+
+def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: str | None) -> dict[str, str]:
+    environment = {name: value for name, value in model_environment(base).items() if name not in _NO_COMPILING}
     cache = cache_root(cache_dir)
     if cache_dir or "TORCHINDUCTOR_CACHE_DIR" not in environment:
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
@@ -86,7 +65,6 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment | {
-        "PYTHONPATH": package_path(base),
         "PYTHONUNBUFFERED": "1",
         # Leases cover a worker's own process, so Helion must compile and time there.
         "HELION_AUTOTUNE_PRECOMPILE": "0",

@@ -51,6 +51,7 @@ class Error:
 class Request:
     path: str
     body: Json
+    authorization: str = ""
     usage: dict[str, int] = field(default_factory=dict)  # what it is billed for
     blocks: list[Json] = field(default_factory=list)  # of its reply
 
@@ -127,6 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         owner = self.server.owner
         request = Request(self.path, json.loads(self.rfile.read(int(self.headers["content-length"]))))
+        request.authorization = self.headers.get("authorization", "")
         with contextlib.suppress(ConnectionError):  # the client may have given up
             if owner.key not in (self.headers["x-api-key"], self.headers.get("authorization", "").split(" ")[-1]):
                 self._refuse(Error(401, "authentication_error", "The key is not valid."))

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import functools
 import importlib.util
 import socket
@@ -14,7 +15,7 @@ from kernelopt.agents.llm.gateway import Gateway
 from kernelopt.errors import InputError
 from tests.llm.answers import asked, dollars, idea, role_of
 from tests.llm.scripted_device import Script
-from tests.llm.server import KEY, Answer
+from tests.llm.server import KEY, Answer, Error
 
 SCHEMA = {"type": "object", "properties": {"source": {"type": "string"}}}
 PATIENCE = 30  # seconds; only a failing test waits so long
@@ -41,6 +42,21 @@ def test_calls_fill_the_concurrency_limit_and_never_pass_it(ask, server):
     server.respond, server.delay = lambda request: Answer("{}", pause=full.wait), 0.05
     assert [reply.text for reply in ask(12, llm={"concurrency": 3})] == ["{}"] * 12
     assert server.most_at_once == 3
+
+
+def test_a_password_and_a_token_reach_the_server_and_are_kept_out_of_its_errors(ask, server, tmp_path):
+    server.key = base64.b64encode(b"me:dummy/password").decode()
+    server.respond = lambda request: Error(400, message=f"dummy/password {request.authorization} {request.path}")
+    (reply,) = ask(llm_base_url=server.url.replace("//", "//me:dummy%2Fpassword@") + "/proxy?token=dummy-token")
+    assert [request.path for request in server.requests] == ["/proxy/v1/messages?token=dummy-token"]
+    assert "*** Basic *** /proxy/v1/messages?***" in reply.detail
+    assert "dummy" not in (tmp_path / "llm/p0-1.json").read_text()
+
+
+@pytest.mark.parametrize("stored", ["http://***@127.0.0.1:9", "http://127.0.0.1:9?***"])
+def test_a_stored_address_that_lacks_its_secret_is_asked_for_again(ask, stored):
+    with pytest.raises(InputError, match="Give the whole address again with --llm-base-url"):
+        ask(llm_base_url=stored)
 
 
 def test_the_first_request_goes_alone_until_its_reply_begins(ask, server):

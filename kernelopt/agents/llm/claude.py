@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import anthropic
 
 from kernelopt.agents.llm.exchange import Failure, Prompt, Reply, Usage
+from kernelopt.credentials import MASK, secrets_in
 from kernelopt.errors import InputError, describe
 from kernelopt.settings import Llm
 
@@ -41,7 +43,16 @@ class Claude:
     def __init__(self, settings: Llm) -> None:
         self.settings = settings
         # The SDK retries nothing once a stream has begun, and obeys any retry-after: the gateway retries instead.
-        options: dict[str, Any] = {"base_url": settings.base_url, "max_retries": 0, "timeout": settings.timeout_seconds}
+        options: dict[str, Any] = {"max_retries": 0, "timeout": settings.timeout_seconds}
+        self._secrets = secrets_in(settings.base_url or "")
+        if settings.base_url:
+            address = urlsplit(settings.base_url)
+            if MASK in (address.username, address.query):
+                why = f"the password or token in {settings.base_url} is not stored with a run"
+                raise self._unusable(why, "Give the whole address again with --llm-base-url.")
+            # The SDK would put each request's path after the query.
+            options["base_url"] = address._replace(query="", fragment="").geturl()
+            options["default_query"] = dict(parse_qsl(address.query, keep_blank_values=True))
         keyed = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
         if settings.provider == "anthropic" and settings.base_url and not keyed:
             options["api_key"] = "none"  # a local server wants none, and must not get one from a profile on disk
@@ -51,7 +62,7 @@ class Claude:
         try:
             self._client: Any = kinds.get(settings.provider, anthropic.AsyncAnthropic)(**options)
         except Exception as error:
-            raise self._unusable(describe(error, 200)) from None
+            raise self._unusable(describe(error, 200, self._secrets)) from None
 
     def _unusable(self, why: str, fix: str | None = None) -> InputError:
         return InputError(
@@ -81,7 +92,9 @@ class Claude:
             pass  # busy, or odd about so small a request: the real ones will tell
         except Exception as error:
             missing = isinstance(error, TypeError | anthropic.CredentialsError)
-            raise self._unusable("no key or credentials were found" if missing else describe(error, 200)) from None
+            raise self._unusable(
+                "no key or credentials were found" if missing else describe(error, 200, self._secrets)
+            ) from None
 
     async def send(self, prompt: Prompt, max_tokens: int, on_begin: Callable[[], None]) -> Try:
         model, message = self.settings.model_for(prompt.role), None
@@ -92,7 +105,7 @@ class Claude:
                     on_begin()
         except Exception as error:  # in mid-stream, the transport's own errors come through too
             failure, wait = _classify(error)
-            failed = Reply(failure=failure, detail=describe(error, 300), model=model)
+            failed = Reply(failure=failure, detail=describe(error, 300, self._secrets), model=model)
             return Try(failed, self._usage(model, message, max_tokens), wait)
         stop, detail = _STOPS.get(message and message.stop_reason, (None, ""))
         content = message.content if message else []

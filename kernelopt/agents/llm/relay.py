@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelopt.agents.llm.exchange import Prompt, Reply
 from kernelopt.store.files import write_bytes
+from kernelopt.text import decoded
 
 _SETTLE_SECONDS = 1.0  # a younger answer may still be being written
 
@@ -38,6 +39,5 @@ def read_answer(run: Path, prompt: Prompt) -> Reply | None:
     if not path.is_file():
         return None
     time.sleep(min(max(path.stat().st_mtime + _SETTLE_SECONDS - time.time(), 0), _SETTLE_SECONDS))
-    data = path.read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    return Reply(text.replace("\r\n", "\n"), model="relay") if text.strip() else None
+    text = decoded(path.read_bytes(), "replace")
+    return Reply(text, model="relay") if text.strip() else None
