@@ -49,9 +49,11 @@ class Coordinator(Actor):
                 return
             search = coordinator.Coordinator(steps)
             result, recipe = await search.optimize()
+            run.check_outputs()
             write_json(run.search, search.chronicle)
             file = order.workload if isinstance(order.workload, FileWorkload) else None
-            write_artifact(run.artifact, result, recipe, file.source if file and file.language != "torch" else None)
+            kernels = file.source if file and file.language != "torch" else None
+            write_artifact(run.artifact, result, recipe, kernels, bool(steps.setup.facts.changed_inputs))
             write_json(run.result, result)
         finally:
             with contextlib.suppress(InputError):  # the error that led here says more

@@ -1,7 +1,6 @@
 """The Python interface."""
 
 import contextlib
-import copy
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,9 +18,10 @@ from kernelopt.isolation import our_packages
 from kernelopt.profile.ceilings import device_name
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
-from kernelopt.store.artifact import MANIFEST, Manifest, check_vacant, read_artifact, write_artifact
+from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
-from kernelopt.workload.live import pack
+from kernelopt.unnamed import unnamed_file
+from kernelopt.workload.live import copied_to, pack
 from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.spec import LiveWorkload
 
@@ -46,8 +46,9 @@ class Optimization:
         return dict(msgspec.json.decode(msgspec.json.encode(self._result)))
 
     def save(self, directory: str | Path) -> Path:
-        """Write the artifact, which `kernelopt.load` reads."""
-        check_vacant(Path(directory))
+        """Write the artifact, which `kernelopt.load` reads. It replaces an earlier artifact, but no other file."""
+        if Path(directory).is_file():
+            raise InputError(f"{directory} is a file. An artifact needs a folder.")
         write_artifact(Path(directory), self._result, self._recipe)
         return Path(directory)
 
@@ -93,21 +94,24 @@ def optimize(
     chosen = resolve(config, **settings)
     chosen = chosen if chosen.device else resolve(config, **settings | {"device": home})
     with contextlib.ExitStack() as stack:
-        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelopt-")))
-        workload = pack(model, cases, input_domains or {}, private)
-        run = RunDirectory(Path(out).absolute() if out else private / "run")
+        workload = pack(model, cases, input_domains or {}, stack.enter_context(unnamed_file()))
+        folder = out or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="kernelopt-", ignore_cleanup_errors=True)
+        )
+        run = RunDirectory(Path(folder).absolute())
         workload = _with_first_weights(workload, run)
-        result = runs.optimize(run, workload, chosen, True, stack.enter_context(Progress(shown=progress)))
+        listener = stack.enter_context(Progress(shown=progress))
+        result = runs.optimize(run, workload, chosen, True, listener, temporary=not out)
         manifest, recipe = read_artifact(run.artifact)
     if home != chosen.device:
-        model = copy.deepcopy(model).to(chosen.device)
+        model = copied_to(model, chosen.device)
     return Optimization(_module(model, manifest, recipe, strict=False), result, recipe)
 
 
 def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorkload:
     """A script that makes its weights afresh must be able to resume, so other weights are no error."""
     first = run.read_order().workload if run.order.exists() else workload
-    if not isinstance(first, LiveWorkload) or first.hash != workload.hash or first.weights in ("", workload.weights):
+    if not isinstance(first, LiveWorkload) or first.hash != workload.hash or first.weights == workload.weights:
         return workload
     warnings.warn(
         f"{run.path} was started with other weights. What it has verified, on those and on redrawn ones, "
@@ -122,7 +126,8 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
     """The optimized module for `model`, sharing its weights. No search runs, and Ray is not imported.
 
     Edits are applied at the first call. One that does not fit is dropped with a warning, or with
-    `strict` raises StaleEditError. An artifact is Python code: load only those that you trust.
+    `strict` raises StaleEditError. An artifact that was changed raises InputError.
+    That guards against accidents only: an artifact is Python code, so load only those that you trust.
     """
     if not isinstance(model, torch.nn.Module):
         raise InputError(
@@ -146,8 +151,6 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
 
 
 def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
-    expected = {
-        signature: frozenset(edit.id for place, edit in enumerate(recipe.edits) if place in places)
-        for signature, places in zip(manifest.signatures, manifest.edits_by_case, strict=False)
-    }
+    cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
+    expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
     return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict, manifest.frozen, expected)

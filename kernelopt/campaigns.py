@@ -13,10 +13,12 @@ from kernelopt.result import Result
 from kernelopt.runs import (
     check_same_settings,
     check_unchanged,
+    check_usable,
     claim,
     discarded_if_refused,
     on_same_device,
     stored_workload,
+    warn_of_withheld,
 )
 from kernelopt.settings import Settings
 from kernelopt.store.campaign import CampaignDirectory, Programme
@@ -31,12 +33,14 @@ from kernelopt.workload.spec import Workload
 def bench(
     campaign: CampaignDirectory, programme: Programme, resume: bool, ray_address: str | None, listener: Listener
 ) -> CampaignResult:
+    check_usable(campaign.path, campaign.programme)
     with locked(campaign.path) as lock:
         if not (fresh := claim(campaign.path, campaign.programme, resume)):
             before = campaign.read_programme()
             _check_same_problems(campaign, before.problems, programme.problems)
             check_same_settings(campaign, before.settings, programme.settings)
             _check_clock(campaign)
+            campaign.check_outputs()
         campaign.write_programme(programme)
         runs = {listing: campaign.run_of(listing) for listing in programme.problems}
         settings = on_same_device(list(runs.values()), programme.settings)
@@ -51,6 +55,7 @@ def bench(
             elif order:
                 run.clear_failure()  # it was about an earlier try
                 run.write_order(Order(order, settings))
+                warn_of_withheld(order, settings)
                 pending[listing.name] = str(run.path)
         del orders
         if pending:
@@ -65,6 +70,7 @@ def bench(
         result = summarize(
             [_row(listing, run) for listing, run in runs.items()], Snapshot(campaign.snapshot).saved_seconds
         )
+        campaign.check_outputs()
         write_bytes(campaign.table, as_csv(result).encode())
         write_json(campaign.result, result)
         write_report([campaign.path], campaign.report)

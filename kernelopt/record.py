@@ -4,7 +4,7 @@ import hashlib
 
 import msgspec
 
-FORMAT_VERSION = 1  # of every stored file, and of what --json prints
+FORMAT_VERSION = 2  # of every stored file, and of what --json prints
 
 
 class Record(msgspec.Struct, frozen=True):

@@ -1,7 +1,10 @@
 """Starting a run, or going on with one."""
 
 import contextlib
+import os
+import posixpath
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.agents.diagnosis import Diagnosis
 from kernelopt.agents.steps import LATEST_HARDWARE
-from kernelopt.errors import InputError, StorageError
+from kernelopt.errors import InputError, KernelOptWarning, StorageError
 from kernelopt.profile.roofline import Hardware
 from kernelopt.report.html import write_report
 from kernelopt.result import Result
@@ -19,11 +22,22 @@ from kernelopt.settings import Settings
 from kernelopt.store.files import read_json
 from kernelopt.store.run import Order, RunDirectory, locked
 from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.environment import withheld
 from kernelopt.workload.source import read_source
-from kernelopt.workload.spec import FileWorkload, LiveWorkload, Workload
+from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
 
 # These may change between one part of a run and the next, without changing what was measured.
-_FREE_ON_RESUME = ("budget_minutes", "budget_usd", "llm", "memory", "cache_dir", "limits", "device", "in_flight")
+_FREE_ON_RESUME = (
+    "budget_minutes",
+    "budget_usd",
+    "llm",
+    "memory",
+    "cache_dir",
+    "limits",
+    "device",
+    "in_flight",
+    "pass_env",
+)
 
 
 def optimize(
@@ -33,37 +47,63 @@ def optimize(
     resume: bool,
     listener: Listener,
     ray_address: str | None = None,
+    temporary: bool = False,
 ) -> Result:
+    """A `temporary` run's directory is removed if this process is killed."""
+    check_usable(run.path, run.order)
+    warn_of_withheld(workload, settings)
     with locked(run.path) as lock:
         if not (fresh := claim(run.path, run.order, resume)):
             check_unchanged(run, workload)
             check_same_settings(run, run.read_order().settings, settings)
+            run.check_outputs()
         snapshot = Snapshot(run.snapshot)
         settings = on_same_device([run], settings)
         run.write_order(Order(workload, settings))
         snapshot.save()
-        job = Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address)
+        job = Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address, temporary=temporary)
         with discarded_if_refused(run, fresh):
             launch(job, lock, listener)
+        run.check_outputs()
         write_report([run.path], run.report)
     return run.read_result()
 
 
 def profile(workload: Workload, settings: Settings, listener: Listener) -> Diagnosis:
+    warn_of_withheld(workload, settings)
     with tempfile.TemporaryDirectory() as folder, locked(Path(folder)) as lock:
         run = RunDirectory(Path(folder))
         run.write_order(Order(workload, settings))
-        launch(Job("profile", folder, {workload.name: folder}, settings), lock, listener)
+        launch(Job("profile", folder, {workload.name: folder}, settings, temporary=True), lock, listener)
         return read_json(run.result, Diagnosis, "profile")
+
+
+def check_usable(folder: Path, marker: Path) -> None:
+    """A run goes into an empty folder or its own, so that it cannot replace anything else."""
+    with contextlib.suppress(OSError):  # taking the lock says what is wrong with the folder
+        if any(not entry.name.startswith(".") for entry in folder.iterdir()) and not marker.exists():
+            raise InputError(f"{folder} is not empty, and has no {marker.name}. Choose a new or empty folder.")
 
 
 def claim(folder: Path, marker: Path, resume: bool) -> bool:
     """True if the folder is free for a new run, and False if it holds one that is to go on."""
     if marker.exists() and not resume:
         raise InputError(f"{folder} already holds a run. Go on with it by --resume, or choose another --out.")
-    if not marker.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
-        raise InputError(f"{folder} is not empty, and has no {marker.name}. Choose a new or empty folder.")
+    check_usable(folder, marker)
     return not marker.exists()
+
+
+def warn_of_withheld(workload: Workload, settings: Settings) -> None:
+    """Without a variable that it reads, the model that is verified may not be the one that the user runs."""
+    texts = workload.source.texts.values() if isinstance(workload, FileWorkload) else ()
+    for name in withheld(os.environ, settings.pass_env):
+        if any(f"{quote}{name}{quote}" in text for text in texts for quote in "'\""):
+            warnings.warn(
+                f"{workload.name} names {name}, which looks like a credential, so workers do not get it. "
+                f"If the model needs it, add --pass-env {name}.",
+                KernelOptWarning,
+                stacklevel=2,
+            )
 
 
 @contextlib.contextmanager
@@ -79,15 +119,36 @@ def discarded_if_refused(run: RunDirectory, fresh: bool) -> Iterator[None]:
 
 def check_unchanged(run: RunDirectory, workload: Workload) -> None:
     first = run.read_order().workload
+    if isinstance(first, LiveWorkload) and isinstance(workload, LiveWorkload):
+        for flag, value in first.flags.items():
+            if (now := workload.flags.get(flag, value)) != value:
+                raise InputError(
+                    f"{run.path} was started with torch's {flag} at {value}, not {now}. Set that, or start a new run."
+                )
     if first.hash == workload.hash:
         return
     if first.name != workload.name:
+        if (
+            isinstance(first, FileWorkload)
+            and isinstance(workload, FileWorkload)
+            and _is_same_file(first.source, workload.source)
+        ):
+            return
         raise InputError(f"{run.path} is a run of {first.name}, not of {workload.name}. Start a new run elsewhere.")
     changed = workload.name
     if isinstance(first, FileWorkload) and isinstance(workload, FileWorkload):
         old, new = first.source.texts, workload.source.texts
         changed = next(name for name in old | new if old.get(name) != new.get(name))
     raise InputError(f"{changed} has changed since {run.path} was started. Restore it, or start a new run.")
+
+
+def _is_same_file(first: SourceFile, now: SourceFile) -> bool:
+    """A file is read with its package, or alone where that is installed. A run may see it both ways."""
+    old, new = (
+        {posixpath.relpath(name, posixpath.dirname(source.name) or "."): text for name, text in source.texts.items()}
+        for source in (first, now)
+    )
+    return Path(first.name).name == Path(now.name).name and (old.items() <= new.items() or new.items() <= old.items())
 
 
 def check_same_settings(run: RunDirectory, before: Settings, now: Settings) -> None:

@@ -68,7 +68,7 @@ def test_without_a_gpu_the_command_succeeds_and_shows_no_secret(install, monkeyp
     ended = doctor("--json")
     found = json.loads(ended.stdout)
     statuses = {check["name"]: check["status"] for check in found["checks"]}
-    assert (ended.returncode, found["format_version"], found["can_run"], found["device"]) == (0, 1, True, "cpu")
+    assert (ended.returncode, found["format_version"], found["can_run"], found["device"]) == (0, 2, True, "cpu")
     assert [statuses[name] for name in ("GPU", "torch", "Ray", "Helion", "anthropic")] == [
         "note",
         "ok",

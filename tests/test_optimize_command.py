@@ -118,7 +118,7 @@ def test_the_figures_of_a_result_agree_with_each_other(result):
 
 
 def test_a_result_says_how_it_was_measured(result):
-    assert result["format_version"] == 1
+    assert result["format_version"] == 2
     assert set(result["speedup_vs"]) == {"eager", "default"}
     assert list(result["missing_modes"]) == ["max-autotune-no-cudagraphs"]
     assert result["versions"]["torch"] == torch.__version__

@@ -47,7 +47,7 @@ def own_process_state(monkeypatch):
 
 class Worker:
     def __init__(self, model, cases, folder):
-        workload, settings = pack(model, cases, {}, folder), resolve(effort="quick")
+        workload, settings = pack(model, cases, {}, folder / "model.pt"), resolve(effort="quick")
         prepared = asyncio.run(calibration.prepare(Client(self.perform, "test"), workload, settings))
         self.setup = Setup(workload, settings, CPU, prepared.facts, prepared.trials)
 
@@ -166,6 +166,30 @@ def test_a_model_is_read_by_every_rule_and_its_gates_tell_right_from_wrong(make,
     assert worker.verdict(swapped_sums(captured, "lambda a, b: b - a")).failed_gate == 2
 
 
+class Normed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + x
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "error::kernelopt.errors.KernelOptWarning")
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda layer: layer], ids=["child", "root"])
+@pytest.mark.parametrize(
+    "norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm], ids=["hook", "property"]
+)
+def test_a_model_with_weight_norm_is_gated_and_delivered(norm, wrap, tmp_path):
+    model, x = wrap(norm(Normed(8, 8))).eval(), torch.randn(4, 8)
+    worker = Worker(model, [x], tmp_path)
+    edit = swapped_sums(captured := worker.graphs())
+    right = worker.verdict(edit)
+    assert (right.reason, right.model_checked) == ("", True)
+    assert worker.verdict(swapped_sums(captured, "lambda a, b: b - a")).failed_gate == 2
+    fast = optimized_module(model, Recipe("eager", (edit,)), "default", [signature_of((x,), {})], True)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(fast(x), model(x))
+            model.load_state_dict(wrap(norm(Normed(8, 8))).state_dict())
+
+
 NOTEBOOK = """
 import torch
 
@@ -193,7 +217,7 @@ def test_a_filled_cache_is_refused_as_an_input(tmp_path):
     with torch.no_grad():
         cache = model(**batch).past_key_values
     with pytest.raises(kernelopt.InputError, match="inside the DynamicCache"):
-        pack(model, [{"input_ids": batch["input_ids"], "past_key_values": cache}], {}, tmp_path)
+        pack(model, [{"input_ids": batch["input_ids"], "past_key_values": cache}], {}, tmp_path / "model.pt")
 
 
 def test_generate_goes_through_our_forward_and_gives_the_same_tokens():

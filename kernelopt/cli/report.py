@@ -8,7 +8,8 @@ import typer
 from kernelopt.cli.ending import reported
 from kernelopt.errors import InputError
 from kernelopt.report.html import write_report
-from kernelopt.store.run import RunDirectory
+from kernelopt.store.files import check_replaceable
+from kernelopt.store.run import RunDirectory, is_report
 
 
 def report(
@@ -25,5 +26,7 @@ def report(
         target = (out or RunDirectory(runs[0] if len(runs) == 1 else Path()).report).absolute()
         if target.is_dir():
             raise InputError(f"{target} is a folder. Give --out the name of a file, such as report.html.")
+        if out is None:
+            check_replaceable(target, is_report, "Name the file to write with --out.")
         write_report(runs, target)
         typer.echo(target)

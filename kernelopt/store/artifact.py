@@ -1,5 +1,7 @@
 """The artifact: a manifest, and the source of each edit as a Python file."""
 
+import contextlib
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -7,13 +9,16 @@ from typing import Any
 import msgspec
 
 from kernelopt.errors import InputError
-from kernelopt.recipe import Mode, Precision, Recipe
-from kernelopt.record import FORMAT_VERSION, Record
+from kernelopt.recipe import Edit, Mode, Precision, Recipe
+from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.result import Outcome, Result
-from kernelopt.store.files import read_json, write_bytes, write_json
+from kernelopt.store.files import check_replaceable, read_json, write_bytes, write_json
+from kernelopt.store.kernel_file import guarded
+from kernelopt.text import decoded
 from kernelopt.workload.spec import Language, SourceFile
 
 MANIFEST = "manifest.json"
+_MEND = "Copy it again from its run, or optimize the model again."
 
 
 class Manifest(Record, frozen=True):
@@ -27,73 +32,129 @@ class Manifest(Record, frozen=True):
     precision: Precision
     signatures: tuple[str, ...]  # the inputs that were verified
     mode: Mode
-    edits: tuple[dict[str, Any], ...]  # each with a `file` in place of its `source`
+    edits: tuple[dict[str, Any], ...]  # a model's have a `file` in place of their `source`
     frozen: bool = False
     language: Language = "torch"
-    edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`
+    edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`; or else empty
+    files: dict[str, str] = {}  # noqa: RUF012 (the hash of each; format 1 has none)
+    checksum: str = ""  # of all other fields, as they are stored
 
 
-def write_artifact(folder: Path, result: Result, recipe: Recipe, source: SourceFile | None = None) -> None:
-    """The manifest goes last, and names its files by content, so that a reader never sees half of one.
+def write_artifact(
+    folder: Path, result: Result, recipe: Recipe, source: SourceFile | None = None, changes_inputs: bool = False
+) -> None:
+    """The manifest goes last, so that a reader never takes half an artifact for a whole one.
 
     For a Triton or Helion input, whose `source` is given, the artifact is that file and its siblings.
     """
-    if source:
-        for name, text in (source.texts | ({source.name: recipe.file} if recipe.file else {})).items():
-            write_bytes(folder / name, text.encode())
-    edits = []
-    for edit in recipe.edits:
-        entry = msgspec.to_builtins(edit)
-        if source:
-            entry["file"] = source.name
-            del entry["source"]
-        elif "source" in entry:
-            entry["file"] = f"{re.sub('[^a-z0-9]+', '_', edit.name.lower())[:40].strip('_')}_{edit.id[:8]}.py"
-            write_bytes(folder / entry["file"], entry.pop("source").encode())
-        edits.append(entry)
+    signatures = tuple(case.inputs for case in result.cases)
+    texts = dict(source.texts) if source else {}
+    if source and recipe.file:
+        texts[source.name] = guarded(recipe.file, source, signatures, changes_inputs)
+    edits = [msgspec.to_builtins(edit) for edit in recipe.edits]
+    for edit, entry in zip(recipe.edits, edits, strict=True):
+        if "source" in entry and not source:
+            entry["file"] = re.sub("[^a-z0-9]+", "_", edit.name.lower())[:40].strip("_") + _file_ending(edit)
+            texts[entry["file"]] = entry.pop("source")
     manifest = Manifest(
-        FORMAT_VERSION,
-        result.problem,
-        result.outcome,
-        result.speedup,
-        result.baseline_mode,
-        result.device,
-        result.versions,
-        result.settings["precision"],
-        tuple(case.inputs for case in result.cases),
-        recipe.mode,
-        tuple(edits),
-        result.settings.get("freeze_weights", False),
-        result.language,
-        result.edits_by_case,
+        format_version=FORMAT_VERSION,
+        problem=result.problem,
+        outcome=result.outcome,
+        speedup=result.speedup,
+        baseline_mode=result.baseline_mode,
+        device=result.device,
+        versions=result.versions,
+        precision=result.settings["precision"],
+        signatures=signatures,
+        mode=recipe.mode,
+        edits=tuple(edits),
+        frozen=result.settings["freeze_weights"],
+        language=result.language,
+        edits_by_case=result.edits_by_case,
+        files={name: _hash(text.encode()) for name, text in texts.items()},
     )
-    write_json(folder / MANIFEST, manifest)
-
-
-def check_vacant(folder: Path) -> None:
-    """An artifact may replace an earlier one, but no other file of the user's."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file. An artifact needs a folder.")
-    if (folder / MANIFEST).exists():
-        try:
-            read_json(folder / MANIFEST, Manifest, "artifact")
-        except InputError:
-            raise InputError(
-                f"{folder / MANIFEST} is no manifest that this KernelOpt can replace. Choose another folder."
-            ) from None
+    _check_vacant(folder, manifest.files)
+    for name, text in texts.items():
+        write_bytes(folder / name, text.encode())
+    stored = msgspec.json.decode(msgspec.json.encode(manifest))
+    write_json(folder / MANIFEST, stored | {"checksum": _checksum(stored)})
 
 
 def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
+    """Raises InputError unless it is what was verified. Line endings and byte-order marks do not count."""
     if folder.is_file():
         raise InputError(f"{folder} is a file. Name the artifact's folder, which holds {MANIFEST}.")
-    manifest = read_json(folder / MANIFEST, Manifest, "artifact")
+    stored = read_json(folder / MANIFEST, dict[str, Any], "artifact")
     try:
-        edits = [
-            entry | {"source": (folder / Path(entry["file"]).name).read_text(encoding="utf-8")}
-            if "file" in entry
-            else entry
-            for entry in manifest.edits
-        ]
-        return manifest, msgspec.convert({"mode": manifest.mode, "edits": edits}, Recipe)
-    except (OSError, UnicodeDecodeError, TypeError, msgspec.ValidationError) as error:
-        raise InputError(f"The artifact {folder} is damaged ({error}). Copy it again from its run.") from None
+        manifest = msgspec.convert(stored, Manifest)
+        sealed = manifest.format_version != 1 or "checksum" in stored or "files" in stored
+        if sealed and manifest.checksum != _checksum(stored):
+            raise _changed(folder / MANIFEST)
+        for name, known in manifest.files.items():
+            if not _has_hash(known, (folder / name).read_bytes()):
+                raise _changed(folder / name)
+        if not sealed:
+            _check_fields(manifest, stored)
+        named_by_content = not sealed and manifest.language == "torch"
+        edits = (_read_edit(folder, entry, named_by_content) for entry in manifest.edits)
+        return manifest, Recipe(manifest.mode, tuple(edits))
+    except (OSError, ValueError, TypeError, msgspec.ValidationError) as error:
+        raise InputError(f"The artifact {folder} is damaged ({error}). {_MEND}") from None
+
+
+def _read_edit(folder: Path, entry: dict[str, Any], named_by_content: bool) -> Edit:
+    """In format 1, a file's name is the only hash there is. It covers the edit's source, sites and constants."""
+    if "file" not in entry:
+        if named_by_content and "source" in entry:
+            raise _changed(folder / MANIFEST)
+        return msgspec.convert(entry, Edit)
+    path = folder / Path(entry["file"]).name
+    data = path.read_bytes()
+    for text in (decoded(data), data.decode(errors="replace")):  # an LLM's source may have had CRLF all along
+        edit: Edit = msgspec.convert(entry | {"source": text}, Edit)
+        if not named_by_content or path.name.endswith(_file_ending(edit)):
+            return edit
+    raise _changed(f"{path}, or its entry in {MANIFEST},")
+
+
+def _check_fields(manifest: Manifest, stored: dict[str, Any]) -> None:
+    """What can be told of a manifest that has no checksum."""
+    if unknown := stored.keys() - set(Manifest.__struct_fields__):
+        raise ValueError(f"{MANIFEST} has an unknown field `{min(unknown)}`")
+    if not manifest.signatures or not manifest.versions.get("torch"):
+        raise ValueError(f"{MANIFEST} lacks its signatures or its version of torch")
+    places = {place for case in manifest.edits_by_case for place in case}
+    if len(manifest.edits_by_case) not in (0, len(manifest.signatures)) or places - set(range(len(manifest.edits))):
+        raise ValueError("`edits_by_case` does not fit its edits and signatures")
+
+
+def _check_vacant(folder: Path, files: dict[str, str]) -> None:
+    """An artifact may replace an earlier one, but no other file."""
+    fix, earlier = "Choose another folder, or move that file.", set[object]()
+    with contextlib.suppress(InputError):
+        old = read_json(folder / MANIFEST, Manifest, "artifact")
+        earlier = {MANIFEST, *old.files, *(str(entry.get("file")) for entry in old.edits)}
+        earlier |= {old.problem} if old.language != "torch" else set()
+    check_replaceable(folder / MANIFEST, lambda _: MANIFEST in earlier, fix)
+    for name in files.keys() - earlier:
+        check_replaceable(folder / name, functools.partial(_has_hash, files[name]), fix)
+
+
+def _changed(what: object) -> InputError:
+    return InputError(f"{what} has changed since it was verified, so the artifact is not loaded. {_MEND}")
+
+
+def _file_ending(edit: Edit) -> str:
+    return f"_{edit.id[:8]}.py"
+
+
+def _hash(data: bytes) -> str:
+    return digest(decoded(data, "replace"))
+
+
+def _has_hash(known: str, data: bytes) -> bool:
+    return _hash(data) == known
+
+
+def _checksum(stored: dict[str, Any]) -> str:
+    return digest({name: value for name, value in stored.items() if name != "checksum"})

@@ -5,11 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.settings import Settings
-from kernelopt.store.files import read_json, write_json
+from kernelopt.store.files import check_replaceable, read_json, write_json
 from kernelopt.store.run import PROBLEMS, PROGRAMME, RunDirectory
 from kernelopt.workload.discovery import Listing
+
+_TABLE_HEADER = b"problem,level,outcome,"  # how it begins
 
 
 class Programme(Record, frozen=True):
@@ -29,11 +33,15 @@ class CampaignDirectory(RunDirectory):
     def table(self) -> Path:
         return self.path / "results.csv"
 
+    def check_outputs(self) -> None:
+        super().check_outputs()
+        check_replaceable(self.table, lambda content: content.startswith(_TABLE_HEADER))
+
     def read_programme(self) -> Programme:
         return read_json(self.programme, Programme, "campaign")
 
     def write_programme(self, programme: Programme) -> None:
-        write_json(self.programme, programme)
+        write_json(self.programme, msgspec.structs.replace(programme, settings=programme.settings.storable()))
 
     def has_begun(self) -> bool:
         return any(self.run_of(problem).has_begun() for problem in self.read_programme().problems)

@@ -1,6 +1,7 @@
 """Lessons that outlive a run, filed by device and by the ops of the model that taught them."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -38,9 +39,10 @@ def recall(folder: Path, device: str, pattern: Iterable[str]) -> tuple[Lesson, .
 def remember(folder: Path, device: str, pattern: Iterable[str], lessons: Iterable[Lesson]) -> None:
     """Each run adds a file, named by its content, so that runs side by side need no lock."""
     experience = Experience(device, tuple(sorted(pattern)), retain(lessons, _KEPT_FROM_A_RUN))
-    if experience.lessons:
+    path = folder / digest(device) / f"{digest(experience)}.json"
+    if experience.lessons and not os.path.lexists(path):
         with _tolerated():
-            write_json(folder / digest(device) / f"{digest(experience)}.json", experience)
+            write_json(path, experience)
 
 
 @contextlib.contextmanager

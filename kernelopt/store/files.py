@@ -1,6 +1,8 @@
 """Atomic writes, and reads that check a file's format version and shape."""
 
+import codecs
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,13 +36,23 @@ def write_bytes(path: Path, data: bytes) -> None:
         ) from None
 
 
+def check_replaceable(path: Path, is_ours: Callable[[bytes], bool], fix: str = "Move or delete it first.") -> None:
+    """Raise InputError if something is at `path`, unless it is a plain file whose content KernelOpt wrote."""
+    try:
+        if not os.path.lexists(path) or (path.is_file() and not path.is_symlink() and is_ours(path.read_bytes())):
+            return
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {fix}") from None
+    raise InputError(f"{path} is not a file that KernelOpt wrote, or is damaged, so it is not replaced. {fix}")
+
+
 def write_json(path: Path, value: object) -> None:
     write_bytes(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def read_json(path: Path, kind: type[T], what: str) -> T:
     try:
-        data = path.read_bytes()
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if (version := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}, from a newer KernelOpt. Upgrade to read it.")
         return msgspec.json.decode(data, type=kind)
@@ -48,7 +60,7 @@ def read_json(path: Path, kind: type[T], what: str) -> T:
         raise InputError(f"{path.parent} holds no {what}: there is no {path.name}.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(
             f"The {what} {path} is damaged ({error}). Restore it from a copy, or start a new run."
         ) from None

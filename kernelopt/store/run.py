@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from kernelopt.errors import InputError, RunBusy
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Result
 from kernelopt.settings import Settings
-from kernelopt.store.files import read_json, write_json
+from kernelopt.store.files import check_replaceable, read_json, write_json
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
 
@@ -69,11 +71,21 @@ class RunDirectory:
     def artifact(self) -> Path:
         return self.path / "artifact"
 
+    @property
+    def failure(self) -> Path:
+        return self.path / "error.json"
+
+    def check_outputs(self) -> None:
+        """Raise InputError if a file of the user's lies where the run will write."""
+        for path in (self.result, self.search):
+            check_replaceable(path, _is_record)
+        check_replaceable(self.report, is_report)
+
     def read_order(self) -> Order:
         return read_json(self.order, Order, "run")
 
     def write_order(self, order: Order) -> None:
-        write_json(self.order, order)
+        write_json(self.order, msgspec.structs.replace(order, settings=order.settings.storable()))
 
     def read_result(self) -> Result:
         return read_json(self.result, Result, "result")
@@ -87,20 +99,23 @@ class RunDirectory:
         return True
 
     def read_failure(self) -> Failure | None:
-        path = self.path / "error.json"
-        return read_json(path, Failure, "error record") if path.exists() else None
+        return read_json(self.failure, Failure, "error record") if self.failure.exists() else None
 
     def write_failure(self, failure: Failure) -> None:
-        write_json(self.path / "error.json", failure)
+        check_replaceable(self.failure, _is_record)
+        write_json(self.failure, failure)
 
     def clear_failure(self) -> None:
-        (self.path / "error.json").unlink(missing_ok=True)
+        check_replaceable(self.failure, _is_record)
+        self.failure.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """For a run that never began. The folder stays if the user keeps hidden files in it, or works there."""
         with contextlib.suppress(OSError):
-            for path in (self.order, self.snapshot, self.events, self.path / _LOCK):
+            for path in (self.order, self.snapshot, self.events):
                 path.unlink(missing_ok=True)
+            if (lock := self.path / _LOCK).exists() and not lock.stat().st_size:  # ours is always empty
+                lock.unlink()
             if not self.path.samefile("."):
                 self.path.rmdir()
 
@@ -110,6 +125,15 @@ class RunDirectory:
             return Snapshot(self.snapshot).holds("prepare")
         except InputError:
             return True
+
+
+def is_report(content: bytes) -> bool:
+    """Whether this is a page that KernelOpt wrote."""
+    return "\N{MIDDLE DOT} KernelOpt</title>".encode() in content and b'<p class="eyebrow">KernelOpt ' in content
+
+
+def _is_record(content: bytes) -> bool:
+    return b'"format_version"' in content
 
 
 def unused_directory(name: str) -> Path:

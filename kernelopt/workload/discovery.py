@@ -67,7 +67,7 @@ def _imported(files: Iterable[Path]) -> Iterable[Path]:
         with contextlib.suppress(InputError):
             source = read_source(file)
             yield from (
-                file.parent / name
+                source.root / name
                 for name, text in source.texts.items()
                 if name != source.name and "get_inputs" not in text and "get_cases" not in text
             )

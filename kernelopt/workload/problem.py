@@ -19,8 +19,10 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from kernelopt.credentials import advice_on_withheld
 from kernelopt.dispatch.internals import pytree
 from kernelopt.errors import InputError, describe
+from kernelopt.workload.numerics import set_flags
 from kernelopt.workload.placement import CudaMeansCpu
 from kernelopt.workload.source import missing, sibling_names
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
@@ -118,7 +120,8 @@ def blamed(what: str) -> Iterator[None]:
     except (InputError, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"{what} raised {explain(error, limit=400).splitlines()[0]}") from None
+        why = explain(error, limit=400).splitlines()[0]
+        raise InputError(f"{what} raised {why}{advice_on_withheld(why)}") from None
 
 
 def explain(error: BaseException, limit: int = 2000) -> str:
@@ -143,7 +146,7 @@ def load_problem(workload: Workload, device: torch.device, seed: int) -> Problem
 
 def import_source(source: SourceFile, name: str) -> ModuleType:
     """Run the file as a module. Where it is not on this machine as it was read, its stored text is used."""
-    folder = Path(source.path).parent
+    folder = source.root
     if not all(_holds(folder / relative, text) for relative, text in source.texts.items()):
         folder = Path(tempfile.mkdtemp())
         for relative, text in source.texts.items():
@@ -152,10 +155,13 @@ def import_source(source: SourceFile, name: str) -> ModuleType:
     for sibling in sibling_names(source):
         _forget_namesake(sibling, folder)
     sys.path.insert(0, str(folder))
+    # A file in a package may also import its neighbours by their bare names, as a script would.
+    sys.path += [str(folder / package) for package in Path(source.name).parents[:-1]]
     sys.argv = [source.path]
     sys.dont_write_bytecode |= len(source.texts) > 1  # nothing is written beside the user's files
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = filename = str(folder / source.name)
+    module.__package__ = source.package
     text = source.texts[source.name]
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     exec(compile(text, filename, "exec", dont_inherit=True), vars(module))
@@ -221,8 +227,8 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
 def _load_live(workload: LiveWorkload, device: torch.device, seed: int) -> Problem:
     sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
     with blamed("Loading the model in a worker"):
-        model, cases, domains, settings = torch.load(workload.pickle_path, map_location=device, weights_only=False)
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = settings
+        model, cases, domains, flags = torch.load(workload.pickle_path, map_location=device, weights_only=False)
+    set_flags(flags)
 
     def make_cases() -> list[Any]:
         return list(pytree.tree_map_only(torch.Tensor, torch.clone, cases))

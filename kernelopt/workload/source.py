@@ -2,11 +2,12 @@
 
 import ast
 import importlib.util
-from collections.abc import Iterator
+import os
 from pathlib import Path
 
 from kernelopt.dispatch.code import imported_packages
 from kernelopt.errors import InputError
+from kernelopt.workload.imports import above_packages, files_of, imports_in, own_package_root
 from kernelopt.workload.spec import FileWorkload, Language, SourceFile
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".onnx")
@@ -35,18 +36,43 @@ def missing(file: str, name: str) -> str:
 
 
 def read_source(path: str | Path) -> SourceFile:
+    """The file and what it imports from its folder, or from its package if its imports need that."""
     main = Path(path).expanduser().absolute()
+    if ".." in main.parts:  # the names of the folders above it matter
+        main = Path(os.path.realpath(main.parent), main.name)
+    root = main.parent
+    while isinstance(found := _read_from(root, main), Path):
+        root = above_packages(found)
+    return SourceFile(str(main), found)
+
+
+def _read_from(root: Path, main: Path) -> dict[str, str] | Path:
+    """The texts that `main` needs, by path from `root`; or a higher folder, if an import reaches above `root`."""
+    bases = [root / folder for folder in reversed(main.relative_to(root).parents)]
     texts: dict[str, str] = {}
-    queue = [main]
+    queue = [main, *filter(Path.is_file, (package / "__init__.py" for package in bases[1:]))]
     while queue:
         file = queue.pop(0)
-        if (name := file.relative_to(main.parent).as_posix()) in texts:
+        if (name := file.relative_to(root).as_posix()) in texts:
             continue
         if len(texts) == MAX_FILES:
-            raise InputError(f"{main.name} imports over {MAX_FILES} files beside it. Install them as a package.")
+            raise InputError(
+                f"{main.name} imports over {MAX_FILES} files beside it. "
+                "Install them as a package, and import them by that package's name."
+            )
         texts[name] = _read_text(file)
-        queue += _local_imports(_parse(texts[name], file), file, main.parent)
-    return SourceFile(str(main), texts)
+        for level, parts in imports_in(_parse(texts[name], file)):
+            if not level:
+                local = next(filter(None, (files_of(parts, base) for base in bases)), [])
+                above = None if local else own_package_root(parts, main)
+            elif level < len(file.parents):
+                local, above = files_of(parts, file.parents[level - 1]), file.parents[level]
+            else:
+                continue
+            if above and above in root.parents:
+                return above
+            queue += local
+    return texts
 
 
 def may_define(source: SourceFile, name: str, starred: bool = True) -> bool:
@@ -62,8 +88,9 @@ def may_define(source: SourceFile, name: str, starred: bool = True) -> bool:
 
 
 def sibling_names(source: SourceFile) -> set[str]:
-    """The top-level modules and packages that a file imports from its own folder."""
-    return {relative.partition("/")[0].removesuffix(".py") for relative in list(source.texts)[1:]}
+    """The top-level modules and packages that a file imports from its own folder, and its own package."""
+    files = list(source.texts)[0 if source.package else 1 :]
+    return {relative.partition("/")[0].removesuffix(".py") for relative in files}
 
 
 def check_siblings(reference: SourceFile, candidate: SourceFile) -> None:
@@ -113,17 +140,3 @@ def _parse(text: str, file: Path) -> ast.Module:
     except (SyntaxError, ValueError, RecursionError) as error:
         line = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
         raise InputError(f"{file}{line}: syntax error: {getattr(error, 'msg', error)}.") from None
-
-
-def _local_imports(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            base, modules = root, [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.relative_to(root).parents):
-            base = file.parents[node.level - 1] if node.level else root
-            modules = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
-        else:
-            continue
-        for parts in (module.split(".") for module in modules):
-            for stem in (base.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)):
-                yield from (path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file())

@@ -1,5 +1,6 @@
 """What is to be optimized, in a form that can travel to a worker. No tensors travel."""
 
+from pathlib import Path
 from typing import Literal
 
 from kernelopt.record import Record, Tagged, digest
@@ -8,14 +9,24 @@ Language = Literal["torch", "triton", "helion"]
 
 
 class SourceFile(Record, frozen=True):
-    """A Python file, with the sibling files that it imports."""
+    """A Python file, with the files of the user's that it imports."""
 
     path: str  # where it was read; a worker on another machine uses `texts` instead
-    texts: dict[str, str]  # by path relative to the file's folder
+    texts: dict[str, str]  # by path from `root`, the file itself first
 
     @property
     def name(self) -> str:
         return next(iter(self.texts))
+
+    @property
+    def package(self) -> str:
+        """The dotted name of the package that it is imported in, if it needs one."""
+        return ".".join(Path(self.name).parts[:-1])
+
+    @property
+    def root(self) -> Path:
+        """The file's folder, or else the one that holds its package."""
+        return Path(self.path).parents[self.name.count("/")]
 
     @property
     def hash(self) -> str:
@@ -37,15 +48,16 @@ class FileWorkload(Tagged, frozen=True):
 
 
 class LiveWorkload(Tagged, frozen=True):
-    """A model from the Python API, pickled to a private file that only local workers read."""
+    """A model from the Python API, pickled to a file with no name, which only local workers read."""
 
     name: str
     hash: str
     pickle_path: str
     import_paths: tuple[str, ...]
     directory: str
+    weights: str  # a digest of their values, which may change within a run, as `hash` may not
     language: Language = "torch"
-    weights: str = ""  # a digest of their values, which may change within a run, as `hash` may not
+    flags: dict[str, str] = {}  # noqa: RUF012 (the caller's numerical flags, in words)
 
 
 Workload = FileWorkload | LiveWorkload

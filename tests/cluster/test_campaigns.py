@@ -12,7 +12,7 @@ from cluster.job import Job
 from kernelopt import campaigns
 from kernelopt.errors import InputError, StorageError
 from kernelopt.report.campaign import CampaignProgress
-from kernelopt.settings import Settings
+from kernelopt.settings import Llm, Settings
 from kernelopt.store.campaign import CampaignDirectory, Programme
 from kernelopt.store.run import Failure, locked
 from kernelopt.store.snapshot import Snapshot
@@ -89,6 +89,24 @@ def test_the_campaigns_own_damaged_snapshot_can_be_deleted(queued, tmp_path):
         queued()
     clock.unlink()
     assert queued() == ["net"]
+
+
+@pytest.mark.parametrize("name", ["results.csv", "report.html", "result.json", "problems/net/error.json"])
+def test_a_campaign_replaces_no_file_of_the_users(queued, tmp_path, name):
+    Behaviour().write(tmp_path / "models/net.py")
+    queued()
+    (mine := tmp_path / "out" / name).write_text("mine")
+    with pytest.raises(InputError, match=f"{name} is not a file that KernelOpt wrote"):
+        queued()
+    assert mine.read_text() == "mine"
+
+
+def test_a_campaign_stores_no_password(queued, tmp_path):
+    Behaviour().write(tmp_path / "models/net.py")
+    queued(llm=Llm(base_url="http://me:dummy-password@127.0.0.1:9/path?key=dummy-token"))
+    stored = {file.name: file.read_text() for file in (tmp_path / "out").rglob("*.*")}
+    assert all('"http://***@127.0.0.1:9/path?***"' in stored[name] for name in ("campaign.json", "run.json"))
+    assert [name for name, text in stored.items() if "dummy" in text] == []
 
 
 def test_a_changed_import_is_named_and_not_the_file_that_imports_it(queued, tmp_path):

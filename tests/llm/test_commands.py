@@ -11,11 +11,14 @@ import pytest
 from tests.llm.answers import asked, code, dollars, idea, lesson, plans, role_of, tokens
 
 MODEL = """\
+import json
+import os
 import pathlib
 
 import torch
 
-pathlib.Path({mark!r}).touch()
+NAMES = "HOME MARK MODEL_TOKEN ANTHROPIC_API_KEY RAY_USAGE_STATS_REPORT_URL".split()
+pathlib.Path({mark!r}).write_text(json.dumps({{name: os.environ[name] for name in NAMES if name in os.environ}}))
 
 
 class Model(torch.nn.Module):
@@ -81,12 +84,23 @@ def optimize(kernelopt, tmp_path, compile_cache):
     return optimize
 
 
-def test_a_corrected_answer_wins_teaches_the_planner_and_is_paid_for_once(optimize, kernelopt, server, tmp_path):
+def test_a_corrected_answer_wins_teaches_the_planner_and_is_paid_for_once(
+    optimize, kernelopt, server, tmp_path, monkeypatch
+):
     server.respond = Author(forgets_bias=True)
-    result = optimize("--llm", "anthropic", "--llm-base-url", server.url, iterations=2)
+    monkeypatch.setenv("MARK", "imported")
+    monkeypatch.setenv("MODEL_TOKEN", "dummy-of-the-model")
+    address = ("--llm-base-url", f"{server.url}?token=dummy-token")
+    result = optimize("--llm", "anthropic", *address, "--pass-env", "MODEL_TOKEN", iterations=2)
     assert (result["outcome"], result["verified"], result["candidates"]) == ("optimized", True, 2), result["reason"]
     assert result["edits"] == [{"kind": "graph", "name": "summed weight", "origin": "llm"}]
-    assert (tmp_path / "imported").exists()
+    seen = json.loads((tmp_path / "imported").read_text())
+    assert (
+        seen.items()
+        >= {"HOME": str(tmp_path / "home"), "MODEL_TOKEN": "dummy-of-the-model", "MARK": "imported"}.items()
+    )
+    assert "ANTHROPIC_API_KEY" not in seen
+    assert "RAY_USAGE_STATS_REPORT_URL" not in seen
     assert list(map(role_of, server.requests)) == ["planner", "executor", "executor", "summarizer", "planner"]
 
     first, retry = asked(server, "executor")
@@ -107,7 +121,8 @@ def test_a_corrected_answer_wins_teaches_the_planner_and_is_paid_for_once(optimi
     assert result["llm"] == bill(server.requests) | {"by_role": by_role, "failures": {}}
     assert retry.usage["cache_read_input_tokens"] == first.usage["cache_creation_input_tokens"] > 0
 
-    resumed = kernelopt("resume", "run")
+    resumed = kernelopt("resume", "run", *address)
+    assert [file for file in (tmp_path / "run").rglob("*") if file.is_file() and b"dummy-" in file.read_bytes()] == []
     assert len(server.requests) == 5
     assert [resumed[key] for key in ("speedup", "edits", "llm")] == [result[key] for key in ("speedup", "edits", "llm")]
 

@@ -41,7 +41,7 @@ def test_a_full_disk_leaves_the_earlier_file_intact(tmp_path, monkeypatch):
         (b'{"format_version": 1, "text": "\xff"}', "is damaged"),
         (b'{"format_version": 1, "text": 3}', "is damaged"),
         (b'{"text": "no version"}', "is damaged"),
-        (b'{"format_version": 2, "words": []}', "format version 2, from a newer KernelOpt"),
+        (b'{"format_version": 99, "words": []}', "format version 99, from a newer KernelOpt"),
     ],
 )
 def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, content, cause):

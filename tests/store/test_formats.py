@@ -17,7 +17,6 @@ from kernelopt.agents.chronicle import Chronicle
 from kernelopt.agents.llm.transcript import Transcript
 from kernelopt.agents.profiler import Profile
 from kernelopt.profile.roofline import Hardware
-from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.html import write_report
 from kernelopt.search.memory import Lesson
 from kernelopt.store import experience
@@ -42,9 +41,9 @@ STEPS = {
 }
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=sorted(folder.name for folder in FIXTURES.iterdir()))
 def stored(request, tmp_path):
-    return shutil.copytree(FIXTURES / f"v{request.param}", tmp_path / "stored")
+    return shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
 
 
 @pytest.mark.parametrize("name", [SUMMED, "triton_run"])
@@ -80,6 +79,31 @@ def test_an_artifact_still_applies(stored):
     with torch.no_grad():
         fast = kernelopt.load(run.artifact, model, strict=True)
         torch.testing.assert_close(fast(x), model(x), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "old", "new"),
+    [
+        ("*.py", "return", "return 2 *"),
+        ("manifest.json", '"addmm"', '"mm"'),
+        ("manifest.json", '"constants": {}', '"constants": {"scale": 2}'),
+        ("manifest.json", '"torch": "2', '"torhc": "2'),
+        ("manifest.json", '"frozen"', '"frzoen"'),
+        ("manifest.json", '"language": "torch"', '"language": "torch", "edits_by_case": [[7]]'),
+    ],
+)
+def test_a_changed_artifact_is_refused(stored, pattern, old, new):
+    (file,) = (stored / SUMMED / "artifact").glob(pattern)
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(kernelopt.InputError, match=r"has changed since|is damaged"):
+        kernelopt.load(stored / SUMMED, torch.nn.Identity())
+
+
+def test_an_artifact_that_went_through_windows_is_unchanged(stored):
+    before = read_artifact(folder := stored / SUMMED / "artifact")
+    for file in folder.iterdir():
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert read_artifact(folder) == before
 
 
 def test_stored_replies_are_found_again_by_their_prompts(stored):

@@ -1,6 +1,14 @@
+import copy
+import shutil
+import sys
+
 import pytest
 
+from kernelopt import runs
 from kernelopt.errors import InputError
+from kernelopt.settings import Settings
+from kernelopt.store.run import Order, RunDirectory
+from kernelopt.workload.problem import import_source
 from kernelopt.workload.source import MAX_FILES, MAX_SOURCE_BYTES, read_source, read_workload
 
 
@@ -31,6 +39,61 @@ def test_only_imported_siblings_travel_with_a_file(tmp_path):
     for name, text in (files | {"notes.py": ""}).items():
         (tmp_path / name).write_text(text)
     assert read_source(tmp_path / "model.py").texts == files
+
+
+@pytest.fixture
+def shop(tmp_path, monkeypatch):
+    """Write a model file with this import into a package."""
+    for name in ("path", "argv", "dont_write_bytecode"):
+        monkeypatch.setattr(sys, name, copy.copy(getattr(sys, name)))
+
+    def shop(line, marked=True):
+        files = {"sizes.py": "WIDTH = 1", "nets/near.py": "from ..sizes import WIDTH", "nets/bare.py": "WIDTH = 1"}
+        files |= {"nets/model.py": f"{line}\nModel = get_inputs = None"}
+        for name, text in (files | ({"__init__.py": "", "nets/__init__.py": ""} if marked else {})).items():
+            (file := tmp_path / "src/shop" / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+        return tmp_path / "src/shop/nets/model.py"
+
+    yield shop
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("shop", "bare")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("marked", [False, True])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from .near import WIDTH",
+        "from ..sizes import WIDTH",
+        "from .. import sizes; WIDTH = sizes.WIDTH",
+        "from shop.sizes import WIDTH",
+        "import shop.nets.near; WIDTH = shop.nets.near.WIDTH",
+        "from . import near; from bare import WIDTH",
+    ],
+)
+def test_a_file_in_a_package_imports_from_it_here_and_on_another_machine(shop, tmp_path, line, marked, moved):
+    source = read_source(shop(line, marked))
+    assert (source.name, source.root) == ("shop/nets/model.py", tmp_path / "src")
+    if moved:
+        shutil.rmtree(tmp_path / "src")
+    assert import_source(source, "kernelopt_model").WIDTH == 1
+
+
+def test_a_file_that_needs_no_package_is_read_alone(shop):
+    assert list(read_source(shop("import bare")).texts) == ["model.py", "bare.py"]
+
+
+def test_an_installed_package_does_not_travel_and_its_run_goes_on_where_it_must(shop, tmp_path):
+    path, run = shop("from shop.sizes import WIDTH"), RunDirectory(tmp_path / "run")
+    sys.path.append(str(tmp_path / "src"))
+    run.write_order(Order(read_workload(path), Settings()))
+    assert list(read_source(path).texts) == ["model.py"]
+    sys.path.pop()
+    runs.check_unchanged(run, read_workload(path))
+    with pytest.raises(InputError, match="Start a new run"):
+        runs.check_unchanged(run, read_workload(shop("from shop.sizes import WIDTH as OTHER")))
 
 
 def test_line_ends_and_encodings_do_not_change_the_hash(tmp_path):
