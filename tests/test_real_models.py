@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 import sys
 from collections import UserDict
 from types import SimpleNamespace
@@ -21,7 +20,9 @@ from kernelopt.dispatch import flags
 from kernelopt.dispatch.runtime import optimized_module, signature_of
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import Recipe
+from kernelopt.result import Result
 from kernelopt.rules.catalog import proposals
+from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.verify import calibration, gates
 from kernelopt.verify import protocol as p
 from kernelopt.verify.bench import Answer, Ask, Book, Describe
@@ -272,10 +273,9 @@ def test_a_search_leaves_the_model_the_flags_and_the_random_state_as_they_were(r
 @torch.no_grad()
 @pytest.mark.parametrize("change", [{"device": "Another GPU"}, {"versions": {"torch": "2.0.0"}}])
 def test_an_artifact_from_elsewhere_warns_and_still_answers(run, change, tmp_path):
-    manifest = run.found.save(tmp_path) / "manifest.json"
-    content = json.loads(manifest.read_text()) | change
-    content["edits"].append(msgspec.to_builtins(setting("cudnn_benchmark")))  # on a busy machine, no edit may win
-    manifest.write_text(json.dumps(content))
+    _, recipe = read_artifact(run.found.save(tmp_path))
+    result = msgspec.convert(run.found.to_dict() | change, Result)
+    write_artifact(tmp_path, result, recipe.extended(setting("cudnn_benchmark")))  # on a busy machine, no edit may win
     model = Scorer().eval()
     with pytest.warns(kernelopt.KernelOptWarning, match="not what runs here"):
         module = kernelopt.load(tmp_path, model, strict=True)

@@ -18,6 +18,7 @@ from kernelopt.text import decoded
 from kernelopt.workload.spec import Language, SourceFile
 
 MANIFEST = "manifest.json"
+_UNCHECKED = ("checksum", "device", "versions")  # the last two decide only whether `load` warns
 _MEND = "Copy it again from its run, or optimize the model again."
 
 
@@ -37,7 +38,7 @@ class Manifest(Record, frozen=True):
     language: Language = "torch"
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`; or else empty
     files: dict[str, str] = {}  # noqa: RUF012 (the hash of each; format 1 has none)
-    checksum: str = ""  # of all other fields, as they are stored
+    checksum: str = ""  # of the other fields as they are stored, whichever there are
 
 
 def write_artifact(
@@ -93,8 +94,7 @@ def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
         for name, known in manifest.files.items():
             if not _has_hash(known, (folder / name).read_bytes()):
                 raise _changed(folder / name)
-        if not sealed:
-            _check_fields(manifest, stored)
+        _check_fields(manifest, stored)
         named_by_content = not sealed and manifest.language == "torch"
         edits = (_read_edit(folder, entry, named_by_content) for entry in manifest.edits)
         return manifest, Recipe(manifest.mode, tuple(edits))
@@ -118,7 +118,7 @@ def _read_edit(folder: Path, entry: dict[str, Any], named_by_content: bool) -> E
 
 
 def _check_fields(manifest: Manifest, stored: dict[str, Any]) -> None:
-    """What can be told of a manifest that has no checksum."""
+    """What a checksum does not cover, or what can be told without one."""
     if unknown := stored.keys() - set(Manifest.__struct_fields__):
         raise ValueError(f"{MANIFEST} has an unknown field `{min(unknown)}`")
     if not manifest.signatures or not manifest.versions.get("torch"):
@@ -157,4 +157,4 @@ def _has_hash(known: str, data: bytes) -> bool:
 
 
 def _checksum(stored: dict[str, Any]) -> str:
-    return digest({name: value for name, value in stored.items() if name != "checksum"})
+    return digest({name: value for name, value in stored.items() if name not in _UNCHECKED})

@@ -100,7 +100,7 @@ def _literal(tree: ast.Module, value: ast.expr) -> ast.Constant | None:
 def _is_free_block(tree: ast.Module, kernel: ast.FunctionDef, name: str, argument: ast.expr) -> bool:
     """Any size must be right for any shape: tails are masked, and a loop or the grid follows the size.
 
-    The file has no guards, so a size that must cover a whole row, say, is left as it is.
+    A size that must cover a whole row, say, is left as it is.
     """
     steps = [node.args[-1] for node in ast.walk(kernel) if _is_call(node, "range") and len(node.args) == 3]
     divisors = [node.args[-1] for node in ast.walk(kernel) if _is_call(node, "cdiv")]
