@@ -16,6 +16,7 @@ Cause = Literal[
     "performance_gate",
     "budget",
     "no_plan",
+    "unverifiable",
 ]
 
 
@@ -61,7 +62,8 @@ class Result(Record, frozen=True, kw_only=True):
     baseline_ms: float
     optimized_ms: float
     floor_ms: float
-    error_ratio: float | None
+    error_ratio: float | None  # over the worst error that a stock mode showed
+    eager_error_ratio: float | None = None  # over eager's alone
     degenerate: bool
     dropped_draws: tuple[str, ...]
     mode: Mode  # that the delivered module starts from

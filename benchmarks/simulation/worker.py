@@ -135,8 +135,10 @@ class SimulatedWorker:
                 return p.Failed("input", self._behaviour.error) if self._behaviour.error else p.Done()
             case p.Inspect():
                 return p.Inspected(_FACTS)
-            case p.IsDefined() | p.SelfTest():
+            case p.IsDefined():
                 return p.Answered(True)
+            case p.SelfTest():
+                return p.SelfTested(proven=("output",))
             case p.Build(p.Stock(mode)):
                 self._ms = STOCK_MS * (EAGER_SLOWDOWN if mode == "eager" else 1)
                 return p.Done()

@@ -15,7 +15,7 @@ from kernelopt.errors import KernelOptError
 from kernelopt.recipe import Recipe
 from kernelopt.result import CaseResult, Cause, EditSummary, LlmUsage, Outcome, Result
 from kernelopt.settings import DeviceKind, Gates, Settings
-from kernelopt.verify.gates import Verdict
+from kernelopt.verify.gates import Verdict, why_unverifiable
 from kernelopt.verify.speed import MARGIN, Speed
 
 _DOMINANT = 0.5
@@ -63,6 +63,8 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     cause, reason = (
         (None, f"{delivered.label} passed the gates.") if outcome == "optimized" else _cause(findings, speed)
     )
+    if blindness := why_unverifiable(setup):
+        cause, reason = "unverifiable", f"No candidate could be verified, so none was tried. {blindness}"
     reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage, faults))
     if cause == "no_plan" and not setup.settings.llm.is_on:
         reason += " Where no built-in rule applies, an LLM may find one (--llm)."
@@ -93,6 +95,7 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
         optimized_ms=baseline_ms / speedup,
         floor_ms=findings.analysis.floor_ms,
         error_ratio=verdict.error_ratio,
+        eager_error_ratio=verdict.eager_error_ratio,
         degenerate=setup.trials.degenerate,
         dropped_draws=verdict.dropped or setup.trials.dropped,
         mode=delivered.mode,

@@ -23,12 +23,12 @@ from kernelopt.rules.idle_settings import has_idle_setting
 from kernelopt.search import beam, meltdown
 from kernelopt.search.plan import Direction, Plan
 from kernelopt.search.tree import Node, Tree
-from kernelopt.verify.gates import Verdict
+from kernelopt.verify.gates import Verdict, why_unverifiable
 from kernelopt.verify.speed import MARGIN
 from kernelopt.waiting import settled
 
 log = structlog.get_logger()
-Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget"]
+Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget", "unverifiable"]
 Situations = dict[Node, Situation]
 Plans = list[tuple[Node, Plan]]
 PATIENCE = 2  # iterations without a gain
@@ -54,7 +54,7 @@ class Coordinator:
         await self.steps.survey()
         root = self._plant()
         try:
-            stop = await self._search()
+            stop: Stop = "unverifiable" if why_unverifiable(self.steps.setup) else await self._search()
         except OutOfBudget:
             stop = "budget"
         log.info("search_ended", why=stop, tried=len(self.examiner.verdicts))

@@ -23,7 +23,7 @@ from kernelopt.verify import protocol as p
 from kernelopt.verify.baselines import Baselines, corrected
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.client import Setup
-from kernelopt.verify.gates import Examination, Verdict
+from kernelopt.verify.gates import STRICTNESS, Examination, Verdict
 from kernelopt.workload.spec import Workload
 
 log = structlog.get_logger()
@@ -103,9 +103,9 @@ class Steps:
     ) -> Verdict:
         def work() -> Awaitable[Verdict]:
             contender = p.Edited(recipe, self.settings.vendor)
-            return self.team.examine(
-                self.setup, Examination(contender, self.baselines.best, timing, model_gate_above, self._known)
-            )
+            modes = tuple(self.baselines.ms)
+            examination = Examination(contender, self.baselines.best, timing, model_gate_above, self._known, modes)
+            return self.team.examine(self.setup, examination)
 
         verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
         self._known = self._known | verdict.known
@@ -113,7 +113,9 @@ class Steps:
 
     async def once(self, name: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool = True) -> T:
         """Equal steps are done once, even when they are asked for together."""
-        key = f"{self._scope}/{name}"
+        # What weaker gates found is not taken for a finding of these. Timings and profiles still hold.
+        scope = digest(self._scope, STRICTNESS) if kind in (Prepared, Verdict) else self._scope
+        key = f"{scope}/{name}"
         if key not in self._running:
             self._running[key] = asyncio.create_task(self._do(key, kind, work, budgeted))
         try:

@@ -32,7 +32,7 @@ def verify(
     config: o.Config = None,
     json: o.Json = False,
 ) -> None:
-    """Run the four gates on anyone's ModelNew. Exits with 1 if it is incorrect."""
+    """Run the four gates on anyone's ModelNew. Exits with 1 if it is incorrect, or cannot be verified."""
     with reported(json):
         settings = resolve(config, device=device, effort=effort, precision=precision, seed=seed, cache_dir=cache_dir)
         workload = read_workload(reference)

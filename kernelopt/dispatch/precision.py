@@ -13,7 +13,9 @@ from kernelopt.dispatch import flags, tap_convolution
 from kernelopt.dispatch.graph import CONVOLUTION_OPS
 
 NARROW = (torch.float16, torch.bfloat16)
-Draws = dict[Any, list[Any]]  # what each random op returned, in order
+Draws = dict[Any, list[Any]]  # in order: what each random op returned, and the two types of each `view(dtype)`
+_REINTERPRET = torch.ops.aten.view.dtype
+_PRODUCTS = ("mm", "mv", "dot", "conv", "attention", "rnn", "linear", "transformer")  # in the names of such ops
 
 # The arguments that each op may round to TF32, and the flag that decides.
 _TF32_OPERANDS: dict[str, tuple[str, tuple[int, ...]]] = {
@@ -66,7 +68,7 @@ class Observed(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.narrow = self.tf32 = False
+        self.narrow = self.tf32 = self.random = self.products = self.reinterprets = False
         self.draws: Draws = defaultdict(list)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -77,6 +79,11 @@ class Observed(TorchDispatchMode):
         private = any(isinstance(value, torch.Generator) for value in (*args, *(kwargs or {}).values()))
         if before is not None and (private or before != generator_states(self.device)):
             self.draws[op].append(pytree.tree_map_only(torch.Tensor, torch.clone, result))
+            self.random = True
+        if op is _REINTERPRET:
+            self.draws[op].append((args[0].dtype, args[1]))
+            self.reinterprets = True
+        self.products |= any(word in op.overloadpacket.__name__ for word in _PRODUCTS)
         self.narrow |= any(tensor.dtype in NARROW for tensor in _tensors(result))
         if _tf32_operands(op):
             self.tf32 |= args[0].is_cuda and args[0].dtype == torch.float32
@@ -103,6 +110,7 @@ class Widened(TorchDispatchMode):
         super().__init__()
         self.dtype, self.host, self.tf32, self.jitter = dtype, host, tf32, jitter
         self.draws = {op: list(results) for op, results in draws.items()}
+        self._mirrors: list[tuple[torch.Tensor, torch.Tensor]] = []  # wide values, and copies whose bits are viewed
 
     def widen(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -120,6 +128,8 @@ class Widened(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if not hasattr(op, "tags"):
             return op(*args, **(kwargs or {}))
+        if op is _REINTERPRET and self.draws.get(op):
+            return self._reinterpret(args[0], *self.draws[op].pop(0))
         if op.is_view or torch.Tag.inplace_view in op.tags:
             result = op(*args, **(kwargs or {}))
             return self.widen(result) if op.overloadpacket.__name__ == "lift_fresh" else result
@@ -133,7 +143,9 @@ class Widened(TorchDispatchMode):
         result = self._compute(op, wide_args, wide_kwargs)
         if op._schema.is_mutable:
             in_place = args and result is wide_args[0] and result is not args[0]
-            return args[0].copy_(result) if in_place else result
+            result = args[0].copy_(result) if in_place else result
+            self._update_mirrors(result)
+            return result
         if self.jitter and any(not (part.is_floating_point() or part.is_complex()) for part in _tensors(result)):
             jitter, name = self.jitter, op.overloadpacket.__name__
             moved = pytree.tree_map_only(
@@ -143,6 +155,20 @@ class Widened(TorchDispatchMode):
         return (
             result if isinstance(result, int | float | None) else pytree.tree_map_only(torch.Tensor, self.widen, result)
         )
+
+    def _reinterpret(self, values: torch.Tensor, written_as: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+        """Bits mean something only in the type that the model was written for."""
+        if (narrow := values.to(written_as)) is not values:
+            self._mirrors.append((values, narrow))
+        return _REINTERPRET(narrow, dtype)
+
+    def _update_mirrors(self, written: Any) -> None:
+        """A write to a value or to a view of its bits must show in the other."""
+        for tensor in _tensors(written) if self._mirrors else ():
+            for pair in self._mirrors:
+                for source, target in (pair, pair[::-1]):
+                    if source.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+                        target.copy_(source)
 
     def _compute(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Floats made from integers or from nothing take the default type, as in `arange(n) * 0.1`."""

@@ -29,8 +29,9 @@ def interval_text(interval: tuple[float, float] | None) -> str:
     return f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
 
 
-def ratio_text(ratio: float | None) -> str:
-    return f"{ratio:.2f} (its error over the reference's own; the limit is 10)"
+def ratio_text(ratio: float | None, eager: float | None) -> str:
+    against_eager = "" if eager is None else f", {eager:.2f} against eager alone"
+    return f"{ratio:.2f} (its error over the stock modes' own; the limit is 10){against_eager}"
 
 
 def missing_text(missing: Mapping[Mode, str]) -> str:
@@ -70,7 +71,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
             ("Not timed", missing_text(result.missing_modes)),
             (
                 "Error ratio",
-                ratio_text(result.error_ratio) if won else None,
+                ratio_text(result.error_ratio, result.eager_error_ratio) if won else None,
             ),
             ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, by {edit.origin})" for edit in result.edits)),
             ("LLM", _spending(result.llm)),
@@ -83,14 +84,18 @@ def show_result(console: Console, result: Result, run: Path) -> None:
 
 
 def show_verification(console: Console, found: Verification) -> None:
-    verdict = ("correct", "bold green") if found.correct else ("incorrect", "bold red")
+    verdict = (
+        ("correct", "bold green")
+        if found.correct
+        else ("not verified" if found.unverifiable else "incorrect", "bold red")
+    )
     fields: list[tuple[str, str | None]] = []
     if found.correct:
         fields = [
             ("Speedup", f"{found.speedup:.2f}x{interval_text(found.speedup_interval)}"),
             ("Time", f"{found.baseline_ms:.4g} ms -> {found.candidate_ms:.4g} ms on {found.device}"),
             ("Not timed", missing_text(found.missing_modes or {})),
-            ("Error ratio", f"{ratio_text(found.error_ratio)}, over {found.draws} draws"),
+            ("Error ratio", f"{ratio_text(found.error_ratio, found.eager_error_ratio)}, over {found.draws} draws"),
             ("Dropped", "; ".join(found.dropped_draws)),
             ("Warning", DEGENERATE if found.degenerate else None),
         ]

@@ -11,6 +11,8 @@ FLOOR = 2e-6  # of the largest true magnitude
 SEEDS = 3
 FEW_ELEMENTS = 10_000
 SEEDS_FOR_FEW = 24  # with few elements, three seeds reject an honest candidate up to 7% of the time
+GROSS = 0.02  # of the largest true magnitude: a different result, which no stock mode's rounding explains
+_TF32_SIZED = (1 / 32, 4)  # of what rounding every operand gives; fp32 shows about a thousandth
 _NONE = Error()
 
 
@@ -20,27 +22,51 @@ class Tally:
 
     candidate: Error = _NONE
     eager: Error = _NONE
-    baseline: Error = _NONE
-    tf32: Error = _NONE
+    stock: Error = _NONE  # the worst that a compiled stock mode showed
+    tf32: Error = _NONE  # of emulated TF32. It sets a limit only with `allows_tf32`
     magnitude: float = 0.0
     elements: int = 0
     narrow: bool = False
     floor: float = FLOOR
+    allows_tf32: bool = False
+
+    def add_stock_mode(self, error: Error) -> None:
+        """Modes are not pooled with each other: the worst counts, in each norm."""
+        self.stock = Error(max(self.stock.largest, error.largest), max(self.stock.rms, error.rms) ** 2, 1)
 
     @property
     def _reference(self) -> tuple[float, float]:
-        errors = (self.eager, self.baseline, self.tf32)
+        errors = (self.eager, self.stock, self.tf32 if self.allows_tf32 else _NONE)
         return max(error.largest for error in errors), max(error.rms for error in errors)
 
     @property
     def ratio(self) -> float:
-        """d_opt / d_ref in the max norm. A d_ref too small to set the limit counts as the one that would."""
-        reference = max(self._reference[0], self.floor * self.magnitude / FACTOR)
+        """d_opt / d_ref in the max norm."""
+        return self._over(self._reference[0])
+
+    @property
+    def eager_ratio(self) -> float:
+        return self._over(self.eager.largest)
+
+    def _over(self, reference: float) -> float:
+        """An error too small to set the limit counts as the one that would."""
+        reference = max(reference, self.floor * self.magnitude / FACTOR)
         return self.candidate.largest / reference if reference else math.inf if self.candidate.largest else 0.0
+
+    @property
+    def is_gross(self) -> bool:
+        return self.candidate.largest > GROSS * self.magnitude
+
+    @property
+    def turns_on_tf32(self) -> bool:
+        """Whether the size of TF32's error could change the verdict, by raising the limit or by tightening it."""
+        if self.violation():
+            return self.allows_tf32
+        return self.candidate.rms > max(COARSE_RMS_FACTOR * self._reference[1], self.floor * self.magnitude)
 
     def violation(self) -> str | None:
         largest, rms = self._reference
-        coarse = self.narrow or self.tf32.rms > rms / 2
+        coarse = self.narrow or _TF32_SIZED[0] * self.tf32.rms < rms < _TF32_SIZED[1] * self.tf32.rms
         for norm, error, reference, factor in (
             ("largest", self.candidate.largest, largest, FACTOR),
             ("RMS", self.candidate.rms, rms, COARSE_RMS_FACTOR if coarse else FACTOR),
@@ -55,6 +81,6 @@ class Tally:
         return None
 
     def _advice(self) -> str:
-        if self.candidate.largest > 0.02 * self.magnitude:
+        if self.is_gross:
             return "An error this large is a different result, not rounding: check the logic, indexing and masks."
         return "An error this small suggests lower precision (TF32, 16 bits), an approximation, or cancellation."

@@ -1,13 +1,20 @@
 """Before any candidate: learn what the reference does, where it is defined, and whether the check can see."""
 
 import contextlib
+from collections.abc import Sequence
+from typing import get_args
+
+from msgspec.structs import replace
 
 from kernelopt.errors import InputError, KernelOptError
 from kernelopt.record import Record
 from kernelopt.settings import Settings
+from kernelopt.verify import accuracy
 from kernelopt.verify import protocol as p
 from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed, first_guess
 from kernelopt.workload.spec import Workload
+
+_MOST_PROBES = 64  # runs of the reference, to find which of a set of tensors it cannot do without
 
 
 class Prepared(Record, frozen=True):
@@ -45,56 +52,126 @@ async def prepare(client: Client, workload: Workload, settings: Settings) -> Pre
 class _Calibration:
     def __init__(self, client: Client, setup: Setup, stack: contextlib.AsyncExitStack, worker: Handle) -> None:
         self.client, self.setup, self.stack, self.worker = client, setup, stack, worker
+        self.facts = setup.facts
+        self.large = setup.facts.input_bytes > p.LARGE_INPUT_BYTES
+        self.draws: list[p.Draw] = []
         self.dropped: list[str] = []
+        self.proven: set[str] = set()
+        self.blind: dict[str, None] = {}
 
     async def replace_worker(self) -> None:
         await self.stack.aclose()
         (self.worker,) = await self.stack.enter_async_context(self.client.workers_for(1, self.setup))
 
     async def trials(self) -> p.Trials:
-        given = [
-            draw
-            for name in p.INPUT_DRAWS
-            if (draw := await self._first_defined(p.Draw(name), p.Draw(name, positive=True)))
-        ]
+        given = await self._input_draws()
+        self.draws += given
+        await self._self_test(given)
+        signed = next((draw for draw in given if draw.inputs == "signed"), given[0])
+        edges = await self._edge_draws(signed, given[-1] if given[-1].integers == "varied" else signed)
+        if self.facts.has_weights:
+            signed = await self._add_weight_draws(given, signed)
+        if self.facts.tables and (varied := await self._sparing(replace(signed, tables=True), self.facts.tables)):
+            self.draws.append(varied)
+        blind = tuple(path for path in self.blind if path not in self.proven)
+        return p.Trials(
+            (*self.draws, *edges), tuple(self.dropped), degenerate=not self.proven and not blind, blind=blind
+        )
+
+    async def _input_draws(self) -> list[p.Draw]:
+        as_given = p.Draw("as given")
+        given = [as_given] if await self._is_defined(as_given) else []
+        self.dropped += [] if given else [f"{as_given}: the reference is undefined"]
+        base = await self._with_integers("shuffled") or as_given
+        for name in p.INPUT_DRAWS[1:]:
+            given += await self._first_defined(replace(base, inputs=name), replace(base, inputs=name, positive=True))
         if not given:
             raise InputError(
                 f"{self.setup.workload.name} has no finite, repeatable result, even on its own sample inputs."
             )
-        draws, sees = list(given), await self._sees(given)
-        if self.setup.facts.has_weights:
-            some = given[:2] if self.setup.facts.input_bytes > p.LARGE_INPUT_BYTES else given
-            first = await self._first_defined(*_with(given[:1], "redrawn"), *_with(given[:1], "rescaled"))
-            redrawn_sees = False
-            if first:
-                draws += _with(some, first.weights)
-                redrawn_sees = await self._sees(_with(given, first.weights))
-            if not redrawn_sees and await self._first_defined(*_with(given[:1], "calibrated")):
-                draws += _with(some, "calibrated")
-                redrawn_sees = await self._sees(_with(given, "calibrated"))
-            sees |= redrawn_sees
-        return p.Trials(tuple(draws), tuple(self.dropped), degenerate=not sees)
+        # A variant may leave the reference ill-conditioned, so it has a draw of its own and blunts no other.
+        if varied := await self._with_integers("varied"):
+            signed = replace(varied, inputs="signed")
+            given.append(signed if await self._is_defined(signed) else varied)
+        return given
 
-    async def _sees(self, draws: list[p.Draw]) -> bool:
-        """Small inputs can leave an output constant that large ones move, and the reverse."""
-        for first in (draw for draw in draws if draw.inputs in ("as given", "x100")):
-            if (await self.worker.ask(p.SelfTest((first, *(draw for draw in draws if draw != first))), p.Answered)).yes:
+    async def _with_integers(self, integers: p.Integers) -> p.Draw | None:
+        names = self.facts.integer_inputs
+        return await self._sparing(p.Draw("as given", integers=integers), names, accuracy.SEEDS) if names else None
+
+    async def _edge_draws(self, signed: p.Draw, masked: p.Draw) -> list[p.Draw]:
+        """What many references reject, or have no place for. These are not listed where they are left out."""
+        draws = [replace(signed, integers="left-padded")] if self.facts.integer_inputs else []
+        for kind in get_args(p.NonFinite):
+            if kind != "NaN where it is ignored":
+                draws.append(replace(signed, nonfinite=kind))
+            elif not self.large or self.facts.integer_inputs or self.facts.tables:  # it takes a backward pass
+                # Floats stay as given, since a mask may be among them.
+                draws.append(replace(masked, inputs="as given", positive=False, nonfinite=kind))
+        return [draw for draw in draws if await self._is_defined(draw, accuracy.SEEDS)]
+
+    async def _add_weight_draws(self, given: list[p.Draw], signed: p.Draw) -> p.Draw:
+        """Returns `signed` with the last set of weights that was added."""
+        proven_for_all, is_whole = False, False
+        for weights in ("redrawn", "rescaled", "calibrated"):
+            if proven_for_all if weights == "calibrated" else is_whole:
+                continue
+            if not (found := await self._sparing(replace(given[0], weights=weights), self.facts.weights)):
+                continue
+            spared = tuple(name for name in found.kept if name not in given[0].kept)
+            draws = [replace(draw, weights=weights, kept=(*draw.kept, *spared)) for draw in given]
+            self.draws += draws[:2] if self.large else draws
+            proven_for_all |= await self._self_test(draws)
+            is_whole, signed = not spared, draws[[draw.inputs for draw in given].index(signed.inputs)]
+        return signed
+
+    async def _self_test(self, draws: list[p.Draw]) -> bool:
+        """Whether it proves every output. Small inputs can leave one constant that large ones move, and the reverse."""
+        proven: set[str] = set()
+        for first in (draws[0], *(draw for draw in draws[1:] if draw.inputs in ("signed", "x100"))):
+            found = await self.worker.ask(p.SelfTest((first, *(draw for draw in draws if draw != first))), p.SelfTested)
+            if not proven.issuperset(found.proven) and first not in self.draws:
+                self.draws.append(first)
+            proven.update(found.proven)
+            self.proven |= proven
+            self.blind |= dict.fromkeys(found.blind)
+            if proven and proven.issuperset((*found.blind, *found.constant)):
                 return True
         return False
 
-    async def _first_defined(self, *draws: p.Draw) -> p.Draw | None:
+    async def _sparing(self, draw: p.Draw, names: Sequence[str], seeds: int = 1) -> p.Draw | None:
+        """The draw, with those of the named tensors left as given that make the reference undefined."""
+        kept, groups = list(names), [list(names)]
+        for _ in range(_MOST_PROBES):
+            if not groups:
+                break
+            group = groups.pop(0)
+            others = [name for name in kept if name not in group]
+            if await self._is_defined(replace(draw, kept=(*draw.kept, *others)), seeds):
+                kept = others
+            elif len(group) > 1:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        if len(kept) == len(names):
+            self.dropped.append(f"{draw}: the reference is undefined")
+            return None
+        if kept:
+            listed = ", ".join(kept[:3]) + (f" and {len(kept) - 3} more" if len(kept) > 3 else "")
+            self.dropped.append(f"{draw}: {listed} left as given, since the reference is undefined otherwise")
+        return replace(draw, kept=(*draw.kept, *kept))
+
+    async def _first_defined(self, *draws: p.Draw) -> list[p.Draw]:
         for draw in draws:
-            try:
-                if (await self.worker.ask(p.IsDefined(draw), p.Answered)).yes:
-                    return draw
-            except WorkerFailed as failure:
-                # On a GPU, an input outside an op's domain trips an assertion that ruins the process.
-                if failure.blame == "memory" or draw == p.Draw("as given"):
-                    raise
-                await self.replace_worker()
+            if await self._is_defined(draw):
+                return [draw]
         self.dropped.append(f"{draws[0]}: the reference is undefined")
-        return None
+        return []
 
-
-def _with(draws: list[p.Draw], weights: p.WeightSet) -> list[p.Draw]:
-    return [p.Draw(draw.inputs, weights, draw.positive) for draw in draws]
+    async def _is_defined(self, draw: p.Draw, seeds: int = 1) -> bool:
+        try:
+            return (await self.worker.ask(p.IsDefined(draw, 1 if self.large else seeds), p.Answered)).yes
+        except WorkerFailed as failure:
+            # On a GPU, an input outside an op's domain trips an assertion that ruins the process.
+            if failure.blame == "memory" or draw == p.Draw("as given"):
+                raise
+            await self.replace_worker()
+            return False

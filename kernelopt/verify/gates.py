@@ -15,6 +15,7 @@ from kernelopt.verify.client import Client, Handle, R, Setup, WorkerFailed
 from kernelopt.verify.speed import Speed
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
+STRICTNESS = 2  # raised whenever a gate tightens, so that what an earlier release stored is checked again
 _BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
 _SPARE_ROUNDS = 3
 _DISTURBED_WIDTH = 1.15
@@ -28,6 +29,7 @@ class Examination(Record, frozen=True):
     timing: Literal["none", "search", "final"]
     model_gate_above: float | None = 0.0  # the speedup from which gate 3 runs; None for never
     known: p.KnownErrors = {}  # noqa: RUF012
+    stock_modes: tuple[Mode, ...] = ()  # those that are timed: the error of each counts, as the baseline's does
 
 
 class Verdict(Record, frozen=True):
@@ -42,6 +44,19 @@ class Verdict(Record, frozen=True):
     device_seconds: float = 0.0
     alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # where in the recipe the edits are that each case compiles in
+    eager_error_ratio: float | None = None
+    unverifiable: bool = False  # it passed every draw, but so would a wrong answer
+
+
+def why_unverifiable(setup: Setup) -> str | None:
+    """Why no candidate for this problem can be verified, if the self-test failed. The paper's checks have none."""
+    if not setup.trials.blind or setup.settings.gates.accuracy == "paper":
+        return None
+    return (
+        f"The check cannot tell a wrong {', '.join(setup.trials.blind[:3])} from a right one: it depends on the input, "
+        "but by no more than the error rule must allow for the reference's own rounding. "
+        "Give inputs and weights on which it varies more, or run the model in a wider type."
+    )
 
 
 async def examine(client: Client, setup: Setup, examination: Examination) -> Verdict:
@@ -79,7 +94,7 @@ class _Run:
                 *(worker.ask(p.Build(p.Stock(exam.baseline)), p.Done) for worker in stock), return_exceptions=True
             )
             try:
-                await candidate.ask(p.Build(exam.contender), p.Done)
+                await candidate.ask(p.Build(exam.contender, exam.stock_modes), p.Done)
                 await self._check_regions(candidate)
                 if exam.model_gate_above == 0:
                     await self._check_model(candidate)
@@ -108,7 +123,11 @@ class _Run:
         command = p.CheckModel(self.setup.trials.draws, self.examination.baseline, self.examination.known)
         passed = await candidate.ask(command, p.Passed)
         dropped = (*self.setup.trials.dropped, *passed.dropped)
-        self.note(model_checked=True, error_ratio=passed.error_ratio, dropped=dropped, known=passed.known)
+        if reason := why_unverifiable(self.setup):
+            self.note(unverifiable=True)
+            raise WorkerFailed(p.Failed("candidate", reason))
+        self.note(model_checked=True, dropped=dropped, known=passed.known)
+        self.note(error_ratio=passed.error_ratio, eager_error_ratio=passed.eager_error_ratio)
 
     async def _race(self, candidate: Handle, stock: Sequence[Handle]) -> Speed:
         self.gate = 3  # what can fail here is the timed output, or the candidate itself

@@ -1,5 +1,6 @@
 """What a worker can be asked, and what it answers."""
 
+import math
 from typing import Literal
 
 from kernelopt.dispatch.calls import DispatchMap
@@ -12,6 +13,8 @@ from kernelopt.workload.spec import SourceFile, Workload
 
 LeaseMode = Literal["none", "shared", "exclusive"]
 WeightSet = Literal["given", "redrawn", "rescaled", "calibrated"]
+Integers = Literal["given", "shuffled", "varied", "left-padded"]
+NonFinite = Literal["a NaN", "infinities", "NaN where it is ignored"]
 INPUT_DRAWS = ("as given", "signed", "negative", "x0.01", "x100", "offset by 100", "rounded")
 LARGE_INPUT_BYTES = 2**30
 
@@ -20,9 +23,17 @@ class Draw(Record, frozen=True):
     inputs: str
     weights: WeightSet = "given"
     positive: bool = False  # for a reference that is undefined on signed data
+    integers: Integers = "given"  # what is done to integer and bool inputs
+    tables: bool = False  # whether the integers and masks that the model holds are varied
+    nonfinite: NonFinite | None = None
+    kept: tuple[str, ...] = ()  # inputs and weights left as given, for a reference that is undefined otherwise
 
     def __str__(self) -> str:
-        return f"inputs {self.inputs}{' (positive only)' * self.positive}, {self.weights} weights"
+        is_notable = self.integers != "given" and (self.integers != "shuffled" or self.inputs == "as given")
+        inputs = f"inputs {self.inputs}{' (positive only)' * self.positive}"
+        inputs += f" with {self.integers} integers" if is_notable else ""
+        inputs += f" with {self.nonfinite}" if self.nonfinite else ""
+        return f"{inputs}, {self.weights} weights{' and varied tables' * self.tables}"
 
 
 class Facts(Record, frozen=True):
@@ -41,6 +52,12 @@ class Facts(Record, frozen=True):
     narrow: bool  # some of its arithmetic has a 16-bit type
     all_narrow: bool  # and none of its inputs or parameters is wider
     tf32: bool  # the flags let some of its ops round to TF32
+    products: bool = False  # it has matrix products or convolutions
+    reinterprets: bool = False  # it reads the bits of a tensor as another type
+    integer_inputs: tuple[str, ...] = ()  # the integer and bool inputs that may be varied
+    # What it holds before its first call. Whatever a call adds is a cache, and is left alone.
+    weights: tuple[str, ...] = ()  # real and complex tensors
+    tables: tuple[str, ...] = ()  # integers and masks
 
 
 class Trials(Record, frozen=True):
@@ -48,7 +65,8 @@ class Trials(Record, frozen=True):
 
     draws: tuple[Draw, ...]
     dropped: tuple[str, ...] = ()
-    degenerate: bool = False
+    degenerate: bool = False  # no output depends on the input
+    blind: tuple[str, ...] = ()  # the outputs that do, and for which a wrong answer would still pass
 
 
 class Error(Record, frozen=True):
@@ -62,11 +80,15 @@ class Error(Record, frozen=True):
         return Error(max(self.largest, other.largest), self.squares + other.squares, self.count + other.count)
 
     @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.squares)
+
+    @property
     def rms(self) -> float:
         return (self.squares / max(self.count, 1)) ** 0.5
 
 
-# The errors of the TF32 emulation and of the baseline mode, by sample and then by output.
+# The errors of the TF32 emulation and of the stock modes, by sample and then by output.
 KnownErrors = dict[str, dict[str, Error]]
 
 
@@ -104,12 +126,21 @@ class Answered(Tagged, frozen=True):
     yes: bool
 
 
+class SelfTested(Tagged, frozen=True):
+    """Each output, by what the self-test found."""
+
+    proven: tuple[str, ...] = ()  # wrong answers fail
+    blind: tuple[str, ...] = ()  # it depends on the input, and yet a wrong answer passes
+    constant: tuple[str, ...] = ()
+
+
 class Passed(Tagged, frozen=True):
     error_ratio: float
     dropped: tuple[str, ...]
     known: KnownErrors
     alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
     edits_by_case: tuple[tuple[int, ...], ...] = ()
+    eager_error_ratio: float | None = None
 
 
 class Timed(Tagged, frozen=True):
@@ -137,7 +168,7 @@ class Failed(Tagged, frozen=True):
     error_ratio: float | None = None
 
 
-Reply = Done | Measured | Inspected | Answered | Passed | Timed | Batched | Mapped | Counted | Failed
+Reply = Done | Measured | Inspected | Answered | SelfTested | Passed | Timed | Batched | Mapped | Counted | Failed
 
 
 class Measure(Tagged, frozen=True):
@@ -163,10 +194,11 @@ class IsDefined(Tagged, frozen=True):
     """Does the reference give an answer on this draw?"""
 
     draw: Draw
+    seeds: int = 1  # the first must give one; the others are run to see that the process survives them
 
 
 class SelfTest(Tagged, frozen=True):
-    """With these weights, do zeros and the answer to the other draws fail the check?"""
+    """With these weights, do zeros and the answer to the other draws fail the check, for each output?"""
 
     draws: tuple[Draw, ...]
 
@@ -175,6 +207,7 @@ class Build(Tagged, frozen=True):
     """Gate 1."""
 
     contender: Contender
+    stock_modes: tuple[Mode, ...] = ()  # those whose errors count in the gates that follow, beside the baseline's
 
 
 class CheckRegions(Tagged, frozen=True):

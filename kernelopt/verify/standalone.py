@@ -9,7 +9,7 @@ from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Outcome
 from kernelopt.settings import Settings
 from kernelopt.verify import protocol as p
-from kernelopt.verify.baselines import corrected, survey
+from kernelopt.verify.baselines import Baselines, corrected, survey
 from kernelopt.verify.calibration import prepare
 from kernelopt.verify.client import Client, Setup
 from kernelopt.verify.gates import GATE_NAMES, Examination, Verdict, examine
@@ -25,7 +25,9 @@ class Verification(Record, frozen=True, kw_only=True):
     correct: bool
     failed_gate: int | None = None
     reason: str
+    unverifiable: bool = False  # it was not shown to be wrong, but the check failed its own test
     error_ratio: float | None = None
+    eager_error_ratio: float | None = None
     outcome: Outcome | None = None
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
@@ -54,16 +56,21 @@ async def verify(client: Client, setup: Setup, candidate: SourceFile | None) -> 
     """Correctness comes first, so that a wrong candidate costs no baseline compiles."""
     contender = p.Foreign(candidate)
     log.info("verifying", recipe="ModelNew")
-    allowance: Mode = "default" if "default" in setup.settings.timing.modes else "eager"
-    checked = await examine(client, setup, Examination(contender, allowance, "none"))
+    modes = tuple(setup.settings.timing.modes)
+    allowance: Mode = "default" if "default" in modes else "eager"
+    checked = await examine(client, setup, Examination(contender, allowance, "none", stock_modes=modes))
     if checked.failed_gate:
         return _rejected(setup, checked)
     log.info("checked")
+
+    def final(found: Baselines) -> Examination:
+        return Examination(contender, found.best, "final", None, checked.known, tuple(found.ms))
+
     first = await survey(client, setup)
-    timed = await examine(client, setup, Examination(contender, first.best, "final", None, checked.known))
+    timed = await examine(client, setup, final(first))
     baselines = await corrected(first, [timed.speed], lambda: survey(client, setup))
     if baselines.best != first.best and not timed.failed_gate:
-        timed = await examine(client, setup, Examination(contender, baselines.best, "final", None, checked.known))
+        timed = await examine(client, setup, final(baselines))
     if timed.failed_gate or not timed.speed:
         return _rejected(setup, timed)
     speed = timed.speed
@@ -72,6 +79,7 @@ async def verify(client: Client, setup: Setup, candidate: SourceFile | None) -> 
         correct=True,
         reason=f"Correct on every draw, and {pace} {baselines.best}, the fastest stock mode that was timed.",
         error_ratio=checked.error_ratio,
+        eager_error_ratio=checked.eager_error_ratio,
         outcome="optimized" if speed.wins else "matched" if speed.passes else "fallback",
         speedup=speed.speedup,
         speedup_interval=speed.interval,
@@ -90,10 +98,12 @@ async def verify(client: Client, setup: Setup, candidate: SourceFile | None) -> 
 def _rejected(setup: Setup, verdict: Verdict) -> Verification:
     if verdict.our_fault or not verdict.failed_gate:
         raise KernelOptError(verdict.reason)
+    failed = f"Failed gate {verdict.failed_gate} ({GATE_NAMES[verdict.failed_gate]}). "
     return Verification(
         correct=False,
         failed_gate=verdict.failed_gate,
-        reason=f"Failed gate {verdict.failed_gate} ({GATE_NAMES[verdict.failed_gate]}). {verdict.reason}",
+        reason=verdict.reason if verdict.unverifiable else failed + verdict.reason,
+        unverifiable=verdict.unverifiable,
         error_ratio=verdict.error_ratio,
         draws=len(setup.trials.draws),
         dropped_draws=setup.trials.dropped,

@@ -1,13 +1,14 @@
 """The input draws. Each exposes a fault that the sample inputs hide."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from kernelopt.dispatch.internals import pytree
 from kernelopt.errors import InputError
+from kernelopt.workload import integers
+from kernelopt.workload.arguments import tensors_in
 from kernelopt.workload.problem import Domain, Inputs
 
 # Each works in place on normal values of unit size, and is told the size of the sample's own values.
@@ -27,28 +28,55 @@ def named_arguments(inputs: Inputs) -> list[tuple[int | str, Any]]:
     return [*enumerate(inputs[0]), *inputs[1].items()]
 
 
-def redraw(inputs: Inputs, draw: str, seed: int, domains: Mapping[int | str, Domain], positive: bool) -> Inputs:
-    """Overwrite fresh sample inputs with a draw. `positive` is for references undefined on signed data."""
-    if draw == "as given":
-        return inputs
-    for position, (name, argument) in enumerate(named_arguments(inputs)):
-        if (domain := domains.get(name)) == "given":
+def input_tensors(
+    inputs: Inputs, domains: Mapping[int | str, Domain]
+) -> Iterator[tuple[str, torch.Tensor, Domain | None]]:
+    """Each tensor among the inputs, with the name that messages give it, and its declared domain."""
+    found = ((tensor, domains.get(name)) for name, value in named_arguments(inputs) for tensor in tensors_in(value))
+    return ((f"input {index}", tensor, domain) for index, (tensor, domain) in enumerate(found))
+
+
+def redraw(
+    inputs: Inputs,
+    draw: str,
+    seed: int,
+    domains: Mapping[int | str, Domain],
+    positive: bool,
+    exact: str = "shuffled",
+    kept: Collection[str] = (),
+) -> Inputs:
+    """Overwrite fresh sample inputs with a draw. `positive` is for references undefined on signed data.
+
+    `exact` says how integers and masks are varied, and `kept` names the inputs that are left as they are.
+    """
+    for index, (name, tensor, domain) in enumerate(input_tensors(inputs, domains)):
+        if domain == "given" or name in kept:
             continue
-        for index, tensor in enumerate(filter(torch.is_tensor, pytree.tree_leaves(argument))):
-            generator = torch.Generator(tensor.device).manual_seed((seed * 1009 + position) * 1009 + index)
+        generator = torch.Generator(tensor.device).manual_seed((seed * 1009 + index) * 1009)
+        if is_exact(tensor):
+            # A declared range may exclude the 0 or 1 that a variant brings in.
+            how = "shuffled" if domain and exact != "given" else exact
+            integers.vary(compact(tensor), how, seed, generator)
+        elif draw != "as given":
             _redraw_tensor(compact(tensor), draw, generator, domain, positive)
     return inputs
+
+
+def is_exact(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def is_two_valued(values: torch.Tensor) -> bool:
+    """Whether a floating tensor is evidently a mask, of 0 and 1 or of 0 and a fill."""
+    if not values.numel() or not values.is_floating_point() or values.element_size() == 1:
+        return False
+    low, high = values.min(), values.max()
+    return bool(low != high and ((values == low) | (values == high)).all())
 
 
 def _redraw_tensor(tensor: torch.Tensor, draw: str, generator: torch.Generator, domain: Any, positive: bool) -> None:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    if not tensor.is_floating_point():
-        # Only the user knows which integers are valid, so those of the sample are kept, in another order.
-        if tensor.ndim and not positive:
-            order = torch.randperm(tensor.shape[-1], generator=generator, device=tensor.device)
-            tensor.copy_(tensor[..., order])
-        return
     size = typical_size(tensor)
     tensor.normal_(generator=generator)
     _DRAWS[draw](tensor.abs_() if positive else tensor, size)
@@ -64,13 +92,18 @@ def compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
-def typical_size(tensor: torch.Tensor) -> float:
-    """The root mean square of the finite values, or 1 where there is none."""
-    while tensor.numel() > _SAMPLED:
+def thinned(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """A view of evenly spread elements."""
+    while tensor.numel() > most:
         dim = max(range(tensor.ndim), key=tensor.size)
         tensor = tensor[(slice(None),) * dim + (slice(None, None, 3),)]
-    values = tensor.double()
-    values = values[values.abs() < 1e30]  # additive masks hold -inf, or the lowest float
+    return tensor
+
+
+def typical_size(tensor: torch.Tensor) -> float:
+    """The root mean square of the finite values, or 1 where there is none."""
+    values = thinned(tensor, _SAMPLED).abs().double()
+    values = values[values < 1e30]  # additive masks hold -inf, or the lowest float
     size = float(values.square().mean().sqrt())
     return size if size > 0 else 1.0
 

@@ -1,26 +1,16 @@
-"""A model's state, and redrawing its weights."""
+"""Redrawing the tensors that a model holds."""
 
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from kernelopt.dispatch.internals import BatchNorm, tables_of
-from kernelopt.workload.draws import compact, typical_size
-
-Weights = dict[str, torch.Tensor]
-
-
-def state_of(model: torch.nn.Module) -> Weights:
-    """Every tensor that the model holds, including plain attributes outside its state_dict."""
-    return {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, child in model.named_modules()
-        for table in tables_of(child)
-        for name, value in table.items()
-        if isinstance(value, torch.Tensor)
-    }
+from kernelopt.dispatch.internals import BatchNorm
+from kernelopt.workload import integers
+from kernelopt.workload.draws import compact, is_exact, is_two_valued, typical_size
+from kernelopt.workload.state import Weights, state_of
 
 
 def stored_weights(model: torch.nn.Module) -> Weights:
@@ -28,21 +18,63 @@ def stored_weights(model: torch.nn.Module) -> Weights:
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
 
 
-def redraw_weights(model: torch.nn.Module, kind: str, seed: int) -> None:
-    """Change the weights in place, starting from the given ones.
+def elements_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A writable view of a tensor's own elements. Writing to it leaves no trace in the tensor's version."""
+    if tensor.layout == torch.strided:
+        return compact(tensor.data)
+    return tensor.data._values() if tensor.is_sparse else tensor.data.values()
+
+
+def variable_tensors(model: torch.nn.Module) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of the real and complex weights, parameters first, and of the tables: integers and masks.
+
+    A tensor with several names is listed once.
+    """
+    # An evaluating BatchNorm never reads its counter, and a draw for that alone would be wasted.
+    seen = {id(norm.num_batches_tracked) for norm in model.modules() if isinstance(norm, BatchNorm)}
+    weights: list[str] = []
+    tables: list[str] = []
+    state = state_of(model)
+    for name, tensor in sorted(state.items(), key=lambda item: not isinstance(item[1], torch.nn.Parameter)):
+        if id(tensor) in seen or not tensor.numel() or tensor.is_meta or tensor.is_quantized or tensor.is_mkldnn:
+            continue
+        seen.add(id(tensor))
+        values = elements_of(tensor)
+        is_mask = not isinstance(tensor, torch.nn.Parameter) and values.ndim > 1 and is_two_valued(values)
+        (tables if is_exact(tensor) or is_mask else weights).append(name)
+    return tuple(weights), tuple(tables)
+
+
+def redraw_weights(model: torch.nn.Module, kind: str, seed: int, names: Iterable[str] | None = None) -> None:
+    """Change the named weights, or all, in place, starting from the given ones.
 
     "redrawn" gives parameters new signed values of their old size. "rescaled" keeps their signs.
     "calibrated" also sizes matrices so that a signal neither dies out nor blows up with depth.
     """
-    for index, tensor in enumerate({id(value): value for value in stored_weights(model).values()}.values()):
-        generator = torch.Generator(tensor.device).manual_seed(seed * 100_003 + index)
-        values = compact(tensor.data)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if not is_parameter and _is_mask(values):
-            order = torch.randperm(values.shape[-1], generator=generator, device=values.device)
-            values.copy_(values[..., order])
-        elif values.is_floating_point() and values.numel():
-            _redraw(values, kind if is_parameter else "rescaled", generator)
+    state = state_of(model)
+    for name in variable_tensors(model)[0] if names is None else names:
+        values, generator = elements_of(state[name]), _generator(state[name], name, seed)
+        work = values.float() if values.element_size() == 1 else values  # 8-bit floats have no arithmetic
+        _redraw(work, kind if isinstance(state[name], torch.nn.Parameter) else "rescaled", generator)
+        if work is not values:
+            values.copy_(work.clamp_(torch.finfo(values.dtype).min, torch.finfo(values.dtype).max))
+
+
+def vary_tables(model: torch.nn.Module, seed: int, names: Iterable[str]) -> None:
+    """Change the named integer tensors and masks in place. A floating mask keeps its two values."""
+    state = state_of(model)
+    for name in names:
+        values, generator = elements_of(state[name]), _generator(state[name], name, seed)
+        if is_exact(values):
+            integers.vary(values, "varied", 0, generator)
+        else:
+            low, high = values.min(), values.max()
+            integers.vary(is_high := values == high, "varied", 0, generator)
+            values.copy_(torch.where(is_high, high, low))
+
+
+def _generator(tensor: torch.Tensor, name: str, seed: int) -> torch.Generator:
+    return torch.Generator(tensor.device).manual_seed(seed * 100_003 + zlib.crc32(name.encode()))
 
 
 def _redraw(values: torch.Tensor, kind: str, generator: torch.Generator) -> None:
@@ -52,15 +84,8 @@ def _redraw(values: torch.Tensor, kind: str, generator: torch.Generator) -> None
         values.normal_(0, math.sqrt(2 / values[0].numel()), generator=generator)
     elif kind == "redrawn":
         values.normal_(0, typical_size(values), generator=generator)
-    else:  # a running variance must stay positive
+    else:  # a running variance must stay positive; a complex factor turns a value too
         values.mul_(torch.empty_like(values).uniform_(0.5, 1.5, generator=generator))
-
-
-def _is_mask(values: torch.Tensor) -> bool:
-    if values.ndim < 2 or not values.numel() or values.is_complex():
-        return False
-    low, high = values.min(), values.max()
-    return bool(low != high and ((values == low) | (values == high)).all())
 
 
 def calibrate_norms(model: torch.nn.Module, run: Callable[[], object]) -> None:

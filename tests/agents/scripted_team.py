@@ -48,6 +48,7 @@ class ScriptedTeam:
     host_stall: float = 1.0  # the factor by which the host slows one final round, without a CUDA graph
     device: str = "GPU A"
     lost_at: int | None = None  # the request that fails, counted from 0
+    blind: tuple[str, ...] = ()  # the outputs for which the self-test fails
     requests: int = 0
     measured: list[str] = field(default_factory=list)  # the steps that a snapshot should keep
     situations: list = field(default_factory=list)
@@ -67,7 +68,11 @@ class ScriptedTeam:
     async def prepare(self, workload, settings):
         await self._serve("prepare")
         flags = dict.fromkeys(("has_weights", "finite", "random", "narrow", "all_narrow", "tf32"), False)
-        return Prepared(Facts(("x",), 1, self.floor_ms, 1, 20.0, (), (), **flags), Trials((Draw("as given"),)), 1.0)
+        return Prepared(
+            Facts(("x",), 1, self.floor_ms, 1, 20.0, (), (), **flags),
+            Trials((Draw("as given"),), blind=self.blind),
+            1.0,
+        )
 
     async def survey(self, setup):
         await self._serve("survey")
@@ -94,7 +99,9 @@ class ScriptedTeam:
             timed = speed.settle(timed, speed.compare(stock, [[self.host_ms]] * 3))
         alone = {idea.name: idea.alone for idea in ideas}
         checked, timed = examination.model_gate_above is not None, None if timing == "none" else timed
-        return Verdict(model_checked=checked, error_ratio=1.5, speed=timed, device_seconds=1.0, alone=alone)
+        return Verdict(
+            model_checked=checked, error_ratio=1.5, eager_error_ratio=2.5, speed=timed, device_seconds=1.0, alone=alone
+        )
 
     async def profile(self, setup, recipe, counters):
         await self._serve(f"profile {recipe.label}")

@@ -49,6 +49,16 @@ def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
     assert (result.candidates, result.gpu_seconds) == (4, len(team.measured))
 
 
+def test_what_weaker_gates_stored_is_checked_again_and_timings_are_kept(search, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("kernelopt.agents.steps.STRICTNESS", 1)
+        first = search(ScriptedTeam([Idea("a", 2.0)])).result
+    assert (first.outcome, first.error_ratio, first.eager_error_ratio) == ("optimized", 1.5, 2.5)
+    team = ScriptedTeam([Idea("a", 2.0, fails_in="none")])
+    assert search(team).result.cause == "correctness"
+    assert team.measured == ["prepare", "search a", "none a"]
+
+
 def test_only_the_leader_of_an_iteration_goes_through_gate_3(search):
     team = ScriptedTeam([Idea("a", 2.0, kernel="k"), Idea("b", 3.0, kernel="k"), Idea("c", 1.5)])
     search(team)
@@ -240,6 +250,7 @@ def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
         (ScriptedTeam([], call=("vendor", "addmm")), "fallback", "gemm_dominant", "100% of the time"),
         (ScriptedTeam([], call=("vendor", "convolution")), "fallback", "conv_dominant", "100% of the time"),
         (ScriptedTeam([], call=("aten", "sort")), "fallback", "no_triton_kernels", "no Triton kernel"),
+        (ScriptedTeam([Idea("a", 2)], blind=("output[1]",)), "fallback", "unverifiable", "a wrong output[1]"),
         (ScriptedTeam([]), "fallback", "no_plan", "no built-in rule"),
     ],
 )

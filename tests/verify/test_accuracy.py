@@ -17,8 +17,21 @@ def test_ten_times_the_references_error_is_the_limit():
 
 
 def test_the_worse_of_eager_and_the_baseline_sets_the_limit():
-    tally = Tally(error(5e-4), eager=error(1e-6), baseline=error(1e-4), magnitude=1)
+    tally = Tally(error(5e-4), eager=error(1e-6), stock=error(1e-4), magnitude=1)
     assert (tally.violation(), tally.ratio) == (None, pytest.approx(5))
+
+
+def test_the_ratio_against_eager_ignores_the_other_modes():
+    tally = Tally(error(5e-4), eager=error(1e-6), magnitude=1)
+    for size in (1e-4, 1e-5):
+        tally.add_stock_mode(error(size))
+    assert (tally.ratio, tally.eager_ratio) == pytest.approx((5, 500))
+
+
+def test_tf32_that_no_stock_mode_used_earns_nothing_and_tightens_nothing():
+    reference = {"eager": error(1e-6), "tf32": error(1e-3), "magnitude": 1}
+    assert "1e+03 times the reference's own" in Tally(error(1e-3), **reference).violation()
+    assert Tally(error(5e-6), **reference).violation() is None
 
 
 def test_an_exact_reference_leaves_a_floor_that_scales_with_the_values():
@@ -36,7 +49,14 @@ def test_an_error_spread_everywhere_fails_in_rms_though_its_largest_passes():
     assert "RMS error is 0.0001" in Tally(error(1e-4, 1e-4), eager=error(1e-4, 1e-6), magnitude=1).violation()
 
 
-@pytest.mark.parametrize("reference", [{"eager": error(1e-3), "narrow": True}, {"tf32": error(1e-3)}])
+@pytest.mark.parametrize(
+    "reference",
+    [
+        {"eager": error(1e-3), "narrow": True},
+        {"eager": error(1e-3), "tf32": error(2e-3)},
+        {"tf32": error(1e-3), "allows_tf32": True},
+    ],
+)
 def test_a_coarse_reference_allows_reordering_but_not_a_coarser_type(reference):
     assert Tally(error(1.3e-3), magnitude=1, **reference).violation() is None
     assert "RMS error" in Tally(error(3.4e-3), magnitude=1, **reference).violation()

@@ -10,22 +10,30 @@ import pytest
 CASES = Path(__file__).parent / "cases"
 RIGHT = sorted(path.stem for path in (CASES / "right").glob("*.py"))
 REASONS = {
+    "affine_dropped_beside_causal_buffer": "redrawn weights: output is wrong",
+    "all_true_mask_ignored": "with varied integers, given weights: output is wrong",
+    "array_input_never_varied": "inputs signed, given weights: output is wrong",
     "assumes_triangular": "inputs signed, given weights: output is wrong",
     "caches_by_address": "output is wrong",
+    "complex_filter_dropped": "redrawn weights: output is wrong",
     "drift_through_depth": "suggests lower precision",
     "half_precision_operands": "suggests lower precision",
     "int8_weights_in_bf16": "its RMS error",
     "kills_its_process": "exited with status 0 before it gave a result",
     "last_leaf_wrong": "output['best'][1] differs at 32 of 32 positions",
     "never_returns": "gave no result within 3 s",
+    "output_layout_changed": "output has strides [9216, 1, 384, 16]",
     "overwrites_input": "changed input 0",
     "relu_dropped": "inputs signed, given weights: output is wrong",
     "reuses_output_buffer": "overwrote the output of the call before",
     "running_stats_ignored": "redrawn weights: output is wrong",
+    "second_output_under_fill": "output[1] without its fill is wrong",
     "stops_working_when_timed": "output is wrong",
     "tail_not_written": "NaN or infinite at 3 of 4099 positions",
     "unit_scale_dropped": "redrawn weights: output is wrong",
+    "unsaved_buffer_dropped": "redrawn weights: output is wrong",
     "variance_by_moments": "inputs offset by 100",
+    "zeros_beside_large_fill": "output without its fill is wrong",
     "zeros_for_tiny_output": "a different result, not rounding",
 }
 

@@ -62,6 +62,57 @@ def test_bf16_operands_in_an_fp32_convolution_are_rejected(verify_on_gpu, write)
     assert (found.correct, found.failed_gate) == (False, 2)
 
 
+def test_tf32_operands_are_rejected_where_cudnn_ran_in_fp32_unless_the_user_allows_them(verify_on_gpu, write):
+    depthwise = CONVOLUTION.replace("64, 64, 3", "64, 64, 3, groups=64")  # which uses no tensor cores
+    candidate = """
+    from kernelopt.dispatch.precision import round_to_tf32
+
+    class ModelNew(Model):
+        def forward(self, x):
+            return F.conv2d(round_to_tf32(x), round_to_tf32(self.conv.weight), self.conv.bias, groups=64)
+    """
+    path = write(depthwise + candidate.replace("round_to_tf32(x)", "round_to_tf32(x).where(x.isfinite(), x)"))
+    assert "suggests lower precision" in verify_on_gpu(path).reason
+    allowed = verify_on_gpu(path, precision="tf32")
+    assert allowed.correct, allowed.reason
+    assert allowed.eager_error_ratio > 100 > allowed.error_ratio
+
+
+def test_an_index_variant_that_trips_a_device_assertion_is_left_out(verify_on_gpu, write):
+    case = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.types = nn.Embedding(1, 64)
+
+        def forward(self, x, types, mask):
+            return (x + self.types(types)).masked_fill(~mask[..., None], -1e9)
+
+    ModelNew = Model
+
+    def get_inputs():
+        return [torch.rand(8, 32, 64), torch.zeros(8, 32, dtype=torch.long), torch.ones(8, 32, dtype=torch.bool)]
+    """
+    found = verify_on_gpu(write(case))
+    assert found.correct, found.reason
+    assert any("input 1 left as given" in draw for draw in found.dropped_draws)
+
+
+@pytest.mark.parametrize(
+    ("result", "reason"),
+    [
+        ("torch.where(mask, x.relu(), -1e9)", "Correct"),
+        ("torch.where(mask, x.relu().half().float(), -1e9)", "without its fill is wrong"),
+        ("torch.where(mask, x.fmax(x.new_zeros(())), -1e9)", "hides the reference's NaN"),
+        ("x.relu() * mask - 1e9 * ~mask", "that the reference keeps finite"),
+    ],
+)
+def test_fills_and_nan_are_judged_on_the_device(verify_on_gpu, pair, result, reason):
+    inputs = "torch.rand(512, 512), torch.ones(512, 512, dtype=torch.bool)"
+    path = pair("return x.relu().masked_fill(~mask, -1e9)", f"return {result}", inputs, args="x, mask")
+    assert reason in verify_on_gpu(path).reason
+
+
 def test_a_convolution_in_another_memory_format_is_accepted(verify_on_gpu, write):
     candidate = """
     class ModelNew(Model):

@@ -21,7 +21,7 @@ LSTM = """
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         h = o.sigmoid() * c.tanh()
         steps.append(h)
-    return torch.stack(steps, 1), (h[None].clone(), c[None])
+    return torch.stack(steps).transpose(0, 1), (h[None].clone(), c[None])
 """
 ATTENTION = """
     packed = F.linear(x, self.attention.in_proj_weight, {})
@@ -99,7 +99,7 @@ MODELS = {
         "return self.dropout(x.sin())",
         "return x.sin()",
         "return F.dropout(x.sin(), 0.3)",
-        "output is wrong",
+        "drew from a global random generator",
         {"init": "self.dropout = nn.Dropout(0.3)"},
     ),
     "explicit cast": (
@@ -160,7 +160,7 @@ MODELS = {
     ),
     "complex": (
         "return torch.fft.rfft(x)",
-        "return torch.fft.fft(x)[:, :33]",
+        "return torch.fft.fft(x)[:, :33].contiguous()",
         "return torch.fft.rfft(x).conj()",
         "output is wrong",
         {},
@@ -237,7 +237,7 @@ MODELS = {
     ),
     "topk": (
         "return tuple(x.topk(5))",
-        "return tuple(part[:, :5] for part in x.sort(descending=True, stable=True))",
+        "return tuple(part[:, :5].contiguous() for part in x.sort(descending=True, stable=True))",
         "return x.topk(5).values, x.topk(5).indices.flip(1)",
         "output[1] differs",
         {},
@@ -259,13 +259,13 @@ MODELS = {
     "strided and expanded inputs": (
         "return x + y",
         "return y + x",
-        "return x.as_strided((16, 64), (64, 1)) + y",
+        "return x.as_strided((16, 64), (64, 1)).T.contiguous().T + y",
         "output is wrong",
         {"args": "x, y", "inputs": "torch.rand(64, 16).T, torch.rand(64).expand(16, 64)"},
     ),
     "one tensor passed twice": (
         "return x @ y.T",
-        "return (y @ x.T).T",
+        "return (y @ x.T).T.contiguous()",
         "return x @ x.T * 2",
         "output is wrong",
         {"args": "x, y", "inputs": "*[torch.rand(16, 64)] * 2"},

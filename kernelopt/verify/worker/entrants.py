@@ -1,5 +1,6 @@
 """Gate 1 in the worker: building what is to be judged, and seeing it through a first call."""
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -18,7 +19,8 @@ from kernelopt.verify.worker.tensors import Rejected
 from kernelopt.workload.problem import KernelModule, Problem, explain, import_source, placement
 from kernelopt.workload.source import check_siblings
 from kernelopt.workload.spec import SourceFile
-from kernelopt.workload.weights import Weights, state_of, stored_weights
+from kernelopt.workload.state import Weights, state_of
+from kernelopt.workload.weights import elements_of, stored_weights
 
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
@@ -31,8 +33,7 @@ def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool
         entrant = Entrant(stock_module(model, contender.mode, facts.random, frozen), model)
     elif isinstance(contender, Edited):
         module = optimized_module(model, contender.recipe, precision, facts.signatures, True, frozen)
-        # The weights are shared, and redrawn where they lie. Loading them tells a frozen module so.
-        entrant = Entrant(module, module, lambda: module.load_state_dict(model.state_dict()) if frozen else None)
+        entrant = Entrant(module, module, lambda: _announce_weights(module, model) if frozen else None)
     else:
         entrant = _foreign(contender, judge)
     with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
@@ -41,6 +42,13 @@ def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool
     if isinstance(contender, Edited) and not contender.recipe.file:
         _check_vendor_calls(entrant.module.forward, contender)
     return entrant
+
+
+def _announce_weights(module: torch.nn.Module, model: torch.nn.Module) -> None:
+    """The weights are shared, and redrawn where they lie. This tells a frozen module so, for unsaved ones too."""
+    for tensor in state_of(model).values():
+        torch.autograd.graph.increment_version(tensor)
+    module.load_state_dict(model.state_dict())
 
 
 def _kernel(contender: Contender, problem: Problem, own: KernelModule) -> Entrant:
@@ -98,7 +106,7 @@ def _check_vendor_calls(forward: Forward, contender: Edited) -> None:
 
 
 def _foreign(contender: Foreign, judge: Judge) -> Entrant:
-    problem = judge.problem
+    problem, facts = judge.problem, judge.facts
     namespace = problem.namespace
     if contender.source:
         if problem.source:
@@ -110,10 +118,16 @@ def _foreign(contender: Foreign, judge: Judge) -> Entrant:
     with candidate_code("ModelNew(*get_init_inputs())"):
         module = problem.build(vars(namespace)["ModelNew"])
     places = _places(stored_weights(problem.model), stored_weights(module))
-    take_weights = _weight_loader(problem.model, module, places)
+    varied = {*facts.weights, *facts.tables}
+    held = {name: value for name, value in state_of(problem.model).items() if name in varied}
+    loose = _loose_places({name: value for name, value in held.items() if name not in places}, module, places)
+    take_weights = _weight_loader(problem.model, module, places, loose)
     take_weights()
-    own = frozenset(stored_weights(module).keys() - places.values()) - dict(module.named_parameters()).keys()
-    unplaced = tuple(name for name, _ in problem.model.named_parameters() if name not in places)
+    own = (
+        frozenset(state_of(module).keys() - {*places.values(), *loose.values()})
+        - dict(module.named_parameters()).keys()
+    )
+    unplaced = tuple(name for name in held if name not in places and name not in loose)
     return Entrant(module, module, take_weights, own, unplaced)
 
 
@@ -132,22 +146,43 @@ def _places(ours: Weights, theirs: Weights) -> dict[str, str]:
     return names
 
 
-def _weight_loader(reference: torch.nn.Module, module: torch.nn.Module, places: dict[str, str]) -> Callable[[], None]:
-    own, loose, theirs = state_of(module), state_of(reference), stored_weights(module)
+def _loose_places(ours: Weights, module: torch.nn.Module, places: dict[str, str]) -> dict[str, str]:
+    """What no checkpoint carries goes by name, or else by equal values: a mere shape may be a workspace's."""
+    claimed = {id(tensor) for name, tensor in stored_weights(module).items() if name in places.values()}
+    spare = {name: value for name, value in state_of(module).items() if id(value) not in claimed}
+    names = {name: name for name in ours if name in spare and _fits(ours[name], spare[name])}
+    for name, weight in ours.items():
+        for other, value in () if name in names else spare.items():
+            is_free = other not in names.values() and _fits(weight, value) and value.layout == torch.strided
+            if is_free and torch.equal(value.squeeze(), weight.squeeze().to(value.device, value.dtype)):
+                names[name] = other
+                break
+    return names
+
+
+def _fits(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    sizes = ([size for size in elements_of(tensor).shape if size != 1] for tensor in (ours, theirs))
+    return ours.layout == theirs.layout and operator.eq(*sizes)
+
+
+def _weight_loader(
+    reference: torch.nn.Module, module: torch.nn.Module, places: dict[str, str], loose: dict[str, str]
+) -> Callable[[], None]:
+    theirs = stored_weights(module)
 
     def shaped(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        return (
-            weight.detach().reshape(like.shape) if weight.squeeze().shape == like.squeeze().shape else weight.detach()
-        )
+        differs = weight.shape != like.shape and weight.squeeze().shape == like.squeeze().shape
+        return weight.detach().reshape(like.shape) if differs else weight.detach()
 
     def take_weights() -> None:
-        weights = stored_weights(reference)
+        weights, held, own = stored_weights(reference), state_of(reference), state_of(module)
         with candidate_code("Loading the reference's weights into ModelNew"):
+            for name, other in loose.items():  # first, so that a hook which folds weights on loading sees them
+                if name in held and other in own:
+                    target = elements_of(own[other])
+                    target.copy_(elements_of(held[name]).reshape(target.shape))
             module.load_state_dict(
                 {other: shaped(weights[name], theirs[other]) for name, other in places.items()}, strict=False
             )
-            for name in loose.keys() - weights.keys():
-                if name in own and own[name].shape == loose[name].shape:
-                    own[name].data.copy_(loose[name])
 
     return take_weights

@@ -5,28 +5,26 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from kernelopt.dispatch.internals import synchronize
 from kernelopt.dispatch.recompiles import room_to_compile
 from kernelopt.dispatch.runtime import stock_module
-from kernelopt.recipe import Mode
+from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
 from kernelopt.verify.protocol import Draw, Error, Facts, KnownErrors, Passed
 from kernelopt.verify.worker import conduct
+from kernelopt.verify.worker.expected import Expected, expect, undefined_if_it_raises
 from kernelopt.verify.worker.link import Link
-from kernelopt.verify.worker.reference import Parts, Reference, Runner, observe, once
-from kernelopt.verify.worker.samples import Samples
-from kernelopt.verify.worker.tensors import Rejected, distance, magnitude, prefixed
+from kernelopt.verify.worker.reference import Parts, Reference, Runner, Undefined, observe, once
+from kernelopt.verify.worker.samples import AS_GIVEN, Samples
+from kernelopt.verify.worker.tensors import Rejected, is_real, prefixed
 from kernelopt.verify.worker.ties import unexplained
 from kernelopt.workload.problem import Inputs, Problem
 
-
-class Undefined(Exception):
-    """The reference itself has no answer on a draw."""
+Tallies = dict[str, Tally]
 
 
 @dataclass
@@ -40,58 +38,36 @@ class Entrant:
     unplaced: tuple[str, ...] = ()  # weights of the reference that it could not be given
 
 
-@dataclass
-class Expected:
-    """The reference's answer to one sample."""
-
-    truth: Parts
-    eager: Parts  # floating tensors are only described, to free their memory
-    errors: dict[str, Error]
-    magnitudes: dict[str, float]
-    aliases: dict[str, str]
-
-
-def _is_real(part: Any) -> bool:
-    return isinstance(part, float | complex) or (
-        torch.is_tensor(part) and (part.is_floating_point() or part.is_complex())
-    )
-
-
-def _tensor(part: Any) -> torch.Tensor:
-    return part.detach().to_dense() if torch.is_tensor(part) else torch.tensor(part, dtype=torch.complex128)
-
-
-def _errors(parts: Parts, truth: Parts) -> tuple[dict[str, Error], dict[str, int]]:
-    measured = {path: distance(_tensor(parts[path]), _tensor(true)) for path, true in truth.items() if _is_real(true)}
-    return {path: pair[0] for path, pair in measured.items()}, {
-        path: pair[1] for path, pair in measured.items() if pair[1]
-    }
-
-
 class Judge:
-    def __init__(self, problem: Problem, facts: Facts, link: Link) -> None:
+    def __init__(self, problem: Problem, facts: Facts, link: Link, precision: Precision = "default") -> None:
         self.problem, self.facts, self.link = problem, facts, link
-        self.samples = Samples(problem, facts)
+        self.allows_tf32 = precision == "tf32" and facts.tf32
         self.reference = Reference(problem, facts, link)
+        self.samples = Samples(self.reference)
         self.known: KnownErrors = {}
+        self.stock_modes: tuple[Mode, ...] = ()  # those whose errors count, beside the baseline's
         self._stock = functools.cache(lambda mode: stock_module(problem.model, mode, facts.random))
 
-    def check(self, entrant: Entrant, draws: Sequence[Draw], baseline: Mode = "eager") -> Passed:
+    def check(self, entrant: Entrant, draws: Sequence[Draw], baseline: Mode = "eager", drop_in: bool = True) -> Passed:
         """Raises Rejected at the first draw that fails."""
-        ratios, dropped = [], []
-        watch = conduct.Watch(self.problem.device, self.facts)
+        tallies, dropped, compared = [Tally()], [], False
+        watch = conduct.Watch(self.problem.device, self.facts, drop_in=drop_in)
         with self.weights_kept(entrant):
             for draw in draws:
-                try:
-                    ratios += [
-                        self.check_draw(entrant, draw, case, baseline, once(entrant.call), watch)
-                        for case in range(len(self.facts.signatures))
-                    ]
-                except Undefined as why:
-                    dropped.append(f"{draw}: {why}")
-        if not ratios:
+                for case in range(len(self.facts.signatures)):
+                    try:
+                        tallies += self.check_draw(entrant, draw, case, baseline, once(entrant.call), watch)
+                        compared = True
+                    except Undefined as why:
+                        dropped.append(f"{draw}: {why}")
+        if not compared:
             raise Undefined(f"nothing was compared: the reference is undefined on every draw ({dropped[0]})")
-        return Passed(max(ratios), tuple(dropped), self.known)
+        return Passed(
+            max(tally.ratio for tally in tallies),
+            tuple(dict.fromkeys(dropped)),
+            self.known,
+            eager_error_ratio=max(tally.eager_ratio for tally in tallies if tally.magnitude or not tally.elements),
+        )
 
     @contextlib.contextmanager
     def weights_kept(self, entrant: Entrant | None = None) -> Iterator[None]:
@@ -99,7 +75,7 @@ class Judge:
             yield
         finally:
             with self.link.lease("shared", "weights"):
-                if self.samples.use_weights("given") and entrant:
+                if self.samples.use_weights(AS_GIVEN) and entrant:
                     entrant.take_weights()
 
     def check_draw(
@@ -112,174 +88,170 @@ class Judge:
         watch: conduct.Watch,
         seeds: Sequence[int] | None = None,
         floor: float = accuracy.FLOOR,
-    ) -> float:
-        """The draw's worst error ratio. A draw that fails gets every allowance before the verdict."""
-        tallies: dict[str, Tally] = defaultdict(lambda: Tally(narrow=self.facts.narrow, floor=floor))
-        seeds = seeds or range(1 if self.samples.large else accuracy.SEEDS)
-        pooled: list[int] = []
-        where = f"On {draw}" + (f", case {case}" if len(self.facts.signatures) > 1 else "")
+    ) -> list[Tally]:
+        """The draw's errors, if they pass. A draw that fails gets every allowance before the verdict."""
+        trial = _Trial(self, entrant, draw, case, baseline, run, watch, self.new_tallies(floor))
+        with prefixed(f"On {draw}" + (f", case {case}: " if len(self.facts.signatures) > 1 else ": ")):
+            trial.judge_on(seeds or range(1 if self.samples.large else accuracy.SEEDS))
+        return list(trial.tallies.values())
 
-        def failing() -> list[str]:
-            return [path for path, tally in tallies.items() if tally.violation()]
+    def new_tallies(self, floor: float = accuracy.FLOOR) -> Tallies:
+        return defaultdict(lambda: Tally(narrow=self.facts.narrow, floor=floor, allows_tf32=self.allows_tf32))
 
-        def pool(some: Sequence[int]) -> None:
-            """A seed on which the reference is undefined must not excuse the errors on the others."""
-            for seed in some:
+    def add_reference(self, tallies: Tallies, expected: Expected) -> None:
+        for scales in expected.scales.values():
+            whole = next(iter(scales.values()))
+            for name, scale in scales.items():
+                tally, error = tallies[name], expected.errors[name]
+                tally.eager += error
+                # A raised floor is for finding a gross fault, which is one beside the whole output.
+                size = scale.magnitude if tally.floor == accuracy.FLOOR else whole.magnitude
+                tally.magnitude, tally.elements = max(tally.magnitude, size), error.count
+
+    def errors_of(self, source: Mode | Literal["tf32"], draw: Draw, case: int, seed: int) -> dict[str, Error]:
+        """Those of a stock mode, or of emulated TF32. They cost a compile or a wide run, so they are kept."""
+        key = f"{source}/{draw}/{case}/{seed}"
+        if key not in self.known:
+            with self.link.lease("shared", "verify"):
+                inputs = self.samples.fresh(draw, case, seed)
+                expected = expect(self.reference, inputs, seed, draw.nonfinite)
+                if source == "tf32":
+                    parts: Parts | None = self.reference.truth(inputs, seed, tf32=True)
+                else:
+                    parts = self.run_stock(source, inputs, seed)
+                self.known[key] = {}
+                if parts and conduct.shapes(parts) == conduct.shapes(expected.truth):
+                    errors, misplaced = expected.measure(parts)
+                    if draw.nonfinite or not misplaced:
+                        self.known[key] = {name: error for name, error in errors.items() if error.is_finite}
+        return self.known[key]
+
+    def run_stock(self, mode: Mode, inputs: Inputs, seed: int) -> Parts | None:
+        """None for a mode that cannot run the model, and so shows no error."""
+        with contextlib.suppress(Undefined), undefined_if_it_raises(), room_to_compile():
+            return self.reference.run(self._stock(mode), inputs, seed)
+        return None
+
+    def is_defined(self, draw: Draw, seeds: int = 1) -> bool:
+        with self.weights_kept(), self.link.lease("shared", "calibrate"):
+            for seed in range(seeds):
                 try:
-                    self._sample(entrant, draw, case, seed, run, watch, tallies)
-                    pooled.append(seed)
+                    with undefined_if_it_raises():  # calibrated weights take a call
+                        self.samples.use_weights(draw)
+                    for case in range(len(self.facts.signatures)):
+                        expect(self.reference, self.samples.inputs(draw, case, seed), seed, draw.nonfinite)
                 except Undefined:
-                    if seed == some[-1] and not pooled:
-                        raise
+                    if seed == 0:
+                        return False
+            return True
 
-        with prefixed(f"{where}: "):
-            pool(seeds)
-            if failing() and all(tallies[path].elements < accuracy.FEW_ELEMENTS for path in failing()):
-                pool(range(seeds[-1] + 1, seeds[0] + accuracy.SEEDS_FOR_FEW))
-        if failing() and baseline != "eager":
-            for seed in pooled:
-                for path, error in self._baseline_errors(baseline, draw, case, seed).items():
-                    tallies[path].baseline += error
-        for path in failing():
-            reason = f"{where}: {path} is wrong: {tallies[path].violation()}"
-            if entrant.unplaced:
-                names = ", ".join(entrant.unplaced[:3])
+
+@dataclass
+class _Trial:
+    """One candidate on one draw of one case, with its errors pooled over seeds."""
+
+    judge: Judge
+    entrant: Entrant
+    draw: Draw
+    case: int
+    baseline: Mode
+    run: Runner
+    watch: conduct.Watch
+    tallies: Tallies
+
+    def __post_init__(self) -> None:
+        self.pooled: list[int] = []
+        # A CUDA graph changes no number, so one compile serves two modes.
+        modes = (WITHOUT_CUDA_GRAPHS.get(mode, mode) for mode in (self.baseline, *self.judge.stock_modes))
+        self.modes = [mode for mode in dict.fromkeys(modes) if mode != "eager"]
+
+    def judge_on(self, seeds: Sequence[int]) -> None:
+        self._pool(seeds)
+        failing = self._failing()
+        if failing and all(tally.elements < accuracy.FEW_ELEMENTS for tally in failing.values()):
+            self._pool(range(seeds[-1] + 1, seeds[0] + accuracy.SEEDS_FOR_FEW))
+        for mode in self.modes:
+            failing = self._failing()
+            is_baseline = mode == WITHOUT_CUDA_GRAPHS.get(self.baseline, self.baseline)
+            if not failing or (not is_baseline and any(tally.is_gross for tally in failing.values())):
+                break
+            for name, error in self._pooled_errors(mode).items():
+                self.tallies[name].add_stock_mode(error)
+        for name, tally in self._failing().items():
+            reason = f"{name} is wrong: {tally.violation()}"
+            if self.entrant.unplaced:
+                names = ", ".join(self.entrant.unplaced[:3])
                 reason += f" ModelNew has no place for the reference's {names}: keep each weight's name or shape."
-            raise Rejected(reason, tallies[path].ratio)
-        return max((tally.ratio for tally in tallies.values()), default=0.0)
+            raise Rejected(reason, tally.ratio)
 
-    def _sample(
-        self,
-        entrant: Entrant,
-        draw: Draw,
-        case: int,
-        seed: int,
-        run: Runner,
-        watch: conduct.Watch,
-        tallies: dict[str, Tally],
-    ) -> None:
-        with self.link.lease("shared", "verify"):
-            if self.samples.use_weights(draw.weights):
-                entrant.take_weights()
-            inputs = self.samples.inputs(draw, case, seed)
-            expected = self.expect(inputs, seed)
-            self._add_reference(tallies, expected, inputs, f"{draw}/{case}/{seed}", seed)
-            parts = watch.call(
-                lambda: observe(run, entrant.module, inputs, self.facts, seed),
-                entrant.module,
-                inputs,
-                expected.eager,
-                expected.aliases,
-                entrant.own,
-            )
-            errors, misplaced = _errors(parts, expected.truth)
-            for path, count in misplaced.items():
-                raise Rejected(
-                    f"{path} differs from the reference in being NaN or infinite at {count} of {errors[path].count} "
-                    "positions. Memory that is never written reads as NaN here: check masks and tails, and overflow."
-                )
-            for path, error in errors.items():
-                tallies[path].candidate += error
-            self._check_exact(parts, expected, draw, case, seed)
+    def _failing(self) -> Tallies:
+        if self.judge.facts.tf32 and any(tally.turns_on_tf32 or tally.tf32.count for tally in self.tallies.values()):
+            for name, error in self._pooled_errors("tf32").items():
+                self.tallies[name].tf32 = error
+        return {name: tally for name, tally in self.tallies.items() if tally.violation()}
 
-    def _add_reference(
-        self, tallies: dict[str, Tally], expected: Expected, inputs: Inputs, key: str, seed: int
-    ) -> None:
-        if self.facts.tf32 and f"tf32/{key}" not in self.known:
-            self.known[f"tf32/{key}"] = _errors(self.reference.truth(inputs, seed, tf32=True), expected.truth)[0]
-        for path, error in expected.errors.items():
-            tally = tallies[path]
-            tally.eager += error
-            tally.tf32 += self.known.get(f"tf32/{key}", {}).get(path, Error())
-            tally.magnitude, tally.elements = max(tally.magnitude, expected.magnitudes[path]), error.count
+    def _pooled_errors(self, source: Mode | Literal["tf32"]) -> dict[str, Error]:
+        pooled: dict[str, Error] = defaultdict(Error)
+        for seed in self.pooled:
+            with contextlib.suppress(Undefined):
+                for name, error in self.judge.errors_of(source, self.draw, self.case, seed).items():
+                    pooled[name] += error
+        return pooled
 
-    def _check_exact(self, parts: Parts, expected: Expected, draw: Draw, case: int, seed: int) -> None:
+    def _pool(self, seeds: Sequence[int]) -> None:
+        """A seed on which the reference is undefined must not excuse the errors on the others."""
+        for seed in seeds:
+            try:
+                with self.judge.link.lease("shared", "verify"):
+                    self._sample(seed)
+                self.pooled.append(seed)
+            except Undefined:
+                if seed == seeds[-1] and not self.pooled:
+                    raise
+
+    def _sample(self, seed: int) -> None:
+        judge, entrant = self.judge, self.entrant
+        if judge.samples.use_weights(self.draw):
+            entrant.take_weights()
+        inputs = judge.samples.inputs(self.draw, self.case, seed)
+        expected = expect(judge.reference, inputs, seed, self.draw.nonfinite)
+        judge.add_reference(self.tallies, expected)
+        parts = self.watch.call(
+            lambda: observe(self.run, entrant.module, inputs, judge.facts, seed),
+            entrant.module,
+            inputs,
+            expected.eager,
+            expected.aliases,
+            entrant.own,
+        )
+        errors, misplaced = expected.measure(parts)
+        for path, (count, reason) in misplaced.items():
+            if not (self.draw.nonfinite and self._stock_misplaces(expected, path, count, seed)):
+                raise Rejected(reason)
+        for name, error in errors.items():
+            self.tallies[name].candidate += error
+        self._check_exact(parts, expected, seed)
+
+    def _stock_misplaces(self, expected: Expected, path: str, count: int, seed: int) -> bool:
+        """Whether a stock mode itself treats a NaN or an infinity unlike eager, at as many positions."""
+        for mode in self.modes:
+            parts = self.judge.run_stock(mode, self.judge.samples.fresh(self.draw, self.case, seed), seed)
+            is_alike = parts and conduct.shapes(parts) == conduct.shapes(expected.truth)
+            if parts and is_alike and expected.measure(parts)[1].get(path, (0,))[0] >= count:
+                return True
+        return False
+
+    def _check_exact(self, parts: Parts, expected: Expected, seed: int) -> None:
         for path, true in expected.truth.items():
             actual, eager = parts[path], expected.eager[path]
-            if _is_real(true):
+            if is_real(true):
                 continue
             if not torch.is_tensor(true):
                 if actual not in (true, eager):
                     raise Rejected(f"{path} is {actual!r}, not {eager!r}.")
             elif (wrong := (actual != true.to(actual.device)) & (actual != eager)).any():
-                inputs = self.samples.fresh(draw, case, seed)
-                if count := unexplained(self.reference, inputs, seed, path, true, wrong):
+                inputs = self.judge.samples.fresh(self.draw, self.case, seed)
+                if count := unexplained(self.judge.reference, inputs, seed, path, true, wrong):
                     raise Rejected(
                         f"{path} differs at {count} of {true.numel()} positions, where rounding explains no difference."
                     )
-
-    def _baseline_errors(self, mode: Mode, draw: Draw, case: int, seed: int) -> dict[str, Error]:
-        """Only a failing draw needs these, and they cost a compile."""
-        key = f"{mode}/{draw}/{case}/{seed}"
-        if key not in self.known:
-            with self.link.lease("shared", "verify"), room_to_compile():
-                inputs = self.samples.fresh(draw, case, seed)
-                truth = self.reference.truth(inputs, seed)
-                errors, misplaced = _errors(self.reference.run(self._stock(mode), inputs, seed), truth)
-                self.known[key] = {} if misplaced else errors
-        return self.known[key]
-
-    def expect(self, inputs: Inputs, seed: int) -> Expected:
-        try:
-            eager = self.reference.run(self.problem.model, inputs, seed)
-            synchronize()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise Undefined(f"the reference raises {type(error).__name__}") from None
-        aliases = conduct.aliases(eager, self.problem.model, inputs)
-        truth = self.reference.truth(inputs, seed)
-        if conduct.shapes(truth) != conduct.shapes(eager):
-            raise Undefined("the shape of the reference's result depends on rounding")
-        errors, misplaced = _errors(eager, truth)
-        sizes = {path: magnitude(_tensor(truth[path])) for path in errors}
-        if misplaced:
-            raise Undefined("the reference overflows")
-        if not all(finite for _, finite in sizes.values()) and self.facts.finite:
-            raise Undefined("the reference gives NaN or infinity")
-        described = {
-            path: conduct.Described(part) if path in errors and torch.is_tensor(part) else part
-            for path, part in eager.items()
-        }
-        return Expected(truth, described, errors, {path: size for path, (size, _) in sizes.items()}, aliases)
-
-    def is_defined(self, draw: Draw) -> bool:
-        with self.weights_kept(), self.link.lease("shared", "calibrate"):
-            self.samples.use_weights(draw.weights)
-            try:
-                for case in range(len(self.facts.signatures)):
-                    self.expect(self.samples.inputs(draw, case, 0), 0)
-            except Undefined:
-                return False
-            return True
-
-    def self_test(self, draws: Sequence[Draw]) -> bool:
-        """Whether, on the first draw, the error rule rejects zeros and the answer to some other input."""
-        with self.weights_kept(), self.link.lease("shared", "calibrate"):
-            first = draws[0]
-            self.samples.use_weights(first.weights)
-            inputs = self.samples.fresh(first, 0, 0)
-            try:
-                expected = self.expect(inputs, 0)
-            except Undefined:
-                return False
-            tallies: dict[str, Tally] = defaultdict(lambda: Tally(narrow=self.facts.narrow))
-            self._add_reference(tallies, expected, inputs, f"{first}/0/0", 0)
-            del inputs
-
-            def rejects(parts: Parts) -> bool:
-                if conduct.shapes(parts) != conduct.shapes(expected.truth):
-                    return True
-                errors, misplaced = _errors(parts, expected.truth)
-                for path, error in errors.items():
-                    tallies[path].candidate = error
-                exact = [path for path, true in expected.truth.items() if torch.is_tensor(true) and path not in errors]
-                differs = any(not torch.equal(parts[path].cpu(), expected.truth[path].cpu()) for path in exact)
-                return bool(misplaced) or differs or any(tally.violation() for tally in tallies.values())
-
-            zeros = {
-                path: true.new_zeros(()).expand(true.shape) if torch.is_tensor(true) else true
-                for path, true in expected.truth.items()
-            }
-            others = (self.reference.run(self.problem.model, self.samples.fresh(draw, 0, 1), 0) for draw in draws)
-            return rejects(zeros) and any(map(rejects, others))

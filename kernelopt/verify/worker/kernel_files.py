@@ -6,9 +6,10 @@ import torch
 from kernelopt.errors import InputError
 from kernelopt.profile.ncu import RANGE
 from kernelopt.verify.protocol import Draw, Facts
+from kernelopt.verify.worker import fills
 from kernelopt.verify.worker.conduct import shapes
 from kernelopt.verify.worker.judge import Entrant, Judge
-from kernelopt.verify.worker.tensors import distance, magnitude
+from kernelopt.verify.worker.tensors import magnitude
 from kernelopt.workload.problem import blamed
 
 # Errors of the user's own kernel, as shares of the largest true value.
@@ -27,12 +28,14 @@ def with_reference(judge: Judge) -> Facts:
     worst = 0.0
     for path, true in truth.items():
         if torch.is_tensor(true) and true.is_floating_point():
-            error, misplaced = distance(own[path], true)
-            worst = max(worst, error.largest / (magnitude(true)[0] or 1))
+            scales = fills.scales(path, true, magnitude(true)[0])
+            errors, misplaced = fills.errors(own[path], true, scales)
+            share, largest = max(
+                (errors[name].largest / (scales[name].magnitude or 1), errors[name].largest) for name in scales
+            )
+            worst = max(worst, share)
             if misplaced or worst > _WRONG:
-                raise InputError(
-                    f"run() and reference() disagree: {path} differs by {error.largest:.3g}. Mend that first."
-                )
+                raise InputError(f"run() and reference() disagree: {path} differs by {largest:.3g}. Mend that first.")
     return msgspec.structs.replace(judge.facts, narrow=judge.facts.narrow or worst > _COARSE)
 
 

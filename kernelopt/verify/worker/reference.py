@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
-from kernelopt.dispatch.internals import pytree, synchronize, tables_of, version_of
+from kernelopt.dispatch.internals import synchronize, version_of
 from kernelopt.dispatch.precision import NARROW, Draws, Observed, Widened, float32_epsilon, generator_states
 from kernelopt.dispatch.runtime import signature_of
 from kernelopt.errors import InputError
 from kernelopt.verify.protocol import Facts
 from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
-from kernelopt.workload.draws import check_domains
+from kernelopt.workload.arguments import as_tensor, converted, tensors_in, unshared
+from kernelopt.workload.draws import check_domains, input_tensors, is_exact
 from kernelopt.workload.problem import Inputs, KernelModule, Problem, blamed, host_random_state, seed_everything
-from kernelopt.workload.weights import state_of, stored_weights
+from kernelopt.workload.state import slots_of, state_of
+from kernelopt.workload.weights import elements_of, stored_weights, variable_tensors
 
 Parts = dict[str, Any]  # the leaves of a result, then the inputs and state that the reference changes
 Reset = Callable[[], None]
@@ -24,36 +26,28 @@ Runner = Callable[[Inputs, Reset], Any]  # one that calls the model more than on
 _MISSING = object()
 
 
-def tensors_in(inputs: Inputs) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+class Undefined(Exception):
+    """The reference itself has no answer on a draw."""
 
 
 def once(function: Callable[..., Any]) -> Runner:
     return lambda inputs, reset: function(*inputs[0], **inputs[1])
 
 
-def _slots(model: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
-    """Where each parameter, buffer and attribute is kept."""
-    return {
-        f"{prefix}.{name}".lstrip("."): (table, name)
-        for prefix, child in model.named_modules()
-        for table in tables_of(child)
-        for name in table
-    }
-
-
 @contextlib.contextmanager
 def restored(model: torch.nn.Module, names: tuple[str, ...]) -> Iterator[Reset]:
     """Put these attributes back afterwards, and whenever the yielded function is called."""
-    slots = _slots(model) if names else {}
+    slots = slots_of(model) if names else {}
     saved = [(*slots[name], slots[name][0][slots[name][1]]) for name in names if name in slots]
-    contents = [(value, value.detach().clone()) for *_, value in saved if isinstance(value, torch.Tensor)]
+    tensors = (as_tensor(value) for *_, value in saved)
+    contents = [(tensor, elements_of(tensor).clone()) for tensor in tensors if tensor is not None]
 
     def reset() -> None:
         for table, key, value in saved:
-            table[key] = value
+            with contextlib.suppress(TypeError, IndexError):  # a tuple, or a list that the call has shortened
+                table[key] = value
         for tensor, content in contents:
-            tensor.data.copy_(content)
+            elements_of(tensor).copy_(content)
 
     try:
         yield reset
@@ -72,7 +66,7 @@ def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, s
             reset_state()
             if facts.random:
                 seed_everything(seed)
-                for table, key in _slots(model).values():
+                for table, key in slots_of(model).values():
                     if isinstance(table[key], torch.Generator):
                         table[key].manual_seed(seed)
 
@@ -82,11 +76,13 @@ def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, s
         parts |= {
             f"input {index} after the call": tensors[index] for index in facts.changed_inputs if index < len(tensors)
         }
+        if facts.random:
+            parts["the global seed after the call"] = torch.initial_seed()
         if facts.changed_state:
             stored = stored_weights(model)
             parts |= {f"{name} after the call": stored[name] for name in facts.changed_state if name in stored}
             parts = _apart_from_state(parts, model, facts)
-            args, kwargs = _spare(inputs, facts)
+            args, kwargs = spare(inputs, facts)
             parts |= _apart_from_state(leaves(model(*args, **kwargs), "output of the next call"), model, facts)
         return parts
 
@@ -99,10 +95,9 @@ def _apart_from_state(parts: Parts, model: torch.nn.Module, facts: Facts) -> Par
     }
 
 
-def _spare(inputs: Inputs, facts: Facts, convert: Callable[[torch.Tensor], torch.Tensor] = lambda t: t) -> Inputs:
+def spare(inputs: Inputs, facts: Facts, convert: Callable[[torch.Tensor], torch.Tensor] = lambda t: t) -> Inputs:
     """The inputs, with copies of those that the model changes."""
-    changed = {id(tensor) for index, tensor in enumerate(tensors_in(inputs)) if index in facts.changed_inputs}
-    return pytree.tree_map_only(torch.Tensor, lambda t: convert(t.clone() if id(t) in changed else t), inputs)
+    return converted(inputs, lambda index, tensor: convert(tensor.clone() if index in facts.changed_inputs else tensor))
 
 
 class Reference:
@@ -114,13 +109,13 @@ class Reference:
 
     def run(self, function: Callable[..., Any], inputs: Inputs, seed: int) -> Parts:
         """The model itself, or a stock compilation of it. The inputs are left as they are."""
-        return observe(once(function), self.problem.model, _spare(inputs, self.facts), self.facts, seed)
+        return observe(once(function), self.problem.model, spare(inputs, self.facts), self.facts, seed)
 
     def truth(self, inputs: Inputs, seed: int, **variation: Any) -> Parts:
         """The result in higher precision. What does not fit on the GPU is computed in host memory."""
         if isinstance(self.problem.model, KernelModule) and not self.problem.model.reference:
             return self._dithered(self.run(self.problem.model, inputs, seed), seed)
-        if self.facts.random:
+        if self.facts.random or self.facts.reinterprets:
             with Observed(self.problem.device) as observed:
                 self.run(self.problem.model, inputs, seed)
             self._draws = observed.draws
@@ -156,7 +151,7 @@ class Reference:
         try:
             for tensor, data in originals.values():
                 tensor.data = mode.widen(data)
-            wide = _spare(inputs, self.facts, mode.widen)
+            wide = spare(inputs, self.facts, mode.widen)
             with self.link.lease("none" if mode.host else "shared", "reference"), epsilon, mode:
                 return observe(
                     once((isinstance(model, KernelModule) and model.reference) or model), model, wide, self.facts, seed
@@ -169,7 +164,7 @@ class Reference:
 def inspect(problem: Problem) -> Facts:
     model, device = problem.model, problem.device
     with blamed("get_inputs()"):
-        cases = problem.cases(0)
+        cases = unshared(problem.cases(0))
     if not cases:
         raise InputError("There are no sample inputs: give at least one case.")
     if any(tensor.layout != torch.strided or tensor.is_nested for inputs in cases for tensor in tensors_in(inputs)):
@@ -183,6 +178,7 @@ def inspect(problem: Problem) -> Facts:
     changed_state: set[str] = set()
     finite, random, eager_ms, least_bytes = True, False, 0.0, []
     observed = Observed(device)
+    weights, tables = variable_tensors(model)
     signatures = tuple(signature_of(*inputs) for inputs in cases)
     for inputs in cases:
         check_domains(problem.domains, inputs)
@@ -194,7 +190,7 @@ def inspect(problem: Problem) -> Facts:
                 result = list(filter(torch.is_tensor, leaves(model(*inputs[0], **inputs[1])).values()))
                 synchronize()
             after = _stamps(model)
-        random |= bool(observed.draws) or generators != (generator_states(device), host_random_state())
+        random |= observed.random or generators != (generator_states(device), host_random_state())
         changed_inputs |= {index for index, tensor in enumerate(tensors) if _stamp(tensor) != stamps[index]}
         changed_state |= {name for name in before if after.get(name, _MISSING) != before[name]}
         if not result and not changed_inputs:
@@ -209,6 +205,8 @@ def inspect(problem: Problem) -> Facts:
             synchronize()
             eager_ms += (time.perf_counter() - start) * 1000
     floats = [t for t in (*tensors_in(cases[0]), *model.parameters()) if t.is_floating_point()]
+    named = (entry for inputs in cases for entry in input_tensors(inputs, problem.domains))
+    integers = [name for name, tensor, domain in named if is_exact(tensor) and domain != "given"]
     return Facts(
         signatures=signatures,
         input_bytes=max(sum(tensor.nbytes for tensor in tensors_in(inputs)) for inputs in cases),
@@ -217,25 +215,30 @@ def inspect(problem: Problem) -> Facts:
         eager_ms=eager_ms,
         changed_inputs=tuple(sorted(changed_inputs)),
         changed_state=tuple(sorted(changed_state)),
-        has_weights=bool(stored_weights(model)),
+        has_weights=bool(weights),
         finite=finite,
         random=random,
         narrow=observed.narrow,
         all_narrow=bool(floats) and all(tensor.dtype in NARROW for tensor in floats),
         tf32=observed.tf32,
+        products=observed.products or isinstance(model, KernelModule),  # no dispatch mode sees inside a kernel
+        reinterprets=observed.reinterprets,
+        integer_inputs=tuple(dict.fromkeys(integers)),
+        weights=weights,
+        tables=tables,
     )
 
 
 def _stamp(value: Any) -> tuple[int, ...]:
     """Equal before and after a call only if the call neither replaced the value nor wrote to it."""
-    if isinstance(value, torch.Tensor):
-        return id(value), version_of(value), int(checksum(value))
+    if (tensor := as_tensor(value)) is not None:
+        return id(value), version_of(tensor), int(checksum(tensor))
     return (id(value),)
 
 
 def _stamps(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
     return {
         name: _stamp(table[key])
-        for name, (table, key) in _slots(model).items()
-        if isinstance(table[key], torch.Tensor | int | float | None)
+        for name, (table, key) in slots_of(model).items()
+        if isinstance(table[key], int | float | None) or as_tensor(table[key]) is not None
     }

@@ -17,12 +17,12 @@ from kernelopt.dispatch.wrapper import buffer_of
 from kernelopt.record import digest
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
-from kernelopt.verify.protocol import Draw, Passed
-from kernelopt.verify.worker import paper
+from kernelopt.verify.protocol import Draw, Load, Passed
+from kernelopt.verify.worker import fills, paper
 from kernelopt.verify.worker.conduct import candidate_code
-from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
+from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.link import Link
-from kernelopt.verify.worker.reference import inspect
+from kernelopt.verify.worker.reference import Undefined, inspect
 from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned, prefixed
 from kernelopt.workload.draws import compact
 from kernelopt.workload.problem import Problem
@@ -32,7 +32,7 @@ _CLOSE_TO_STOCK = accuracy.FLOOR / 2
 
 
 def check_regions(
-    programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link, as_in_paper: bool
+    programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link, load: Load
 ) -> Passed:
     """`run_model(seed)` calls each case, with no CUDA graph, on signed inputs. Equal regions are checked once."""
     ratios: dict[str, float] = {}
@@ -42,10 +42,10 @@ def check_regions(
             types = [tensor_type(value) for value in region.input_values]
             if (key := digest(region.edit.id, region.site.constants, types, region.original.code)) not in ratios:
                 exact = _exact_inputs(program, region, run_model, link)
-                ratios[key] = _check_graph_edit(region, exact, device, link, as_in_paper)
+                ratios[key] = _check_graph_edit(region, exact, device, link, load)
         for seam in program.seams:
             if seam.edit.id not in ratios:
-                check = _KernelCheck(program, seam, link, as_in_paper)
+                check = _KernelCheck(program, seam, link, load.paper)
                 ratios[seam.edit.id] = check.run(run_model, device)
                 alone[seam.edit.name] = check.speedup
     return Passed(max(ratios.values(), default=0.0), (), {}, alone)
@@ -77,7 +77,7 @@ def _exact_inputs(
 
 
 def _check_graph_edit(
-    region: Region, exact: dict[int, torch.Tensor], device: torch.device, link: Link, as_in_paper: bool
+    region: Region, exact: dict[int, torch.Tensor], device: torch.device, link: Link, load: Load
 ) -> float:
     def make(index: int, like: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
@@ -90,18 +90,18 @@ def _check_graph_edit(
         region.original, device, lambda: [[make(*item) for item in enumerate(region.input_values)]], domains=domains
     )
     with link.lease("shared", "verify"):
-        judge = Judge(problem, inspect(problem), link)
+        judge = Judge(problem, inspect(problem), link, load.precision)
     # A value that the site lists twice, as in `x @ x`, is drawn twice. The region reads the last draw.
     function, names = replacement(region.edit, region.site), region.site.inputs
     last = {name: index for index, name in enumerate(names)}
     entrant = Entrant(lambda *values: function(*(values[last[name]] for name in names)), region.original)
     with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. "):
-        if as_in_paper:
+        if load.paper:
             return paper.check(judge, entrant, Draw("signed", positive=True), whole_model=False).error_ratio
         try:
-            return judge.check(entrant, [Draw("signed")]).error_ratio
+            return judge.check(entrant, [Draw("signed")], drop_in=False).error_ratio
         except Undefined:
-            return judge.check(entrant, [Draw("signed", positive=True)]).error_ratio
+            return judge.check(entrant, [Draw("signed", positive=True)], drop_in=False).error_ratio
 
 
 class _KernelCheck:
@@ -125,7 +125,7 @@ class _KernelCheck:
             f"{slots[index][0]} (argument {index})": index for index in self.written if slots[index][1] in seam.needed
         }
         self.tallies: dict[str, Tally] = defaultdict(Tally)
-        self.against_twin = False
+        self.against_twin = self.compared_any = False
         self.speedup = 0.0
 
     def run(self, run_model: Callable[[int], object], device: torch.device) -> float:
@@ -145,11 +145,11 @@ class _KernelCheck:
             for seed in range(seeds):
                 with self.link.lease("shared", "verify"), poisoned(device, ()):
                     run_model(seed)
-            if not self.tallies:
+            if not self.compared_any:
                 raise Rejected("nothing was compared: the kernels write no buffer that the model reads")
             failing = {path: tally for path, tally in self.tallies.items() if tally.violation()}
             if not failing:
-                return max(tally.ratio for tally in self.tallies.values())
+                return max((tally.ratio for tally in self.tallies.values()), default=0.0)
             if against_twin and any(tally.elements >= accuracy.FEW_ELEMENTS for tally in failing.values()):
                 break
         path, tally = next(iter(failing.items()))
@@ -198,7 +198,7 @@ class _KernelCheck:
             start += len(launch.call.args)
 
     def _compare(self, path: str, edited: torch.Tensor, stock: torch.Tensor, truth: torch.Tensor) -> None:
-        tally = self.tallies[path]
+        self.compared_any = True
         if self.as_in_paper:
             if not paper.is_close(edited, stock, paper.REGION_TOLERANCE):
                 raise Rejected(f"{path} is not close to the stock kernel's.")
@@ -207,19 +207,23 @@ class _KernelCheck:
             if count := int(((edited != stock) & (edited != truth)).sum()):
                 raise Rejected(f"{path} differs from the stock kernel's at {count} of {stock.numel()} positions.")
             return
-        error, misplaced = distance(edited, truth)
+        scales = fills.scales(path, truth, magnitude(truth)[0])
+        errors, misplaced = fills.errors(edited, truth, scales)
         if misplaced and (count := distance(edited, stock)[1]):
             raise Rejected(
                 f"{path} differs from the stock kernel's in being NaN or infinite at {count} of {stock.numel()} "
                 "positions. Memory that is never written reads as NaN here: check masks and tails, and overflow."
             )
-        tally.candidate += error
-        tally.magnitude, tally.elements = max(tally.magnitude, magnitude(truth)[0]), stock.numel()
-        if self.against_twin:
-            tally.eager += distance(stock, truth)[0]
-            tally.narrow = stock.dtype in NARROW
-        else:
-            tally.floor = _CLOSE_TO_STOCK
+        own = fills.errors(stock, truth, scales)[0] if self.against_twin else {}
+        for name, error in errors.items():
+            tally = self.tallies[name]
+            tally.candidate += error
+            tally.magnitude, tally.elements = max(tally.magnitude, scales[name].magnitude), error.count
+            if self.against_twin:
+                tally.eager += own[name]
+                tally.narrow = stock.dtype in NARROW
+            else:
+                tally.floor = _CLOSE_TO_STOCK
 
 
 def _copied(arguments: Sequence[Any], dtype_for: Callable[[torch.Tensor], torch.dtype | None]) -> tuple[Any, ...]:

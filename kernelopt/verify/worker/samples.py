@@ -1,26 +1,39 @@
 """The inputs and weights of a draw, put where the model reads them."""
 
 from kernelopt.dispatch.runtime import signature_of
-from kernelopt.verify.protocol import LARGE_INPUT_BYTES, Draw, Facts, WeightSet
-from kernelopt.verify.worker.reference import restored, tensors_in
+from kernelopt.verify.protocol import LARGE_INPUT_BYTES, Draw
+from kernelopt.verify.worker import ignored, nonfinite
+from kernelopt.verify.worker.reference import Reference, restored
+from kernelopt.workload.arguments import tensors_in, unshared
 from kernelopt.workload.draws import compact, redraw
-from kernelopt.workload.problem import Inputs, Problem
-from kernelopt.workload.weights import Weights, calibrate_norms, redraw_weights, stored_weights
+from kernelopt.workload.problem import Inputs
+from kernelopt.workload.state import Weights, state_of
+from kernelopt.workload.weights import calibrate_norms, elements_of, redraw_weights, vary_tables
+
+AS_GIVEN = Draw("as given")
+_GIVEN_WEIGHTS = ("given", (), ())
 
 
 class Samples:
-    def __init__(self, problem: Problem, facts: Facts) -> None:
-        self.problem, self.facts = problem, facts
-        self.large = facts.input_bytes > LARGE_INPUT_BYTES
+    def __init__(self, reference: Reference) -> None:
+        self.reference, self.problem, self.facts = reference, reference.problem, reference.facts
+        self.large = self.facts.input_bytes > LARGE_INPUT_BYTES
         self._held: dict[int, Inputs] = {}
         self._given: Weights = {}
-        self._weights: WeightSet = "given"
+        self._weights: tuple[str, tuple[str, ...], tuple[str, ...]] = _GIVEN_WEIGHTS
 
     def fresh(self, draw: Draw, case: int, seed: int) -> Inputs:
-        inputs = self.problem.cases(seed)[case]
+        problem = self.problem
+        inputs = problem.cases(seed)[case]
         if signature_of(*inputs) != self.facts.signatures[case]:  # the user's shapes or scalars are random
-            inputs = self.problem.cases(0)[case]
-        return redraw(inputs, draw.inputs, self.problem.seed * 101 + seed, self.problem.domains, draw.positive)
+            inputs = problem.cases(0)[case]
+        inputs, own_seed = unshared(inputs), problem.seed * 101 + seed
+        redraw(inputs, draw.inputs, own_seed, problem.domains, draw.positive, draw.integers, draw.kept)
+        if draw.nonfinite == "NaN where it is ignored":
+            ignored.plant(self.reference, inputs, seed)
+        elif draw.nonfinite:
+            nonfinite.plant(inputs, draw.nonfinite, seed, problem.domains)
+        return inputs
 
     def inputs(self, draw: Draw, case: int, seed: int) -> Inputs:
         """New contents in the same tensors as last time, with no sign that they were written."""
@@ -38,22 +51,26 @@ class Samples:
         self._held.clear()
         return True
 
-    def use_weights(self, wanted: WeightSet) -> bool:
-        """Load a set of weights into the reference, in place. False if they are there already."""
-        if wanted == self._weights:
+    def use_weights(self, draw: Draw) -> bool:
+        """Load a draw's weights into the reference, in place. False if they are there already."""
+        facts, model = self.facts, self.problem.model
+        weights = tuple(name for name in facts.weights if draw.weights != "given" and name not in draw.kept)
+        tables = tuple(name for name in facts.tables if draw.tables and name not in draw.kept)
+        if (wanted := (draw.weights, weights, tables)) == self._weights:
             return False
-        model = self.problem.model
-        weights = stored_weights(model)
-        self._given = self._given or {name: compact(value.data).clone() for name, value in weights.items()}
-        for name, value in weights.items():
-            compact(value.data).copy_(self._given[name])
+        state = state_of(model)
+        held = {name: elements_of(state[name]) for name in (*facts.weights, *facts.tables) if name in state}
+        self._given = self._given or {name: values.clone() for name, values in held.items()}
+        for name, values in held.items():
+            values.copy_(self._given[name])
         self._weights = wanted
-        if wanted == "given":
+        if wanted == _GIVEN_WEIGHTS:
             self._given = {}
             return True
-        redraw_weights(model, wanted, self.problem.seed)
-        if wanted == "calibrated":
-            args, kwargs = self.fresh(Draw("as given"), 0, 0)
-            with restored(model, self.facts.changed_state):
+        redraw_weights(model, draw.weights, self.problem.seed, (name for name in weights if name in held))
+        if draw.weights == "calibrated":
+            args, kwargs = self.fresh(AS_GIVEN, 0, 0)
+            with restored(model, facts.changed_state):
                 calibrate_norms(model, lambda: model(*args, **kwargs))
+        vary_tables(model, self.problem.seed, (name for name in tables if name in held))
         return True

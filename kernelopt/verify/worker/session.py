@@ -20,18 +20,18 @@ from kernelopt.errors import InputError, describe
 from kernelopt.profile.call_times import dispatch_map, expose_calls
 from kernelopt.profile.ceilings import measure_hardware
 from kernelopt.recipe import Recipe
+from kernelopt.verify import accuracy
 from kernelopt.verify import protocol as p
 from kernelopt.verify.worker import conduct, counting, entrants, kernel_files, paper, tuning
-from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
+from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.link import Link
-from kernelopt.verify.worker.reference import inspect, restored
+from kernelopt.verify.worker.reference import Undefined, inspect, restored
 from kernelopt.verify.worker.regions import check_regions
+from kernelopt.verify.worker.self_test import self_test
 from kernelopt.verify.worker.stopwatch import Stopwatch
 from kernelopt.verify.worker.tensors import Rejected, prefixed
 from kernelopt.workload.problem import KernelModule, load_problem
 
-# A stock mode is dropped only for a grossly wrong result: dropping one weakens the baseline.
-_STOCK_FLOOR = 0.02
 _AS_GIVEN = p.Draw("as given")
 
 
@@ -77,28 +77,31 @@ class Session:
         if command.precision == "tf32":
             torch.backends.cuda.matmul.allow_tf32 = True
         if command.facts:
-            self.judge = Judge(self.problem, command.facts, self.link)
+            self._use(command.facts)
         return p.Done()
+
+    def _use(self, facts: p.Facts) -> None:
+        self.judge = Judge(self.problem, facts, self.link, self.load.precision)
 
     @handle.register
     def _inspect(self, command: p.Inspect) -> p.Reply:
         with self.link.lease("shared", "inspect"):
-            self.judge = Judge(self.problem, inspect(self.problem), self.link)
+            self._use(inspect(self.problem))
             if isinstance(self.problem.model, KernelModule) and self.problem.model.reference:
-                self.judge = Judge(self.problem, kernel_files.with_reference(self.judge), self.link)
+                self._use(kernel_files.with_reference(self.judge))
         return p.Inspected(self.judge.facts)
 
     @handle.register
     def _is_defined(self, command: p.IsDefined) -> p.Reply:
-        return p.Answered(self.judge.is_defined(command.draw))
+        return p.Answered(self.judge.is_defined(command.draw, command.seeds))
 
     @handle.register
     def _self_test(self, command: p.SelfTest) -> p.Reply:
-        return p.Answered(self.judge.self_test(command.draws))
+        return self_test(self.judge, command.draws)
 
     @handle.register
     def _build(self, command: p.Build) -> p.Reply:
-        self.contender = command.contender
+        self.contender, self.judge.stock_modes = command.contender, command.stock_modes
         if isinstance(command.contender, p.Foreign) or isinstance(self.problem.model, KernelModule):
             self.functions = conduct.library_functions()
         with self.link.lease("shared", "first call"):
@@ -117,7 +120,7 @@ class Session:
                 with restored(self.entrant.module, self.judge.facts.changed_state):
                     forward.call_unrecorded(*args, **kwargs)
 
-        passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load.paper)
+        passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load)
         ran = [forward.edits_by_inputs.get(signature, ()) for signature in self.judge.facts.signatures]
         places = [tuple(place for place, edit in enumerate(forward.recipe.edits) if edit.id in ids) for ids in ran]
         return msgspec.structs.replace(passed, edits_by_case=tuple(places))
@@ -136,12 +139,11 @@ class Session:
         times = []
         for case in range(len(judge.facts.signatures)):
             if command.check_against:
-                watch = conduct.Watch(self.problem.device, judge.facts, timing=True)
-                floor = {"floor": _STOCK_FLOOR} if isinstance(self.contender, p.Stock) or self.load.paper else {}
+                lenient = isinstance(self.contender, p.Stock) or self.load.paper
+                watch = conduct.Watch(self.problem.device, judge.facts, timing=True, drop_in=not lenient)
+                floor = accuracy.GROSS if lenient else accuracy.FLOOR  # dropping a stock mode weakens the baseline
                 with prefixed("While being timed. "):
-                    judge.check_draw(
-                        entrant, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], **floor
-                    )
+                    judge.check_draw(entrant, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], floor)
             else:
                 with self._timed_inputs(case, command.seed) as inputs:
                     run(inputs, lambda: None)

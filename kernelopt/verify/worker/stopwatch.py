@@ -12,8 +12,8 @@ import torch
 
 from kernelopt.dispatch.internals import Event, synchronize
 from kernelopt.verify.worker.link import Link
-from kernelopt.verify.worker.reference import Reset, tensors_in
-from kernelopt.workload.draws import compact, fold_into, named_arguments
+from kernelopt.verify.worker.reference import Reset
+from kernelopt.workload.draws import compact, fold_into, input_tensors
 from kernelopt.workload.problem import Inputs, Problem
 
 WARM_UP_MS, REPEAT_MS, BATCH_MS = 25, 100, 200
@@ -80,10 +80,7 @@ class Stopwatch:
 
     def _refiller(self, inputs: Inputs) -> Callable[[bool], None]:
         """Writes go through `.data`, which leaves no trace in a tensor's version."""
-        named = named_arguments(inputs)
-        tensors = [
-            (compact(t.data), self.problem.domains.get(name)) for name, value in named for t in tensors_in(value)
-        ]
+        tensors = [(compact(tensor.data), domain) for _, tensor, domain in input_tensors(inputs, self.problem.domains)]
         floats = any(tensor.is_floating_point() for tensor, _ in tensors)
         originals = [(tensor, tensor.clone(), domain) for tensor, domain in tensors]
         generator = random.Random()  # unseeded, so that no two rounds repeat their contents

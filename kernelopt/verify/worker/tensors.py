@@ -57,6 +57,17 @@ def leaves(value: Any, path: str = "output", depth: int = 0) -> dict[str, Any]:
     return found
 
 
+def is_real(part: Any) -> bool:
+    """Whether a part of a result is held to the error rule, and not compared exactly."""
+    return isinstance(part, float | complex) or (
+        torch.is_tensor(part) and (part.is_floating_point() or part.is_complex())
+    )
+
+
+def dense(part: Any) -> torch.Tensor:
+    return part.detach().to_dense() if torch.is_tensor(part) else torch.tensor(part, dtype=torch.complex128)
+
+
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching views of tensors of one shape, none over CHUNK elements."""
     first = tensors[0]
@@ -70,18 +81,19 @@ def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
             yield from chunks(*parts)
 
 
-def distance(actual: torch.Tensor, truth: torch.Tensor) -> tuple[Error, int]:
-    """The error where the truth is finite, and how many positions differ in being NaN or infinite."""
+def distance(actual: torch.Tensor, truth: torch.Tensor, ceiling: float = math.inf) -> tuple[Error, int]:
+    """The error where the truth is under `ceiling` in size, and how many positions differ in being NaN or infinite."""
     error, misplaced = Error(), 0
     for part, true in chunks(actual, truth) if truth.numel() else ():
         true = true.to(part.device)
-        difference = true - part
+        difference, count = true - part, part.numel()
         largest, length = _norms(difference)
-        if not math.isfinite(length):
+        if ceiling < math.inf or not math.isfinite(length):
             finite = true.isfinite() & part.isfinite()
             misplaced += int((~finite & (true != part) & ~(true.isnan() & part.isnan())).sum())
-            largest, length = _norms(torch.where(finite, difference, 0))
-        error += Error(largest, length * length, part.numel())
+            compared = finite & (true.abs() < ceiling)
+            (largest, length), count = _norms(torch.where(compared, difference, 0)), int(compared.sum())
+        error += Error(largest, length * length, count)
     return error, misplaced
 
 

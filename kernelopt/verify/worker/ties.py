@@ -2,8 +2,8 @@
 
 import torch
 
+from kernelopt.verify.worker.fills import ordinary_size
 from kernelopt.verify.worker.reference import Reference
-from kernelopt.verify.worker.tensors import magnitude
 from kernelopt.workload.problem import Inputs
 
 TRIES = 32
@@ -16,7 +16,7 @@ def unexplained(
 ) -> int:
     """How many of the `wrong` positions keep their true value when rounded values are nudged."""
     facts = reference.facts
-    nudge = 2**-6 if facts.narrow else 2**-9 if facts.tf32 else 4e-6  # of the largest magnitude
+    nudge = 2**-6 if facts.narrow else 2**-9 if facts.tf32 else 4e-6  # of the largest magnitude but for fills
     stored = torch.bfloat16 if facts.all_narrow else torch.float32
 
     for attempt in range(TRIES):
@@ -27,7 +27,7 @@ def unexplained(
                 return values
             generator = torch.Generator(values.device).manual_seed(attempt)
             noise = torch.empty_like(values).uniform_(-1, 1, generator=generator)
-            return values + noise * (nudge * magnitude(values)[0])
+            return values + noise * (nudge * ordinary_size(values))
 
         moved = reference.truth(inputs, seed, jitter=jitter)[path]
         if moved.shape == truth.shape:

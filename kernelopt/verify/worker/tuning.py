@@ -18,8 +18,8 @@ from kernelopt.dispatch.capture import tensor_type
 from kernelopt.verify.protocol import Draw
 from kernelopt.verify.worker import conduct
 from kernelopt.verify.worker.entrants import kernel_entrant
-from kernelopt.verify.worker.judge import Entrant, Judge, Undefined
-from kernelopt.verify.worker.reference import once
+from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.reference import Undefined, once
 from kernelopt.verify.worker.stopwatch import Stopwatch
 from kernelopt.verify.worker.tensors import Rejected
 from kernelopt.workload import helion_file, triton_file

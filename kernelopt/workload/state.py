@@ -1,0 +1,55 @@
+"""Finding what a model holds: parameters, buffers, attributes, and the tensors inside its lists, dicts and objects."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from kernelopt.dispatch.internals import tables_of
+from kernelopt.workload.arguments import as_tensor, fields_of
+
+Weights = dict[str, torch.Tensor]
+Slot = tuple[Any, Any]  # a container, and a key of it
+_DEPTH = 3  # of containers inside an attribute
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+def slots_of(model: torch.nn.Module) -> dict[str, Slot]:
+    """Where each parameter, buffer and attribute is kept, and each tensor inside an attribute."""
+    return dict(_module_slots(model, "", set(map(id, model.modules()))))
+
+
+def _module_slots(model: torch.nn.Module, outer: str, seen: set[int]) -> Iterator[tuple[str, Slot]]:
+    for prefix, child in model.named_modules(prefix=outer):
+        for table in tables_of(child):
+            for key, value in table.items():  # TorchScript's tables cannot be iterated in any other way
+                if key not in _BOOKKEEPING:
+                    name = f"{prefix}.{key}".lstrip(".")
+                    yield name, (table, key)
+                    if not isinstance(value, (*_PLAIN, torch.Tensor)):
+                        yield from _slots_inside(value, name, _DEPTH, seen)
+
+
+def _slots_inside(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Slot]]:
+    if not depth or id(value) in seen:
+        return
+    if isinstance(value, torch.nn.Module):  # one that is not registered as a child
+        seen.update(map(id, value.modules()))
+        yield from _module_slots(value, name, seen)
+        return
+    table = value if isinstance(value, Mapping | list | tuple) else fields_of(value)
+    for key, item in list(table.items() if isinstance(table, Mapping) else enumerate(table)):
+        if isinstance(item, _PLAIN):
+            continue
+        inner = f"{name}[{key!r}]" if table is value else f"{name}.{key}"
+        if as_tensor(item) is None:
+            yield from _slots_inside(item, inner, depth - 1, seen)
+        else:
+            yield inner, (table, key)
+
+
+def state_of(model: torch.nn.Module) -> Weights:
+    """Every tensor that the model holds, in its state_dict or not. Arrays come as tensors on the same memory."""
+    found = ((name, as_tensor(table[key])) for name, (table, key) in slots_of(model).items())
+    return {name: tensor for name, tensor in found if tensor is not None}
