@@ -1,8 +1,10 @@
 """Finding what a model holds: parameters, buffers, attributes, and the tensors inside its lists, dicts and objects."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 
 from kernelopt.dispatch.internals import tables_of
@@ -12,6 +14,7 @@ Weights = dict[str, torch.Tensor]
 Slot = tuple[Any, Any]  # a container, and a key of it
 _DEPTH = 3  # of containers inside an attribute
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+_WITH_VALUES = (torch.Tensor, torch.nn.Parameter, numpy.ndarray)  # a traced graph's notes hold fake tensors
 _PLAIN = (str, bytes, int, float, type(None))
 
 
@@ -22,13 +25,22 @@ def slots_of(model: torch.nn.Module) -> dict[str, Slot]:
 
 def _module_slots(model: torch.nn.Module, outer: str, seen: set[int]) -> Iterator[tuple[str, Slot]]:
     for prefix, child in model.named_modules(prefix=outer):
-        for table in tables_of(child):
+        for table in (*_class_tables(type(child)), *tables_of(child)):
             for key, value in table.items():  # TorchScript's tables cannot be iterated in any other way
                 if key not in _BOOKKEEPING:
                     name = f"{prefix}.{key}".lstrip(".")
                     yield name, (table, key)
                     if not isinstance(value, (*_PLAIN, torch.Tensor)):
                         yield from _slots_inside(value, name, _DEPTH, seen)
+
+
+@functools.cache
+def _class_tables(kind: type) -> list[dict[str, torch.Tensor]]:
+    """The tensors that are attributes of a class, those of its bases first."""
+    tables = (
+        {key: value for key, value in vars(base).items() if torch.is_tensor(value)} for base in kind.__mro__[::-1]
+    )
+    return [table for table in tables if table]
 
 
 def _slots_inside(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Slot]]:
@@ -45,7 +57,7 @@ def _slots_inside(value: Any, name: str, depth: int, seen: set[int]) -> Iterator
         inner = f"{name}[{key!r}]" if table is value else f"{name}.{key}"
         if as_tensor(item) is None:
             yield from _slots_inside(item, inner, depth - 1, seen)
-        else:
+        elif type(item) in _WITH_VALUES:
             yield inner, (table, key)
 
 

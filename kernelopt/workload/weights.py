@@ -28,10 +28,11 @@ def elements_of(tensor: torch.Tensor) -> torch.Tensor:
 def variable_tensors(model: torch.nn.Module) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of the real and complex weights, parameters first, and of the tables: integers and masks.
 
-    A tensor with several names is listed once.
+    A tensor with several names is listed once. One that may be a scale or a mask is listed as both.
     """
-    # An evaluating BatchNorm never reads its counter, and a draw for that alone would be wasted.
-    seen = {id(norm.num_batches_tracked) for norm in model.modules() if isinstance(norm, BatchNorm)}
+    norms = [norm for norm in model.modules() if isinstance(norm, BatchNorm)]
+    # A counter that is never read, or a variance that starts as ones, is not worth a draw of the tables.
+    seen, variances = {id(norm.num_batches_tracked) for norm in norms}, {id(norm.running_var) for norm in norms}
     weights: list[str] = []
     tables: list[str] = []
     state = state_of(model)
@@ -40,9 +41,17 @@ def variable_tensors(model: torch.nn.Module) -> tuple[tuple[str, ...], tuple[str
             continue
         seen.add(id(tensor))
         values = elements_of(tensor)
-        is_mask = not isinstance(tensor, torch.nn.Parameter) and values.ndim > 1 and is_two_valued(values)
-        (tables if is_exact(tensor) or is_mask else weights).append(name)
+        may_mask = not isinstance(tensor, torch.nn.Parameter) and id(tensor) not in variances
+        is_mask = may_mask and is_two_valued(values)
+        if is_exact(tensor) or is_mask or (may_mask and _is_ones(values)):
+            tables.append(name)
+        if not is_exact(tensor) and not (is_mask and values.ndim > 1):
+            weights.append(name)
     return tuple(weights), tuple(tables)
+
+
+def _is_ones(values: torch.Tensor) -> bool:
+    return values.is_floating_point() and values.element_size() > 1 and values.numel() > 1 and bool((values == 1).all())
 
 
 def redraw_weights(model: torch.nn.Module, kind: str, seed: int, names: Iterable[str] | None = None) -> None:
@@ -61,7 +70,7 @@ def redraw_weights(model: torch.nn.Module, kind: str, seed: int, names: Iterable
 
 
 def vary_tables(model: torch.nn.Module, seed: int, names: Iterable[str]) -> None:
-    """Change the named integer tensors and masks in place. A floating mask keeps its two values."""
+    """Change the named integer tensors and masks in place. A floating mask keeps its two values, or gets zeros."""
     state = state_of(model)
     for name in names:
         values, generator = elements_of(state[name]), _generator(state[name], name, seed)
@@ -70,7 +79,7 @@ def vary_tables(model: torch.nn.Module, seed: int, names: Iterable[str]) -> None
         else:
             low, high = values.min(), values.max()
             integers.vary(is_high := values == high, "varied", 0, generator)
-            values.copy_(torch.where(is_high, high, low))
+            values.copy_(torch.where(is_high, high, low if low != high else 0))
 
 
 def _generator(tensor: torch.Tensor, name: str, seed: int) -> torch.Generator:

@@ -39,6 +39,31 @@ def test_a_later_cases_region_gets_that_cases_own_indices(judge, write, replacem
     assert verdict.edits_by_case == (() if failed_gate else ((), (0,)))
 
 
+FOLDED = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.ones(8), persistent=False)
+
+        def forward(self, x):
+            return x.sin() + self.gain.exp()
+
+    def get_inputs():
+        return [torch.rand(8, 8)]
+"""
+
+
+def test_a_frozen_module_follows_the_redraw_of_an_unsaved_buffer(judge, write):
+    setup = judge.prepare(write(FOLDED), freeze_weights=True)
+    with torch.no_grad():
+        (graph,) = graphs_of(judge.session.problem.model, torch.rand(8, 8))
+    recipe = Recipe("eager", (edit_of("lambda x: -(-x).sin()", site_of(graph, "sin")),))
+    examination = gates.Examination(p.Edited(recipe, "replace"), "eager", "none")
+    verdict = asyncio.run(gates.examine(Client(judge.perform, "test"), setup, examination))
+    assert (verdict.reason, verdict.model_checked) == ("", True)
+    assert judge.session.entrant.module.forward.backend.programs[0].extend
+
+
 SQUARE = """
     class Model(nn.Module):
         def forward(self, x):

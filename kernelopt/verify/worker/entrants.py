@@ -33,7 +33,9 @@ def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool
         entrant = Entrant(stock_module(model, contender.mode, facts.random, frozen), model)
     elif isinstance(contender, Edited):
         module = optimized_module(model, contender.recipe, precision, facts.signatures, True, frozen)
-        entrant = Entrant(module, module, lambda: _announce_weights(module, model) if frozen else None)
+        entrant = Entrant(
+            module, module
+        )  # the weights are shared, and a frozen module must notice their redraws itself
     else:
         entrant = _foreign(contender, judge)
     with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
@@ -42,13 +44,6 @@ def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool
     if isinstance(contender, Edited) and not contender.recipe.file:
         _check_vendor_calls(entrant.module.forward, contender)
     return entrant
-
-
-def _announce_weights(module: torch.nn.Module, model: torch.nn.Module) -> None:
-    """The weights are shared, and redrawn where they lie. This tells a frozen module so, for unsaved ones too."""
-    for tensor in state_of(model).values():
-        torch.autograd.graph.increment_version(tensor)
-    module.load_state_dict(model.state_dict())
 
 
 def _kernel(contender: Contender, problem: Problem, own: KernelModule) -> Entrant:

@@ -67,10 +67,10 @@ class Samples:
         if wanted == _GIVEN_WEIGHTS:
             self._given = {}
             return True
+        vary_tables(model, self.problem.seed, (name for name in tables if name in held))
         redraw_weights(model, draw.weights, self.problem.seed, (name for name in weights if name in held))
         if draw.weights == "calibrated":
             args, kwargs = self.fresh(AS_GIVEN, 0, 0)
             with restored(model, facts.changed_state):
                 calibrate_norms(model, lambda: model(*args, **kwargs))
-        vary_tables(model, self.problem.seed, (name for name in tables if name in held))
         return True

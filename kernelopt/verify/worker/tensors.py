@@ -130,8 +130,8 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def address(tensor: torch.Tensor) -> int | None:
-    """Which storage a tensor lives in, where it has one."""
-    return int(tensor.untyped_storage().data_ptr()) if tensor.layout == torch.strided and tensor.numel() else None
+    """Which storage a tensor lives in, where it has one. To a frozen module, `data_ptr()` would look like a write."""
+    return int(torch._C._data_address(tensor)) if tensor.layout == torch.strided and tensor.numel() else None
 
 
 @contextlib.contextmanager
