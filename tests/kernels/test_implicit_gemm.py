@@ -17,7 +17,9 @@ LAYERS = {
     "paired phases": ((1, 16, 2, 3, 5), (16, 3, 3, 3, 3), [2, 2, 2], [1, 1, 1], [1, 1, 1], [1, 0, 0], 1),
     "empty phases": ((2, 3, 4, 5), (3, 4, 3, 3), [2, 2], [1, 1], [2, 2], [0, 1], 1),
     "wide strides": ((1, 4, 5, 6), (4, 3, 4, 5), [3, 5], [1, 2], [2, 3], [2, 1], 2),
+    "deep and unrolled": ((2, 11, 7, 9), (3, 11, 5, 5), [1, 1], [0, 1], [1, 1], None, 1),
 }
+ACCURATE = ["two_term", "three_tf32"]
 
 
 def operands(name, device, dtype=torch.float32):
@@ -27,14 +29,29 @@ def operands(name, device, dtype=torch.float32):
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in (x, filters, (channels,))]
 
 
-def both(name, x, weight, bias, **more):
-    """The kernel's result, and the convolution in float64 of operands rounded to the nearest TF32."""
+def geometry(name):
     stride, padding, dilation, extra, groups = LAYERS[name][2:]
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    settings |= {"transposed": extra is not None, "output_padding": extra or [0] * len(stride)}
-    rounded = [torch.where(value.isnan(), value, round_to_tf32(value)).double().cpu() for value in (x, weight)]
-    exact = torch.convolution(*rounded, None if bias is None else bias.double().cpu(), **settings)
-    return convolution(x, weight, bias, **settings, **more).cpu(), exact
+    return settings | {"transposed": extra is not None, "output_padding": extra or [0] * len(stride)}
+
+
+def both(name, x, weight, bias, arithmetic="tf32", **more):
+    """The kernel's result, and the convolution in float64, for `tf32` of operands rounded to the nearest TF32."""
+    values = [x, weight]
+    if arithmetic == "tf32":
+        values = [torch.where(value.isnan(), value, round_to_tf32(value)) for value in values]
+    wide = [value if value is None else value.double().cpu() for value in (*values, bias)]
+    out = convolution(x, weight, bias, **geometry(name), arithmetic=arithmetic, **more)
+    return out.cpu(), torch.convolution(*wide, **geometry(name))
+
+
+def assert_as_accurate_as_fp32(name, x, weight, arithmetic):
+    """Each output is held to the size of its own products, so that no large neighbour can hide its error."""
+    out, exact = both(name, x, weight, None, arithmetic)
+    size = torch.convolution(x.double().abs().cpu(), weight.double().abs().cpu(), None, **geometry(name))
+    finite = exact.isfinite()
+    assert_close(out[~finite].double(), exact[~finite], equal_nan=True)
+    assert ((out - exact).abs() <= 2.0**-18 * size + 2.0**-140)[finite].all()
 
 
 def assert_exact(out, exact):
@@ -47,6 +64,67 @@ def test_it_matches_float64_on_operands_rounded_to_nearest(name, device):
     out, exact = both(name, *operands(name, device))
     assert out.is_contiguous()
     assert_exact(out, exact)
+
+
+@pytest.mark.parametrize("arithmetic", ACCURATE)
+@pytest.mark.parametrize("name", LAYERS)
+def test_split_operands_are_as_accurate_as_fp32(name, arithmetic, device):
+    assert_as_accurate_as_fp32(name, *operands(name, device)[:2], arithmetic)
+
+
+def with_first(tensor, value):
+    return tensor.flatten().index_fill(0, tensor.new_zeros(1, dtype=torch.long), value).view_as(tensor)
+
+
+def by_first_dimension(tensor, least, most):
+    return tensor * torch.logspace(least, most, len(tensor), device=tensor.device).view(-1, *[1] * (tensor.ndim - 1))
+
+
+DATA = {
+    "tiny": lambda x, w: (x * 1e-33, w * 1e-3),
+    "denormal": lambda x, w: (x * 3e-38, w * 1e30),
+    "huge": lambda x, w: (with_first(x * 1e37, torch.finfo().max), w * 1e-35),
+    "offset and positive": lambda x, w: (x + 100, w.abs()),
+    "images and filters far apart": lambda x, w: (by_first_dimension(x, -15, 15), by_first_dimension(w, -15, 15)),
+    "one large pixel": lambda x, w: (with_first(x, 1e25), w),
+    "one large weight that meets zeros": lambda x, w: (x.relu(), with_first(w, 1e25)),
+    "zeros": lambda x, w: (x * (x > 2), w * (w > 1)),
+    "infinity": lambda x, w: (with_first(x, torch.inf), w),
+    "NaN": lambda x, w: (with_first(x, torch.nan), w),
+    "sliced and permuted": lambda x, w: (torch.cat([x, x * 1e30], -1).mT.contiguous().mT[..., : x.shape[-1]], w),
+    "broadcast": lambda x, w: (x[:1, :1].expand_as(x), w),
+}
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize(
+    ("name", "arithmetic"), [("empty phases", "two_term"), ("flipped", "two_term"), ("empty phases", "three_tf32")]
+)
+def test_split_operands_hold_any_data(name, arithmetic, data, device):
+    assert_as_accurate_as_fp32(name, *DATA[data](*operands(name, device)[:2]), arithmetic)
+
+
+def test_an_image_that_is_split_in_parts_has_one_scale(device):
+    x = torch.randn(2, 1, 40_000, device=device)
+    x[0, 0, -1], x[1, 0, 5000] = 1e6, 1e30
+    weight = torch.randn(2, 1, 2, device=device)
+    out = convolution(x, weight, stride=[500], padding=[0], dilation=[499])
+    assert_close(out.double(), F.conv1d(x.double(), weight.double(), stride=500, dilation=499), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arithmetic", ACCURATE)
+@pytest.mark.parametrize(
+    ("x", "filters"), [((5, 3, 19, 23, 29), (17, 3, 4, 4, 4)), ((3, 250, 37, 41), (70, 250, 3, 3))]
+)
+def test_tuned_layers_of_awkward_sizes_hold_any_data_and_repeat_exactly(x, filters, arithmetic, monkeypatch):
+    rank = len(x) - 2
+    monkeypatch.setitem(LAYERS, "large", (x, filters, [1] * rank, [1] * rank, [1] * rank, None, 1))
+    for data in ("tiny", "huge", "offset and positive", "images and filters far apart", "one large pixel", "infinity"):
+        inputs = DATA[data](*operands("large", "cuda")[:2])
+        assert_as_accurate_as_fp32("large", *inputs, arithmetic)
+        first, second = (convolution(*inputs, **geometry("large"), arithmetic=arithmetic) for _ in range(2))
+        assert_close(first, second, rtol=0, atol=0, equal_nan=True)
 
 
 def test_half_precision_channels_last_data_is_rounded_once(device):
@@ -79,5 +157,8 @@ def test_non_finite_inputs_reach_only_their_own_windows(name, device):
 def test_fused_reductions_match_and_keep_nans(name, pool, reference, device):
     x, weight, bias = operands(name, device)
     x.view(-1)[0] = torch.nan
-    out, exact = both(name, x, weight, bias, **pool)
-    assert_exact(out, reference(exact))
+    # The safe path takes a step for each tap, which is slow in the interpreter.
+    accurate = ACCURATE if device == "cuda" else ["two_term"] * (x.ndim < 5)
+    for arithmetic in ("tf32", *accurate):
+        out, exact = both(name, x, weight, bias, arithmetic, **pool)
+        assert_exact(out, reference(exact))
