@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from kernelopt.agents.situation import Situation
+from kernelopt.dispatch.calls import DispatchMap
 from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.workload.spec import FileWorkload
 
@@ -56,9 +57,18 @@ def about(situation: Situation) -> dict[str, Any]:
         "findings": sorted(dearest, key=lambda finding: finding.call),
         "kernels": list(kernels)[:MOST_KERNELS],
         "model_source": dispatch.file.source if dispatch.file else source and source.texts[source.name],
+        "tf32_convolutions": tf32_convolutions(dispatch),
         "triton": triton,
         "most_ops": MOST_OPS,
     }
+
+
+def tf32_convolutions(dispatch: DispatchMap) -> list[str]:
+    """Those that stock PyTorch runs as TF32, named as in the graphs that the prompts show."""
+    numbers = {graph.fingerprint: number for number, graph in enumerate(dispatch.graphs)}
+    return [
+        f"`{name}`" + f" of graph {numbers[graph]}" * (len(numbers) > 1) for graph, name in dispatch.tf32_convolutions
+    ]
 
 
 def op_line(op: Op) -> str:

@@ -10,22 +10,15 @@ from msgspec import Meta
 from kernelopt.agents.briefing import about, render
 from kernelopt.agents.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, parse, schema_of
 from kernelopt.agents.situation import Situation
-from kernelopt.agents.targets import BadTarget, resolve
+from kernelopt.agents.targets import SETTINGS, BadTarget, resolve
 from kernelopt.recipe import DispatchEdit, Edit, GraphEdit
 from kernelopt.record import Record
-from kernelopt.search.plan import Direction, Kind, Plan
+from kernelopt.search.plan import Kind, OfferedDirection, Plan
 
 log = structlog.get_logger()
 _LEAST_GAIN = 1.02
 _CORRECTIONS = 2
 _NAME_LENGTH = 60
-_DIRECTIONS: dict[str, Direction] = {
-    "channels_last": "memory_format",
-    "contiguous": "memory_format",
-    "cudnn_benchmark": "vendor_settings",
-    "cublaslt": "vendor_settings",
-    "cuda_graph": "cuda_graph",
-}
 
 
 def plan_from_rules(situation: Situation) -> tuple[Plan, ...]:
@@ -50,7 +43,7 @@ class _Idea(Record, frozen=True):
     name: Annotated[str, Meta(description=f"A few words, in at most {_NAME_LENGTH} characters.")]
     kind: Kind
     target: list[str | int]
-    direction: Direction
+    direction: OfferedDirection
     approach: Annotated[str, Meta(description="What the executor is to do, exactly.")]
     evidence: str
     predicted_gain: float
@@ -105,7 +98,7 @@ def _sift(ideas: list[_Idea], situation: Situation) -> tuple[list[Plan], list[st
         name = textwrap.shorten(printable, _NAME_LENGTH, placeholder="") or idea.direction
         # The setting of a dispatch plan settles its direction, whatever the planner calls it.
         direction = (
-            _DIRECTIONS.get(str(idea.target[0]), idea.direction)
+            SETTINGS.get(str(idea.target[0]), idea.direction)
             if idea.kind == "dispatch" and idea.target
             else idea.direction
         )

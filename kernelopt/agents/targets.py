@@ -1,7 +1,7 @@
 """From a plan's target to the exact contract that its code must meet, and from that code to an edit."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -11,9 +11,16 @@ from kernelopt.dispatch.calls import Call
 from kernelopt.dispatch.graph import Graph
 from kernelopt.dispatch.wrapper import parameters_of
 from kernelopt.profile.ncu import Counters
-from kernelopt.recipe import WHOLE_FILE, DispatchEdit, DispatchSetting, Edit, GraphEdit, KernelEdit, Site
-from kernelopt.search.plan import Plan
+from kernelopt.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Site
+from kernelopt.search.plan import Direction, Plan
 from kernelopt.verify import static
+
+# The dispatch settings that a plan may name, with the direction of each.
+SETTINGS: dict[str, Direction] = {
+    "channels_last": "memory_format",
+    "contiguous": "memory_format",
+    "cuda_graph": "cuda_graph",
+}
 
 
 class BadTarget(Exception):
@@ -54,8 +61,8 @@ def _numbers(plan: Plan, count: int, what: str) -> list[int]:
 
 
 def _setting(situation: Situation, plan: Plan) -> Target:
-    if len(plan.target) != 1 or plan.target[0] not in get_args(DispatchSetting):
-        raise BadTarget(f"The target must be one of {', '.join(get_args(DispatchSetting))}.")
+    if len(plan.target) != 1 or plan.target[0] not in SETTINGS:
+        raise BadTarget(f"The target must be one of {', '.join(SETTINGS)}.")
     setting: Any = plan.target[0]
     if situation.setup.hardware.kind != "cuda" and setting not in ("channels_last", "contiguous"):
         raise BadTarget(f"{setting} needs a GPU.")

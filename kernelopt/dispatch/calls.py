@@ -35,6 +35,8 @@ class DispatchMap(Record, frozen=True):
     calls: tuple[Call, ...]
     kernel_sources: dict[str, str]  # by hash
     file: KernelFile | None = None
+    # The fp32 convolutions that eager was seen to run as TF32, each as its graph's fingerprint and its name.
+    tf32_convolutions: tuple[tuple[str, str], ...] = ()
 
     @property
     def ms(self) -> float:

@@ -23,6 +23,11 @@ class TensorType(Record, frozen=True):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_gpu_float32(self) -> bool:
+        """The only kind that TF32 concerns."""
+        return (self.dtype, self.device) == ("float32", "cuda")
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)} strides {list(self.strides)}"
 

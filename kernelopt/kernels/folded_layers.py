@@ -2,7 +2,7 @@
 
 Each entry takes the layer's input, its weight, and then the operands of `steps`. A step is `[kind, slot, number]`,
 where `slot` indexes those tensors or is None. `geometry` holds a convolution's arguments, and is empty for the
-product `x @ weight`. `shape` is the shape of the result.
+product `x @ weight`. `shape` is the shape of the result. `ieee` keeps a convolution from using TF32.
 """
 
 import math
@@ -14,6 +14,24 @@ import torch.nn.functional as F
 
 Steps = list[list[Any]]
 Geometry = dict[str, Any]
+
+
+def _without_tf32(*arguments: Any) -> torch.Tensor:
+    benchmark, deterministic, allow_tf32 = False, True, False
+    return torch._convolution(*arguments, benchmark, deterministic, torch._C._get_cudnn_enabled(), allow_tf32)
+
+
+# An op of its own, since Inductor drops `allow_tf32` from ATen's. Its name and arguments are those of ATen's, so
+# that later rules match it. Each edit that holds this file runs these lines.
+if not hasattr(torch.ops.ieee_fp32, "convolution"):
+    torch.library.define(
+        "ieee_fp32::convolution",
+        "(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, bool transposed, "
+        "int[] output_padding, int groups) -> Tensor",
+        tags=[torch.Tag.needs_exact_strides],
+    )
+    torch.library.impl("ieee_fp32::convolution", "default", _without_tf32)
+    torch.library.register_fake("ieee_fp32::convolution", lambda *arguments: torch.convolution(*arguments))
 
 
 def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, shape: list[int]) -> torch.Tensor:
@@ -33,6 +51,7 @@ def summed_convolution(
     sizes: list[int],
     dims: list[int],
     share: float,
+    ieee: bool,
 ) -> torch.Tensor:
     """`share` times the sum over `dims` of the scaled and shifted convolution, whose own shape is `sizes`."""
     x, weight = tensors[0], _by_group(tensors[1], geometry)
@@ -51,7 +70,7 @@ def summed_convolution(
     weight = weight.permute(0, 1, 2, *(dim + 1 for dim in (*summed, *kept))).flatten(2, 2 + len(summed))
     if kept:
         along_kept = {name: [v[dim - 2] for dim in kept] for name, v in geometry.items() if isinstance(v, list)}
-        total = _convolve(sums, weight, None, geometry | along_kept)
+        total = _convolve(sums, weight, None, geometry | along_kept, ieee)
     else:
         # A matmul could round to TF32, an error that the original averages away and this form does not.
         total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
@@ -67,6 +86,7 @@ def pooled_layer(
     shape: list[int],
     sizes: list[int],
     windows: list[list[int]],
+    ieee: bool,
 ) -> torch.Tensor:
     """The layer averaged over `windows`, a size and a stride for each dimension, which leaves `sizes`."""
     x, weight = tensors[:2]
@@ -77,10 +97,10 @@ def pooled_layer(
     weight, bias = _folded(tensors, steps, geometry)
     padded = any(geometry["padding"] + geometry["output_padding"])
     if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
-        return _smeared_convolution(x, weight, bias, geometry, sizes, windows).reshape(shape)
+        return _smeared_convolution(x, weight, bias, geometry, sizes, windows, ieee).reshape(shape)
     for dim in range(2, len(sizes)):
         x = x.unfold(dim, *windows[dim])
-    return _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), bias, geometry).reshape(shape)
+    return _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), bias, geometry, ieee).reshape(shape)
 
 
 def _smeared_convolution(
@@ -90,6 +110,7 @@ def _smeared_convolution(
     geometry: Geometry,
     sizes: list[int],
     windows: list[list[int]],
+    ieee: bool,
 ) -> torch.Tensor:
     """The mean of each window of the convolution, as one plain convolution."""
     strides, margins = [], []
@@ -116,7 +137,7 @@ def _smeared_convolution(
         x, paddings = F.pad(x, [max(side, 0) for pair in margins[::-1] for side in pair]), [0] * len(margins)
         x = x[(..., *(slice(max(-before, 0), None) for before, _ in margins))]
     plain = {"stride": strides, "padding": paddings, "dilation": [1], "transposed": False, "output_padding": [0]}
-    total = _convolve(x, weight.to(x.dtype), bias, plain)
+    total = _convolve(x, weight.to(x.dtype), bias, plain, ieee)
     return total[tuple(slice(size) for size in sizes)]
 
 
@@ -200,9 +221,15 @@ def _by_group(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return weight.transpose(1, 2) if geometry["transposed"] else weight
 
 
-def _convolve(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> torch.Tensor:
+def _convolve(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry, ieee: bool = False
+) -> torch.Tensor:
     """`weight` is laid out as by `_by_group`."""
     groups, rank = weight.shape[0], x.ndim - 2
     weight = (weight.transpose(1, 2) if geometry["transposed"] else weight).flatten(0, 1)
     arguments = {name: (value * rank)[:rank] if isinstance(value, list) else value for name, value in geometry.items()}
-    return torch.convolution(x, weight, bias, **(arguments | {"groups": groups}))
+    arguments["groups"] = groups
+    if not ieee:
+        return torch.convolution(x, weight, bias, **arguments)
+    total = torch.ops.ieee_fp32.convolution(x, weight, None, **arguments)
+    return total if bias is None else total + bias.view(-1, *[1] * rank)  # outside, where Inductor can fuse it

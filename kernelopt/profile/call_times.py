@@ -16,6 +16,7 @@ from kernelopt.dispatch.internals import idle, pytree
 from kernelopt.dispatch.phases import Phase
 from kernelopt.dispatch.wrapper import Wrapper
 from kernelopt.profile.ncu import RANGE
+from kernelopt.profile.tf32 import tf32_convolutions
 
 REPEATS = 5
 # GPU cycles to idle before each call, so that the host's launch time stays outside the events.
@@ -70,6 +71,7 @@ def _bytes(tensor: torch.Tensor) -> int:
 def dispatch_map(
     programs: Sequence[Program], run_model: Callable[[], object], cuda: bool, timing: Phase
 ) -> DispatchMap:
+    """The caller holds a lease on the device, and `timing` makes it exclusive."""
     recorder = _Recorder(cuda)
     with probed(programs, recorder):
         run_model()
@@ -109,7 +111,7 @@ def dispatch_map(
                 )
             )
     graphs = {program.graph.fingerprint: program.graph for program in programs if program.graph}
-    return DispatchMap(tuple(graphs.values()), tuple(calls), sources)
+    return DispatchMap(tuple(graphs.values()), tuple(calls), sources, None, tf32_convolutions(graphs.values()))
 
 
 def expose_calls(

@@ -57,6 +57,10 @@ class Chain:
     def layer_ms(self, scene: Scene) -> float:
         return max(self.floor_ms(scene), measured_ms(scene, self.x, self.weight))
 
+    def needs_ieee(self, scene: Scene) -> bool:
+        """cuDNN may take TF32 for a convolution of a new shape, though it did not for this one."""
+        return self.is_convolution and scene.forbids_tf32(self.graph, self.layer)
+
     def site(self, **constants: Any) -> Site:
         constants |= {"steps": list(self.steps), "shape": list(self.ops[-1].tensor.shape), "geometry": self.geometry}
         names = tuple(op.name for op in self.ops)

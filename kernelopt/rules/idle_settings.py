@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kernelopt.dispatch.graph import Graph
 from kernelopt.recipe import DispatchSetting, GraphEdit, Recipe
 
-_SETTINGS: tuple[DispatchSetting, ...] = ("channels_last", "contiguous", "cudnn_benchmark")
+_SETTINGS: tuple[DispatchSetting, ...] = ("channels_last", "contiguous")
 _CALLS_VENDOR = re.compile(r"\.(convolution|conv(_transpose)?\dd)\b")
 
 

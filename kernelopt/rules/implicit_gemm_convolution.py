@@ -1,7 +1,7 @@
 """A convolution, its pointwise ops and a pool or reduction after them, as one product on tensor cores.
 
 It wins where cuDNN copies layouts, has too few channels for its tensor-core kernels, or stores an output that is
-then reduced. fp32 runs as TF32, PyTorch's default for convolutions; with that switched off the gates refuse it.
+then reduced. fp32 runs as TF32 only where stock PyTorch was seen to, or the user allows it, and else at fp32 accuracy.
 """
 
 import math
@@ -29,6 +29,9 @@ _EXPOSED_SHARE = 0.3  # of the two lesser of gathers, products and memory traffi
 _L1_PASSES = 4  # a gathered element: an unaligned load, and into and out of shared memory
 _STEP_MS = 0.0005  # the latency of one program for each 32 of depth, which bounds a small grid
 _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
+_ACCURATE = "two_term"
+# For each arithmetic: the ceiling of its products, how many it takes, and how often it first moves the input.
+_COSTS = {"tf32": ("tf32", 1, 0), "three_tf32": ("tf32", 3, 0), "two_term": ("half", 3, 3)}
 _POOLS = {
     **{f"max_pool{rank}d_with_indices": "max" for rank in (2, 3)},
     **{f"avg_pool{rank}d": "mean" for rank in (2, 3)},
@@ -53,6 +56,7 @@ def propose(scene: Scene) -> Iterator[Proposal]:
 def _replacements(scene: Scene, found: Convolution) -> Iterator[Replacement]:
     settings = {name: found.op.args[name] for name in ("groups", "transposed")}
     settings["output_padding"] = found.setting("output_padding")
+    settings["arithmetic"] = _arithmetic(scene, found)
     unpooled = _kernel_ms(scene, found, found.op, 1)
     op = found.graph.sole_user(found.epilogue.ops[-1])
     if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := _with_result(found.graph, op)):
@@ -64,6 +68,10 @@ def _replacements(scene: Scene, found: Convolution) -> Iterator[Replacement]:
         yield Replacement(found, (), settings, saving_ms(before, unpooled + read))
     else:
         yield Replacement(found, (), settings, saving_ms(found.ms, unpooled))
+
+
+def _arithmetic(scene: Scene, found: Convolution) -> str:
+    return _ACCURATE if scene.forbids_tf32(found.graph, found.op) else "tf32"
 
 
 def _with_result(graph: Graph, op: Op) -> tuple[Op, ...]:
@@ -107,21 +115,28 @@ def _kernel_ms(scene: Scene, found: Convolution, result: Op, members: int) -> fl
     hardware, x, out, groups = scene.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
     inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
     depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)
-    widest = _TILE if members == 1 else _TILE // 2
+    unit, products, moves = _COSTS[_arithmetic(scene, found)]
+    held = 1 + (members > 1) + (products > 1)  # accumulators for each output
     if found.op.args["transposed"]:
         *strides, last = found.setting("stride")
         depth /= math.prod(strides) * (2 if last == 2 else 1)
-        widest //= 2 if last == 2 else 1
+        held += last == 2 and members == 1
+    widest = _TILE // _power_of_two(held)
     blocks = -(-outputs // widest)
-    columns = blocks * min(widest, max(16, 1 << (outputs - 1).bit_length()))
-    peak = hardware.flops_per_ms["tf32" if x.dtype == "float32" else "half"]
+    columns = blocks * min(widest, max(16, _power_of_two(outputs)))
+    peak = hardware.flops_per_ms[unit if x.dtype == "float32" else "half"]
     times = (
         l1_ms(scene, rows * depth * blocks * _L1_PASSES),
-        2 * rows * depth * columns / (peak * _TENSOR_CORE_SHARE),
+        2 * products * rows * depth * columns / (peak * _TENSOR_CORE_SHARE),
         hardware.memory_ms(size_in_bytes(x) + size_in_bytes(result.tensor)) / MEMORY_SHARE,
     )
     busy = max(times) + _EXPOSED_SHARE * (sum(times) - max(times))
-    return 2 * LAUNCH_MS + max(busy, members * math.ceil(depth / 32) * _STEP_MS)
+    split = LAUNCH_MS + hardware.memory_ms(moves * size_in_bytes(x)) if moves else 0
+    return split + 2 * LAUNCH_MS + max(busy, members * math.ceil(depth / 32) * _STEP_MS)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _padded(size: int, block: int) -> int:

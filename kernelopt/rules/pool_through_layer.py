@@ -32,7 +32,7 @@ def _match(scene: Scene, chain: Chain) -> Match | None:
     # The smaller layer is taken to stay as far from its floor as the original is.
     after = floor * chain.layer_ms(scene) / chain.floor_ms(scene) + pass_ms(scene, chain.weight) + KERNEL_MS
     before = chain.layer_ms(scene) + (1 - left) * pass_ms(scene, chain.layer)
-    return chain.site(sizes=chain.shape, windows=chain.windows), before - after
+    return chain.site(sizes=chain.shape, windows=chain.windows, ieee=chain.needs_ieee(scene)), before - after
 
 
 def _taps(chain: Chain) -> int | None:

@@ -4,6 +4,7 @@ import importlib.resources
 from dataclasses import dataclass
 
 from kernelopt.dispatch.calls import DispatchMap
+from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import Edit, Precision, Recipe
 from kernelopt.search.plan import Direction
@@ -16,6 +17,11 @@ class Scene:
     dispatch: DispatchMap
     hardware: Hardware
     precision: Precision
+
+    def forbids_tf32(self, graph: Graph, convolution: Op) -> bool:
+        """Whether this is an fp32 convolution on a GPU whose replacement must be as accurate as fp32."""
+        allowed = self.precision == "tf32" or (graph.fingerprint, convolution.name) in self.dispatch.tf32_convolutions
+        return convolution.type is not None and convolution.type.is_gpu_float32 and not allowed
 
 
 @dataclass(frozen=True)

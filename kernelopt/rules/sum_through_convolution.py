@@ -42,4 +42,5 @@ def _match(scene: Scene, chain: Chain) -> Match | None:
     left = math.prod(sizes) / chain.layer.tensor.numel
     before = chain.layer_ms(scene) + pass_ms(scene, chain.layer)
     after = pass_ms(scene, chain.x, chain.weight) + left * before + _KERNELS * KERNEL_MS
-    return chain.site(sizes=chain.shape, dims=sorted(summed), share=share), before - after
+    site = chain.site(sizes=chain.shape, dims=sorted(summed), share=share, ieee=chain.needs_ieee(scene))
+    return site, before - after

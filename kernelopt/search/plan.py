@@ -6,7 +6,7 @@ from kernelopt.recipe import Origin
 from kernelopt.record import Record
 
 # A fixed vocabulary, so that rewording an approach does not make it a new one.
-Direction = Literal[
+OfferedDirection = Literal[
     "algebra",
     "tensor_cores",
     "replace_vendor_call",
@@ -18,9 +18,9 @@ Direction = Literal[
     "cheaper_arithmetic",
     "launch_settings",
     "memory_format",
-    "vendor_settings",
     "cuda_graph",
 ]
+Direction = Literal[OfferedDirection, "vendor_settings"]  # only stored plans and lessons have the last
 Kind = Literal["graph", "kernel", "dispatch", "revise"]
 
 

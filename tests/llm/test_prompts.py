@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from kernelopt.agents.briefing import tf32_convolutions
+from kernelopt.dispatch.calls import DispatchMap
+from kernelopt.dispatch.graph import Graph
 from tests.llm.answers import asked, idea
 from tests.llm.scripted_device import Script, module
 
@@ -32,10 +35,17 @@ def test_the_planner_sees_the_model_the_device_the_calls_and_the_counters(search
         "mm = aten.mm.default(self=x, mat2=w)  # float32[4096, 1024] strides [1024, 1]",
         "UncoalescedGlobalAccess (87%, global)",
         "at most 10 times the reference's own",
+        "Convolutions that may use TF32: none.",
         "# Guidelines",
     ]
     assert [words for words in everywhere + expected if words not in request.text] == []
-    assert "inductor_meta" not in request.text
+    assert not any(word in request.text for word in ("inductor_meta", "cudnn_benchmark", "cublaslt"))
+
+
+@pytest.mark.parametrize(("graphs", "expected"), [("a", "`conv`"), ("ba", "`conv` of graph 1")])
+def test_the_convolutions_that_may_use_tf32_are_named(graphs, expected):
+    dispatch = DispatchMap(tuple(Graph(name, ()) for name in graphs), (), {}, None, (("a", "conv"),))
+    assert tf32_convolutions(dispatch) == [expected]
 
 
 def test_a_graph_plan_gets_its_whole_region_and_a_signature(search, server):

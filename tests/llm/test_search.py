@@ -43,7 +43,7 @@ def test_plans_outside_the_vendor_setting_reach_neither_executor_nor_device(sear
         [
             idea("kernel 2"),
             idea("pointwise 2", "graph", ["gelu"]),
-            idea("setting", "dispatch", ["cublaslt"]),
+            idea("setting", "dispatch", ["cuda_graph"]),
             idea("product 2", "graph", ["mm"]),
             idea("round the product 2", "graph", ["exp", "gelu"]),
             idea("vendor call as a kernel 2", "kernel", [1]),

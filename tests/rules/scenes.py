@@ -15,5 +15,10 @@ def call(name, ms, kind="vendor", arguments=(), moved=0, flops=0, kernel=None):
     return Call(0, kind, name, (), (), (), arguments, ms, moved, flops, kernel)
 
 
-def scene(graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default"):
-    return Scene(Recipe(mode, edits), ms, DispatchMap(tuple(graphs), tuple(calls), kernels or {}), hardware, precision)
+def scene(
+    graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default", tf32=()
+):
+    """`tf32` names the convolutions that eager runs as TF32."""
+    rounded = tuple((graph.fingerprint, name) for graph in graphs for name in tf32)
+    dispatch = DispatchMap(tuple(graphs), tuple(calls), kernels or {}, None, rounded)
+    return Scene(Recipe(mode, edits), ms, dispatch, hardware, precision)

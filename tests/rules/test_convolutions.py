@@ -7,14 +7,20 @@ from torch.testing import assert_close
 from kernelopt.dispatch.capture import describe, trace
 from kernelopt.dispatch.precision import round_to_tf32
 from kernelopt.dispatch.splice import splice
-from kernelopt.rules import depthwise_convolution, implicit_gemm_convolution
+from kernelopt.rules import (
+    depthwise_convolution,
+    implicit_gemm_convolution,
+    pool_through_layer,
+    sum_through_convolution,
+)
 from kernelopt.verify.static import objection
+from tests.rules.rewrites import signed
 from tests.rules.scenes import GPU, call, scene
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 
 
-def proposed(rule, module, ms=1.0, device="cuda", hardware=GPU, neighbours=()):
+def proposed(rule, module, ms=1.0, device="cuda", hardware=GPU, neighbours=(), **setting):
     """What the rule proposes if the graph lies on this device and each convolution takes `ms`."""
     graph, replace = describe(module), msgspec.structs.replace
     ops = tuple(replace(op, type=replace(op.type, device=device)) if op.type else op for op in graph.ops)
@@ -22,7 +28,8 @@ def proposed(rule, module, ms=1.0, device="cuda", hardware=GPU, neighbours=()):
         call("convolution", ms, arguments=(graph.operand(op, "input").type, graph.operand(op, "weight").type))
         for op in graph.of_kind("convolution")
     ]
-    return list(rule.propose(scene([replace(graph, ops=ops)], [*neighbours, *calls, *neighbours], hardware=hardware)))
+    calls = [*neighbours, *calls, *neighbours]
+    return list(rule.propose(scene([replace(graph, ops=ops)], calls, hardware=hardware, **setting)))
 
 
 def check(rule, function, inputs, **tolerances):
@@ -105,10 +112,9 @@ def test_what_follows_a_convolution_is_fused_only_where_that_is_exact(normal, ta
 
 def test_one_edit_replaces_a_transposed_convolution_and_the_one_that_reads_it(normal):
     def function(x, first, second):
-        # Small integers are exact in TF32, so the second convolution rounds nothing.
         return F.conv1d(F.conv_transpose1d(x, first, stride=2, output_padding=1).relu(), second, padding=1)
 
-    inputs = [value.round() for value in normal((2, 3, 9), (3, 4, 3), (2, 4, 3))]
+    inputs = normal((2, 3, 9), (3, 4, 3), (2, 4, 3))
     assert check(implicit_gemm_convolution, function, inputs) == []
 
 
@@ -132,6 +138,63 @@ def test_the_rules_leave_alone_what_they_cannot_speed_up(rule, other, filters, g
     assert proposed(rule, module, ms=10, device="cpu") == []
     assert proposed(other, module, ms=10) == []
     assert proposed(rule, convolved(shape, filters, groups, torch.float64), ms=10) == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "setting", "expected"),
+    [
+        (torch.float32, {}, ["two_term", "two_term"]),
+        (torch.float32, {"tf32": ["convolution_1"]}, ["two_term", "tf32"]),
+        (torch.float32, {"precision": "tf32"}, ["tf32", "tf32"]),
+        (torch.float16, {}, ["tf32", "tf32"]),
+    ],
+)
+def test_tf32_is_used_only_where_stock_used_it_or_the_user_allows_it(dtype, setting, expected):
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((8, 3, 64, 64), (3, 3, 3, 3))]
+    module = trace(lambda x, weight: F.conv2d(F.conv2d(x, weight), weight), inputs)
+    (proposal,) = proposed(implicit_gemm_convolution, module, **setting)
+    assert [site.constants["arithmetic"] for site in proposal.edit.sites] == expected
+
+
+def test_fp32_accuracy_must_pay_for_its_three_products():
+    module = convolved((64, 256, 56, 56), (256, 256, 3, 3))
+    assert proposed(implicit_gemm_convolution, module, ms=2.0, tf32=["convolution"])
+    assert not proposed(implicit_gemm_convolution, module, ms=2.0)
+
+
+@pytest.mark.parametrize("tf32", [[], ["convolution"]])
+@pytest.mark.parametrize(
+    ("size", "taps", "function"),
+    [
+        (64, (3, 5, 5), F.conv_transpose3d),
+        (32, (5, 5, 5), lambda x, w: F.max_pool3d(F.conv_transpose3d(x, w, stride=2, padding=2), 2)),
+    ],
+)
+def test_a_transposed_volume_that_cudnn_runs_slowly_is_replaced(size, taps, function, tf32):
+    inputs = [torch.empty(shape, device="meta") for shape in ((16, 32, size, size, size), (32, 64, *taps))]
+    (proposal,) = proposed(implicit_gemm_convolution, trace(function, inputs), ms=35, tf32=tf32)
+    assert proposal.saving_ms > 20
+
+
+@pytest.mark.parametrize(
+    ("rule", "tail"),
+    [(pool_through_layer, lambda y: F.avg_pool2d(y, 2)), (sum_through_convolution, lambda y: y.sum(2))],
+)
+@pytest.mark.parametrize(("tf32", "library"), [([], "ieee_fp32"), (["convolution"], "aten")])
+def test_algebra_keeps_a_plain_fp32_convolution_off_tf32(rule, tail, tf32, library, device):
+    def function(x, weight, bias):
+        return tail(F.conv2d(x, weight, bias, padding=1))
+
+    inputs = signed((4, 32, 16, 16), (32, 32, 3, 3), (32,), device=device)
+    module = trace(function, inputs)
+    (proposal,) = proposed(rule, module, ms=100, tf32=tf32)
+    assert objection(proposal.edit, [], "replace") is None
+    splice(module, proposal.edit, *proposal.edit.sites)
+    assert [op.target for op in describe(module).of_kind("convolution")] == [f"{library}.convolution.default"]
+    assert proposed(implicit_gemm_convolution, module)
+    exact = function(*(value.double() for value in inputs))
+    run = torch.compile(module) if device == "cuda" else module
+    assert (run(*inputs) - exact).abs().max() < (2e-3 if tf32 else 1e-5) * exact.abs().max()
 
 
 @pytest.mark.parametrize(("source", "fires"), [("aten.convolution", True), ("aten.cat", False)])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from kernelopt.dispatch.capture import describe, trace
 from kernelopt.dispatch.graph import Graph, Op, TensorType
 from kernelopt.recipe import GraphEdit, Recipe, Site
-from kernelopt.rules import catalog, cuda_graph, long_row, memory_format, two_term_matmul, vendor_settings
+from kernelopt.rules import catalog, cuda_graph, long_row, memory_format, two_term_matmul
 from kernelopt.rules.idle_settings import has_idle_setting
 from kernelopt.rules.proposal import kernel_source
 from tests.dispatch.replay import setting
@@ -32,9 +32,9 @@ def linear(size=4096, dtype="float32", device="cuda", alpha=1):
     return Graph("print", (*inputs, Op("addmm", "aten.addmm.default", arguments, kind)))
 
 
-def convolution(kind, **options):
+def convolution(kind, tf32=("convolution",), **options):
     graph = Graph("print", (Op("convolution", "aten.convolution.default", {}, kind),))
-    return scene([graph], [call("convolution", 1.0, arguments=(kind,))], **options)
+    return scene([graph], [call("convolution", 1.0, arguments=(kind,))], tf32=tf32, **options)
 
 
 def reduction(source, ms=2.0, **options):
@@ -50,7 +50,7 @@ def test_a_cuda_graph_is_proposed_for_the_time_that_kernels_leave_idle():
 
 
 @pytest.mark.parametrize(
-    "options", [{"ms": 0.21}, {"hardware": CPU}, {"mode": "reduce-overhead", "edits": (setting("cublaslt"),)}]
+    "options", [{"ms": 0.21}, {"hardware": CPU}, {"mode": "reduce-overhead", "edits": (setting("contiguous"),)}]
 )
 def test_no_cuda_graph_for_a_busy_device_a_cpu_or_a_recorded_recipe(options):
     assert settings(cuda_graph, scene(calls=[call("mm", 0.203)], **options)) == []
@@ -69,18 +69,9 @@ def test_image_convolutions_are_offered_the_format_that_they_do_not_have(kind, m
     assert settings(memory_format, convolution(kind, mode=mode)) == expected
 
 
-@pytest.mark.parametrize(
-    ("made", "hardware", "expected"),
-    [
-        (call("convolution", 1.0), GPU, ["cudnn_benchmark"]),
-        (call("addmm", 1.0), GPU, ["cublaslt"]),
-        (call("addmm", 1.0, flops=6 * 10**10), GPU, []),
-        (call("triton_poi_fused_addmm_convolution_0", 1.0, "triton"), GPU, []),
-        (call("addmm", 1.0), CPU, []),
-    ],
-)
-def test_vendor_settings_are_for_gpu_library_calls_above_their_roofline(made, hardware, expected):
-    assert settings(vendor_settings, scene(calls=[made], hardware=hardware)) == expected
+def test_convolutions_that_run_in_plain_fp32_are_not_moved_to_channels_last():
+    assert settings(memory_format, convolution(FIRST, tf32=())) == []
+    assert settings(memory_format, convolution(FIRST, tf32=(), precision="tf32")) == ["channels_last"]
 
 
 @pytest.mark.parametrize(("shared_kib", "block_k"), [(227, 64), (99, 32)])
@@ -176,7 +167,7 @@ def test_other_reductions_are_left_alone(view):
 
 def test_the_catalog_gathers_the_proposals_of_every_rule():
     directions = {proposal.direction for proposal in catalog.proposals(convolution(FIRST, ms=2.0))}
-    assert directions == {"cuda_graph", "memory_format", "vendor_settings"}
+    assert directions == {"cuda_graph", "memory_format"}
     assert list(catalog.proposals(scene(hardware=CPU))) == []
 
 
@@ -184,7 +175,7 @@ def test_the_catalog_gathers_the_proposals_of_every_rule():
     ("kernel", "replaced", "name", "idle"),
     [
         ("implicit_gemm", "ab", "channels_last", True),
-        ("depthwise", "ab", "cudnn_benchmark", True),
+        ("depthwise", "ab", "contiguous", True),
         ("implicit_gemm", "a", "channels_last", False),
         ("implicit_gemm", "ab", "cuda_graph", False),
         ("folded_layers", "ab", "channels_last", False),  # it calls the vendor's convolution itself
