@@ -77,8 +77,8 @@ def _rewrite(module: ast.Module) -> str:
     require(settings)
 
     mutated = facts.get("mutated_arg_names", [])
-    in_place = [index for index, name in enumerate(pointers) if name in mutated or name.startswith("in_out_ptr")]
-    options = {"num_stages": 1, "enable_fp_fusion": facts.get("enable_fp_fusion", True)}
+    in_place = [name for name in pointers if name in mutated or name.startswith("in_out_ptr")]
+    options = {"enable_fp_fusion": facts.get("enable_fp_fusion", True)}
     if "tl.device_assert" in called:  # Triton drops Inductor's bounds checks unless it is debugging
         options |= {"debug": True, "sanitize_overflow": False}
     tuner = statement(f"tuned = TunedLaunch({kernel.name}, {len(pointers)}, {in_place}, {settings}, **{options})")

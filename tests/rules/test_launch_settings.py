@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import triton.testing
 
 from kernelopt.dispatch.code import load_source
 from kernelopt.dispatch.wrapper import Wrapper
@@ -52,9 +51,21 @@ def test_other_kernels_are_left_alone(scene):
     assert list(propose(scene)) == []
 
 
+def each_setting(source):
+    """The module's launch, with each configuration in turn as the only one."""
+    tuned = load_source(retuned(source)).tuned
+    configs = tuned.kernel.configs
+    try:
+        for config in configs:
+            tuned.kernel.configs = [config]
+            yield config.kwargs, tuned
+    finally:
+        tuned.kernel.configs = configs
+
+
 def test_every_setting_of_a_reduction_matches_float64(device):
     x = normal(device, 2, 301)
-    for launch in load_source(retuned(ROW_SUM)).tuned.launches:
+    for _, launch in each_setting(ROW_SUM):
         out = x.new_full((2,), torch.nan)
         launch(x, out)
         torch.testing.assert_close(out.double(), x.double().sum(1), rtol=0, atol=1e-5)
@@ -62,21 +73,27 @@ def test_every_setting_of_a_reduction_matches_float64(device):
 
 def test_every_setting_of_a_tiled_kernel_covers_it_and_no_unmasked_block_overhangs(device):
     x = normal(device, 3, 16, 9)
-    launches = load_source(retuned(TRANSPOSE.replace("ynumel = 1024", "ynumel = 48"))).tuned.launches
-    assert {launch.keywords["YBLOCK"] for launch in launches} == {4, 16}
-    for launch in launches:
+    heights = set()
+    for blocks, launch in each_setting(TRANSPOSE.replace("ynumel = 1024", "ynumel = 48")):
+        heights.add(blocks["YBLOCK"])
         out = x.new_full((3, 9, 16), torch.nan)
         launch(x, out)
         assert torch.equal(out, x.mT)
+    assert heights == {4, 16}
 
 
 def test_tuning_keeps_the_fastest_setting_and_restores_what_is_updated_in_place(device, monkeypatch):
     module = load_source(retuned(MUTATING))
-    launches, times = module.tuned.launches, iter([2, 1, 3, 4, 5, 6])
-    monkeypatch.setattr(triton.testing, "do_bench", lambda run, **_: run() or next(times))
+    tuner, times = module.tuned.kernel, iter([2, 1, 3, 4, 5, 6])
     original = normal(device, 2, 301).abs()
     x = original.clone()
-    module.tuned.tune((x, x))
-    assert module.tuned.launches == [launches[1]] and torch.equal(x, original)
-    module.launch(x, x, 2, 301)
+
+    def trial(run, **_):
+        run()
+        assert torch.equal(x, original)
+        return [next(times)]
+
+    monkeypatch.setitem(vars(tuner), "do_bench", trial)
+    module.launch(x[:1], x[:1], 2, 301)  # the kernel reaches past the end of its view
+    assert tuner.best_config is tuner.configs[1]
     torch.testing.assert_close(x, original / original.sum(1, keepdim=True))
