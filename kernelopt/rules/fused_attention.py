@@ -1,8 +1,8 @@
 """softmax(mask(s * Q @ K')) @ V = scaled_dot_product_attention(Q, K, V, mask, scale=s), which stores no scores.
 
-Masks are added or filled in, and are read on every call: none is taken to be causal. A filled value must be
--inf, or so low that it absorbs any score added to it. A value such as -1e9 does not, and blocks the rule, as
-does a second reader of the scores.
+Masks are added or filled in, and are read on every call: none is taken to be causal. The replacement writes out
+the rows in which a fill does more than hide a key. With a mild one that would be all of them, so it blocks the rule,
+as does a second reader of the scores.
 """
 
 import math
@@ -14,9 +14,9 @@ from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import Site
 from kernelopt.rules.proposal import Proposal, Scene
 from kernelopt.rules.savings import Match, is_real, offer, pass_ms
-from kernelopt.rules.views import before_reshapes, constant_factor, is_reshape, slot
+from kernelopt.rules.views import before_reshapes, constant_factor, is_reshape, permutation, slot
 
-_ABSORBING = -1e30  # as in the replacement
+_MILDEST_FILL = -2e3  # far enough under the scores of usual data
 _HEAD_ALIGNMENT = 8  # elements; the fused CUDA kernels refuse other head sizes
 
 
@@ -24,13 +24,15 @@ def propose(scene: Scene) -> Iterator[Proposal]:
     vendor = [call.name for call in scene.dispatch.calls if call.kind == "vendor"]
     fused = any("attention" in name for name in vendor) and not any("bmm" in name for name in vendor)
     graphs = () if fused and scene.recipe.mode != "eager" else scene.dispatch.graphs  # Inductor knows some forms
-    matches = (_match(scene, graph, op) for graph in graphs for op in graph.of_kind("_softmax"))
+    found = [(graph, op) for graph in graphs for op in graph.of_kind("_softmax") if is_real(op)]
     evidence = "attention scores are written out and read back"
-    return offer(scene, "fused attention", "masked_attention.attention", "fusion", evidence, matches)
+    for device, module in (("cuda", "gpu_attention"), ("cpu", "masked_attention")):
+        matches = (_match(scene, graph, op) for graph, op in found if op.tensor.device == device)
+        yield from offer(scene, "fused attention", f"{module}.attention", "fusion", evidence, matches)
 
 
 def _match(scene: Scene, graph: Graph, softmax: Op) -> Match | None:
-    if not is_real(softmax) or len(softmax.tensor.shape) < 2 or softmax.args["half_to_float"]:
+    if len(softmax.tensor.shape) < 2 or softmax.args["half_to_float"]:
         return None
     before, after = _from_product(graph, softmax), _to_product(graph, softmax)
     if not before or not after or softmax.args["dim"] not in (-1, len(softmax.tensor.shape) - 1):
@@ -58,15 +60,21 @@ def _match(scene: Scene, graph: Graph, softmax: Op) -> Match | None:
         return None
     last = graph.sole_user(second)
     last = last if last and is_reshape(graph, last) else second
-    names = tuple(dict.fromkeys(op.name for op in (*region, last)))
+    is_gpu = softmax.tensor.device == "cuda"
+    copied = _transposed_copy(graph, last) if is_gpu else []
+    names = tuple(dict.fromkeys(op.name for op in (*region, last, *copied)))
+    output = (copied or [last])[-1].name
     if not set(names).isdisjoint(inputs):
         return None
     batch = [math.prod(shape[:-3]), math.prod(shape[-3:-2])]
     constants = {"slots": slots, "batch": batch, "scale": scale, "masks": masks, "shape": list(last.tensor.shape)}
+    if is_gpu:
+        constants["order"] = permutation(copied[0]) if copied else list(range(len(last.tensor.shape)))
     # Scores and probabilities are each written and read. The mask becomes a bias, which every head reads.
+    # Checking the rows costs about two passes over the result.
     share = max((graph.by_name[inputs[mask[1]]].tensor.numel for mask in masks), default=0) / softmax.tensor.numel
-    saving = (4 - 3 * share) * pass_ms(scene, softmax) - 2 * bool(masks) * pass_ms(scene, second)
-    return Site(graph.fingerprint, names, tuple(inputs), (last.name,), constants), saving
+    saving = (4 - 3 * share) * pass_ms(scene, softmax) - 2 * pass_ms(scene, second)
+    return Site(graph.fingerprint, names, tuple(inputs), (output,), constants), saving
 
 
 def _from_product(graph: Graph, softmax: Op) -> list[Op] | None:
@@ -91,6 +99,13 @@ def _to_product(graph: Graph, softmax: Op) -> list[Op] | None:
     return None
 
 
+def _transposed_copy(graph: Graph, op: Op) -> list[Op]:
+    """The ops that put each query's heads side by side, which is how the fused kernels leave them anyway."""
+    moved = graph.sole_user(op)
+    copy = moved and moved.type and permutation(moved) and graph.sole_user(moved)
+    return [moved, copy] if moved and copy and copy.kind == "clone" else []
+
+
 def _scale_and_masks(
     graph: Graph, path: list[Op], inputs: list[str]
 ) -> tuple[float, list[list[Any]], set[tuple[int, ...]]] | None:
@@ -112,7 +127,7 @@ def _scale_and_masks(
         elif not is_reshape(graph, op):
             return None
     # Some fused kernels take the maximum of a row before they scale it.
-    if scale <= 0 or any(kind == "fill" and not number <= _ABSORBING for kind, _, number in masks):
+    if scale <= 0 or any(kind == "fill" and not number <= _MILDEST_FILL for kind, _, number in masks):
         return None
     return scale, [[kind, index, number if math.isfinite(number) else None] for kind, index, number in masks], shapes
 

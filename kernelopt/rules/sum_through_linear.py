@@ -11,7 +11,7 @@ from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.recipe import GraphEdit, Site
 from kernelopt.rules.products import Product, products
 from kernelopt.rules.proposal import Proposal, Scene, kernel_source
-from kernelopt.rules.views import RESHAPES, constant_factor
+from kernelopt.rules.views import RESHAPES, constant_factor, permutation
 
 
 def propose(scene: Scene) -> Iterator[Proposal]:
@@ -64,8 +64,8 @@ def _match(graph: Graph, product: Product) -> Site | None:
                 if count > 1
                 else None
             )
-        if permutation := _permutation(op):
-            axes = [axes[dim] for dim in permutation]
+        if order := permutation(op):
+            axes = [axes[dim] for dim in order]
             continue
         transposed = axes != sorted(axes)
         if op.type.shape != value.tensor.shape:
@@ -80,14 +80,6 @@ def _match(graph: Graph, product: Product) -> Site | None:
         elif op.kind not in RESHAPES:
             return None
     return None
-
-
-def _permutation(op: Op) -> list[int] | None:
-    dims = list(range(len(op.tensor.shape)))
-    if op.kind == "transpose":
-        first, second = op.args["dim0"], op.args["dim1"]
-        dims[first], dims[second] = dims[second], dims[first]
-    return {"t": dims[::-1], "transpose": dims, "permute": op.args.get("dims")}.get(op.kind)
 
 
 def _added_bias(graph: Graph, op: Op, value: Op, columns: int) -> tuple[str, float] | None:

@@ -42,6 +42,15 @@ def same_dims(shape: Sequence[int], dims: Iterable[int], original: Sequence[int]
     return found if whole else None
 
 
+def permutation(op: Op) -> list[int] | None:
+    """The order in which a transpose or permute takes its operand's dimensions."""
+    dims = list(range(len(op.tensor.shape)))
+    if op.kind == "transpose":
+        first, second = op.args["dim0"], op.args["dim1"]
+        dims[first], dims[second] = dims[second], dims[first]
+    return {"t": dims[::-1], "transpose": dims, "permute": op.args.get("dims")}.get(op.kind)
+
+
 def constant_factor(op: Op) -> float | None:
     """The number by which the op multiplies its operand, unless that is zero."""
     other = op.args.get("other")
