@@ -1,7 +1,4 @@
-"""diag(a) @ B scales the rows of B by a, and B @ diag(a) its columns. Batches of them too.
-
-An infinity in B stays in its place, where the product would spread NaN along its column or row.
-"""
+"""diag(a) @ B scales the rows of B by a, and B @ diag(a) its columns. Batches of them too."""
 
 from collections.abc import Iterator
 
@@ -37,4 +34,4 @@ def _match(scene: Scene, graph: Graph, product: Product, left: bool) -> Match | 
     site = Site(graph.fingerprint, names, (diagonal.operands[0], matrix.name), names[-1:], {"left": left})
     floor = max(arithmetic_ms(scene, product.op, product.flops), pass_ms(scene, operand, matrix, product.op))
     before = max(floor, measured_ms(scene, operand, matrix)) + pass_ms(scene, diagonal)
-    return site, before - pass_ms(scene, matrix, product.op)
+    return site, before - pass_ms(scene, matrix, matrix, product.op)

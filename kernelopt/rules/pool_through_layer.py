@@ -3,7 +3,8 @@
 A linear layer's columns are averaged. A convolution's taps are smeared over the window, and its stride grows;
 a 1x1 convolution has its input pooled instead. A transposed convolution becomes a plain one, where the pool's
 stride is a multiple of its own. Windows must be whole and unpadded. Scales and shifts of whole channels may
-stand before and between the pools.
+stand before and between the pools. A smeared filter may have no gaps, since a zero weight would let in a NaN that
+the model never reads.
 """
 
 import math
@@ -41,13 +42,20 @@ def _taps(chain: Chain) -> int | None:
     if not geometry or (set(kernel) == set(geometry["stride"]) == {1} and not any(geometry["padding"])):
         return 1
     taps = 1
-    for size, stride, dilation, (window, step) in zip(
-        kernel, geometry["stride"], geometry["dilation"], chain.windows[2:], strict=True
+    for size, stride, padding, dilation, (window, step) in zip(
+        kernel, geometry["stride"], geometry["padding"], geometry["dilation"], chain.windows[2:], strict=True
     ):
+        # The inputs that the first window reads, and those that the new filter would span.
+        pairs = [(place, tap * dilation - padding) for place in range(window) for tap in range(size)]
         if not geometry["transposed"]:
-            taps *= (size - 1) * dilation + (window - 1) * stride + 1
+            read = {place * stride + shift for place, shift in pairs}
+            span = max(read) - min(read) + 1
         elif step % stride:
             return None
         else:
-            taps *= math.ceil(((size - 1) * dilation + window) / stride)
+            read = {(place - shift) // stride for place, shift in pairs if (place - shift) % stride == 0}
+            span = max(((size - 1) * dilation - padding) // stride + (padding + window - 1) // stride + 1, 1)
+        if len(read) < span:
+            return None
+        taps *= span
     return taps

@@ -49,7 +49,7 @@ def test_mish_stays(function, setting):
 def test_random_diagonal_products_match_float64(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    batch, size, other = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))], draw.randint(2, 6), draw.randint(2, 6)
+    batch, size, other = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))], draw.randint(4, 8), draw.randint(2, 6)
 
     def function(matrix, a):
         return torch.diag_embed(a) @ matrix if seed % 2 else matrix.mT @ torch.diag_embed(a)

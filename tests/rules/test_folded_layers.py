@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -78,10 +79,14 @@ def test_random_sums_match_float64(draw):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_pools_after_a_convolution_match_float64(draw):
-    layer, shapes, unit = random_convolution(draw, pointwise=draw.random() < 0.2)
-    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(unit) - 1]
-    size, stride = [draw.randint(1, 3) for _ in unit], [step * draw.randint(2, 3) for step in unit]
-    left = check(pool_through_layer, layer, draw.choices(STEPS, k=2), lambda y: pool(y, size, stride), shapes)
+    for _ in range(20):  # many draws would leave gaps in the filter, and the rule declines those
+        layer, shapes, unit = random_convolution(draw, pointwise=draw.random() < 0.1)
+        size, stride = [draw.randint(1, 3) for _ in unit], [step * draw.randint(2, 3) for step in unit]
+        pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(unit) - 1]
+        last = functools.partial(pool, kernel_size=size, stride=stride)
+        if proposed(pool_through_layer, lambda *values, f=layer, g=last: g(f(*values)), signed(*shapes[:3])):
+            break
+    left = check(pool_through_layer, layer, draw.choices(STEPS, k=2), last, shapes)
     assert not any("pool" in kind for kind in left)
 
 
