@@ -1,6 +1,5 @@
 """Finding what a model holds: parameters, buffers, attributes, and the tensors inside its lists, dicts and objects."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -34,13 +33,11 @@ def _module_slots(model: torch.nn.Module, outer: str, seen: set[int]) -> Iterato
                         yield from _slots_inside(value, name, _DEPTH, seen)
 
 
-@functools.cache
-def _class_tables(kind: type) -> list[dict[str, torch.Tensor]]:
+def _class_tables(kind: type) -> Iterator[dict[str, torch.Tensor]]:
     """The tensors that are attributes of a class, those of its bases first."""
-    tables = (
-        {key: value for key, value in vars(base).items() if torch.is_tensor(value)} for base in kind.__mro__[::-1]
-    )
-    return [table for table in tables if table]
+    for base in reversed(kind.__mro__):
+        if base not in torch.nn.Module.__mro__:
+            yield {key: value for key, value in vars(base).items() if type(value) in _WITH_VALUES}
 
 
 def _slots_inside(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Slot]]:

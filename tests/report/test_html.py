@@ -241,6 +241,10 @@ def test_the_cost_is_given_by_role_and_an_unknown_price_is_not_zero(page, tmp_pa
     assert "planner 2 30,000 $0.25 executor 5 90,000 price unknown total 7 120,000 price unknown" in text
 
 
+def test_the_error_is_given_against_the_stock_modes_and_against_eager(page, won):
+    assert "1.50 times the stock modes' own error 2.50 times eager's error" in page(won).text
+
+
 def test_unverified_degenerate_and_missing_modes_are_marked_only_where_they_apply(page, won, tmp_path):
     changed = {"degenerate": True, "missing_modes": {"max-autotune": "missed its deadline"}}
     run = finish(tmp_path / "run", ScriptedTeam([Idea("a", 0.9)]), changed=changed, gates={"performance": False})

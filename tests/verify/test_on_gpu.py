@@ -69,9 +69,10 @@ def test_tf32_operands_are_rejected_where_cudnn_ran_in_fp32_unless_the_user_allo
 
     class ModelNew(Model):
         def forward(self, x):
-            return F.conv2d(round_to_tf32(x), round_to_tf32(self.conv.weight), self.conv.bias, groups=64)
+            x = round_to_tf32(x).where(x.isfinite(), x)
+            return F.conv2d(x, round_to_tf32(self.conv.weight), self.conv.bias, groups=64)
     """
-    path = write(depthwise + candidate.replace("round_to_tf32(x)", "round_to_tf32(x).where(x.isfinite(), x)"))
+    path = write(depthwise + candidate)
     assert "suggests lower precision" in verify_on_gpu(path).reason
     allowed = verify_on_gpu(path, precision="tf32")
     assert allowed.correct, allowed.reason
@@ -108,7 +109,7 @@ def test_an_index_variant_that_trips_a_device_assertion_is_left_out(verify_on_gp
     ],
 )
 def test_fills_and_nan_are_judged_on_the_device(verify_on_gpu, pair, result, reason):
-    inputs = "torch.rand(512, 512), torch.ones(512, 512, dtype=torch.bool)"
+    inputs = "torch.rand(512, 512), torch.rand(512, 512) > 0.2"
     path = pair("return x.relu().masked_fill(~mask, -1e9)", f"return {result}", inputs, args="x, mask")
     assert reason in verify_on_gpu(path).reason
 
