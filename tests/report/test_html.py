@@ -21,6 +21,7 @@ from kernelopt.dispatch.calls import Call, DispatchMap
 from kernelopt.dispatch.graph import Graph, Op
 from kernelopt.profile import ncu
 from kernelopt.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.html import write_report
 from kernelopt.report.html_charts import axis
 from kernelopt.report.html_diff import changes
@@ -351,7 +352,7 @@ def test_the_command_writes_into_one_run_or_beside_several(command, won, lost, t
         ("result.json", ('"outcome"', '"come out"'), "is damaged"),
         ("result.json", ('"speedup": ', '"speedup": -'), "is damaged"),
         ("search.json", ('"parent": "', '"parent": "x'), "has no parent"),
-        ("search.json", ('"format_version": 1', '"format_version": 99'), "newer KernelOpt"),
+        ("search.json", (f'"format_version": {FORMAT_VERSION}', '"format_version": 99'), "newer KernelOpt"),
     ],
 )
 def test_an_unfinished_or_damaged_run_is_bad_input(command, won, name, edit, words):
