@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.recipe import DispatchEdit, GraphEdit, Recipe, Site
 from kernelopt.rules.proposal import kernel_source
 

@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from kernelopt.config import resolve
+from kernelopt.dispatch import flags
 from kernelopt.dispatch.internals import pytree, uncompiled
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, KernelOptWarning
@@ -153,4 +154,5 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
 def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
     cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
     expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
-    return optimized_module(model, recipe, manifest.precision, manifest.signatures, strict, manifest.frozen, expected)
+    verified = manifest.flags | (flags.TF32_MATMULS if manifest.precision == "tf32" else {})
+    return optimized_module(model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified)

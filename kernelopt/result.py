@@ -74,6 +74,7 @@ class Result(Record, frozen=True, kw_only=True):
     device: str
     versions: dict[str, str | None]
     settings: dict[str, Any]
+    flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that were not at their defaults)
     source_hash: str
     gpu_seconds: float | None
     wall_seconds: float

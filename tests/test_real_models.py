@@ -17,7 +17,8 @@ from torch.testing import assert_close
 import kernelopt
 from kernelopt.config import resolve
 from kernelopt.dispatch import flags
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.profile.roofline import Hardware
 from kernelopt.recipe import Recipe
 from kernelopt.result import Result
@@ -184,7 +185,7 @@ def test_a_model_with_weight_norm_is_gated_and_delivered(norm, wrap, tmp_path):
     right = worker.verdict(edit)
     assert (right.reason, right.model_checked) == ("", True)
     assert worker.verdict(swapped_sums(captured, "lambda a, b: b - a")).failed_gate == 2
-    fast = optimized_module(model, Recipe("eager", (edit,)), "default", [signature_of((x,), {})], True)
+    fast = optimized_module(model, Recipe("eager", (edit,)), [signature_of((x,), {})], True)
     with torch.no_grad():
         for _ in range(2):
             assert_close(fast(x), model(x))

@@ -57,7 +57,9 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
     as_in_paper = outcome == "matched" and gates != Gates()
     won = speed if outcome == "optimized" or as_in_paper else None
     usage = usage_of(steps.snapshot.path.parent, setup.settings.llm)
-    delivered = best if won and best else Recipe(baselines.best)
+    delivered = (
+        msgspec.structs.replace(best, configurations=verdict.configurations) if won and best else Recipe(baselines.best)
+    )
     speedup = won.speedup if won else 1.0
     baseline_ms = won.baseline_ms if won else baselines.ms[baselines.best]
     cause, reason = (
@@ -106,6 +108,7 @@ def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
         device=setup.hardware.name,
         versions=setup.hardware.versions,
         settings=_published(setup.settings, setup.hardware.kind),
+        flags=setup.facts.flags,
         source_hash=setup.workload.hash,
         gpu_seconds=steps.device_seconds if setup.hardware.kind == "cuda" else None,
         wall_seconds=steps.snapshot.wall_seconds,

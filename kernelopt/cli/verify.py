@@ -17,7 +17,7 @@ from kernelopt.report.progress import Progress, send_events_to
 from kernelopt.verify import devices, standalone
 from kernelopt.verify.bench import Bench
 from kernelopt.verify.client import Client
-from kernelopt.verify.environment import make_caches
+from kernelopt.verify.environment import make_caches, model_environment
 from kernelopt.workload.source import may_define, read_source, read_workload
 
 
@@ -29,12 +29,21 @@ def verify(
     precision: o.Precision = None,
     seed: o.Seed = None,
     cache_dir: o.CacheDir = None,
+    pass_env: o.PassEnv = None,
     config: o.Config = None,
     json: o.Json = False,
 ) -> None:
     """Run the four gates on anyone's ModelNew. Exits with 1 if it is incorrect, or cannot be verified."""
     with reported(json):
-        settings = resolve(config, device=device, effort=effort, precision=precision, seed=seed, cache_dir=cache_dir)
+        settings = resolve(
+            config,
+            device=device,
+            effort=effort,
+            precision=precision,
+            seed=seed,
+            cache_dir=cache_dir,
+            pass_env=pass_env or None,
+        )
         workload = read_workload(reference)
         source = read_source(candidate) if candidate else workload.source
         if workload.language != "torch":
@@ -51,7 +60,12 @@ def verify(
             )
 
         make_caches(settings.cache_dir)
-        bench = Bench("device", devices.choose(settings.device), os.environ, settings.cache_dir)
+        bench = Bench(
+            "device",
+            devices.choose(settings.device),
+            model_environment(os.environ, settings.pass_env),
+            settings.cache_dir,
+        )
         try:
             with Progress() as progress:
                 send_events_to(progress)

@@ -1,10 +1,9 @@
 """torch's process-wide settings: reading those that change results, and noticing when a candidate changes any."""
 
-import contextlib
 import functools
 import operator
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +44,7 @@ _NUMERICAL = (
     _Flag("cuDNN attention", "cuda", _C._get_cudnn_sdp_enabled, True),
 )
 _READERS = tuple(flag.read for flag in _NUMERICAL)
-TF32_MATMULS: Changed = {_NUMERICAL[0].name: "tf32"}
+TF32_MATMULS = {_NUMERICAL[0].name: "tf32"}
 
 
 def allows_tf32(op: str) -> bool:
@@ -72,18 +71,6 @@ def differences(verified: Changed, devices: Collection[str]) -> list[str]:
         for flag in _NUMERICAL
         if flag.device in (None, *devices) and now.get(flag.name) != verified.get(flag.name)
     ]
-
-
-@contextlib.contextmanager
-def applied(wanted: Mapping[str, Any]) -> Iterator[None]:
-    """For workers only: every thread sees the change."""
-    allowed, precision = allows_tf32("matmul"), _C._get_fp32_precision_getter("cuda", "matmul")
-    _C._set_cublas_allow_tf32(wanted["cuda.matmul.allow_tf32"])
-    try:
-        yield
-    finally:
-        _C._set_cublas_allow_tf32(allowed)
-        _C._set_fp32_precision_setter("cuda", "matmul", precision)
 
 
 def current() -> dict[str, Any]:

@@ -19,11 +19,9 @@ from kernelopt.dispatch.handle import model_behind, second_handle
 from kernelopt.dispatch.recompiles import room_to_compile, traced
 from kernelopt.dispatch.recurrent import RecordedLayers, has_recurrent_layer
 from kernelopt.dispatch.signature import key_of, signature_of
-from kernelopt.dispatch.stock import compiled_for_any_inputs, stock_module
+from kernelopt.dispatch.stock import compiled_for_any_inputs
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
-from kernelopt.recipe import PROCESS_WIDE, Precision, Recipe
-
-__all__ = ["Forward", "optimized_module", "signature_of", "stock_module"]
+from kernelopt.recipe import PROCESS_WIDE, Recipe
 
 _MOST_ROUTES = 4096  # scalar arguments and shapes can take new values for ever
 
@@ -42,7 +40,6 @@ class Terms:
 def optimized_module(
     model: torch.nn.Module,
     recipe: Recipe,
-    precision: Precision = "default",
     signatures: Iterable[str] | None = None,
     strict: bool = False,
     frozen: bool = False,
@@ -101,7 +98,7 @@ class Forward:
             self._compiled = _inside(RecordedLayers(self.backend.cuda_graphs), self._compiled)
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
-        self.edits_by_inputs: dict[str, set[str]] = {}  # the compiled edits that ran at each signature's first call
+        self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
         self._dropped: set[str] = set()
 
     def _compiler_settings(self) -> contextlib.AbstractContextManager[None]:
@@ -155,11 +152,10 @@ class Forward:
     def graph_failure(self) -> str:
         return self.backend.cuda_graphs.failure
 
-    def edits_that_ran(self) -> set[str]:
+    def edits_that_ran(self, since: int = 0) -> set[str]:
         graph = self.recipe.dispatch("cuda_graph")
-        return self.backend.edits_that_ran() | (
-            {graph.id} if graph and self.backend.cuda_graphs.any_recorded else set()
-        )
+        recorded = {graph.id} if graph and self.backend.cuda_graphs.any_recorded else set()
+        return self.backend.edits_that_ran(since) | recorded
 
     def _unsupported(self, leaves: list[Any]) -> str | None:
         if self.model.training:
@@ -211,18 +207,16 @@ class Forward:
         return result
 
     def _check_applied(self, signature: str, since: int) -> None:
-        """An edit may be for some cases only. One that is for none in particular is missed once all have run."""
+        """An edit may be for some cases only."""
         ran = self.edits_by_inputs.setdefault(signature, set())
-        ran |= self.backend.edits_that_ran(since)
+        ran |= self.edits_that_ran(since)
         missing = set(self.terms.edits_by_inputs.get(signature, ())) - ran
-        if self.edits_by_inputs.keys() == self.terms.signatures:
-            missing |= {edit.id for edit in self.recipe.edits} - self.edits_that_ran()
         if missing - self._dropped:
             self._drop(missing, "the code that they change is not in this model, on this device and torch")
 
     def _check_recompiled(self, signature: str, since: int, stacklevel: int) -> None:
         """No error even if strict: the data alone may have taken the model down another branch."""
-        if lost := self.edits_by_inputs.get(signature, set()) - self.backend.edits_that_ran(since):
+        if lost := self.edits_by_inputs.get(signature, set()) - self.edits_that_ran(since):
             reason = f"a change to the model or its path left out these edits: {self._names(lost)}"
             self._warn(reason, stacklevel)
 

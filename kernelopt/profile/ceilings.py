@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from kernelopt.dispatch import flags
 from kernelopt.errors import InputError
 from kernelopt.profile.roofline import Hardware
 from kernelopt.settings import DeviceKind
@@ -72,8 +71,9 @@ def _matrix_rates(kind: DeviceKind) -> dict[str, float]:
     rates = {"float32": rate(matrix)}
     if kind == "cuda":
         rates["half"] = rate(matrix.half())
-        with flags.applied({"cuda.matmul.allow_tf32": True}):
-            rates["tf32"] = rate(matrix)
+        torch.backends.cuda.matmul.allow_tf32 = True
+        rates["tf32"] = rate(matrix)
+        torch.backends.cuda.matmul.allow_tf32 = False
     return rates
 
 

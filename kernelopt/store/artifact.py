@@ -37,6 +37,8 @@ class Manifest(Record, frozen=True):
     frozen: bool = False
     language: Language = "torch"
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`; or else empty
+    flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that were not at their defaults)
+    configurations: dict[str, Any] | None = None  # format 1 has none, and its kernels tune at their first call
     files: dict[str, str] = {}  # noqa: RUF012 (the hash of each; format 1 has none)
     checksum: str = ""  # of the other fields as they are stored, whichever there are
 
@@ -72,6 +74,8 @@ def write_artifact(
         frozen=result.settings["freeze_weights"],
         language=result.language,
         edits_by_case=result.edits_by_case,
+        flags=result.flags,
+        configurations=recipe.configurations,
         files={name: _hash(text.encode()) for name, text in texts.items()},
     )
     _check_vacant(folder, manifest.files)
@@ -97,7 +101,7 @@ def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
         _check_fields(manifest, stored)
         named_by_content = not sealed and manifest.language == "torch"
         edits = (_read_edit(folder, entry, named_by_content) for entry in manifest.edits)
-        return manifest, Recipe(manifest.mode, tuple(edits))
+        return manifest, Recipe(manifest.mode, tuple(edits), manifest.configurations)
     except (OSError, ValueError, TypeError, msgspec.ValidationError) as error:
         raise InputError(f"The artifact {folder} is damaged ({error}). {_MEND}") from None
 

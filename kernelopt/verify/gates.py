@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -45,6 +45,7 @@ class Verdict(Record, frozen=True):
     alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # where in the recipe the edits are that each case compiles in
     eager_error_ratio: float | None = None
+    configurations: dict[str, Any] | None = None  # what timing chose in the candidate's worker, for a final verdict
     unverifiable: bool = False  # it passed every draw, but so would a wrong answer
 
 
@@ -115,6 +116,7 @@ class _Run:
         if isinstance(exam.contender, p.Edited):
             passed = await candidate.ask(p.CheckRegions(self.signed), p.Passed)
             self.note(alone=passed.alone, edits_by_case=passed.edits_by_case)
+            self.note(configurations=passed.configurations if exam.timing == "final" else None)
         elif exam.model_gate_above is not None:  # all of a foreign candidate is its edited region
             await candidate.ask(p.CheckModel((self.signed,), exam.baseline, exam.known), p.Passed)
 

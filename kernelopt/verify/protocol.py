@@ -1,7 +1,7 @@
 """What a worker can be asked, and what it answers."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from kernelopt.dispatch.calls import DispatchMap
 from kernelopt.profile.ncu import Counters
@@ -58,6 +58,7 @@ class Facts(Record, frozen=True):
     # What it holds before its first call. Whatever a call adds is a cache, and is left alone.
     weights: tuple[str, ...] = ()  # real and complex tensors
     tables: tuple[str, ...] = ()  # integers and masks
+    flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that are not at their defaults)
 
 
 class Trials(Record, frozen=True):
@@ -141,6 +142,7 @@ class Passed(Tagged, frozen=True):
     alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
     edits_by_case: tuple[tuple[int, ...], ...] = ()
     eager_error_ratio: float | None = None
+    configurations: dict[str, Any] | None = None
 
 
 class Timed(Tagged, frozen=True):

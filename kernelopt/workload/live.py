@@ -10,7 +10,7 @@ import torch
 
 from kernelopt.dispatch.internals import pytree
 from kernelopt.dispatch.results import tensors_inside
-from kernelopt.dispatch.runtime import signature_of
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import InputError, StorageError, describe
 from kernelopt.record import digest
 from kernelopt.workload import pickling

@@ -2,7 +2,8 @@
 
 import torch
 
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.recipe import DispatchEdit, GraphEdit, Recipe, Site
 
 
@@ -37,4 +38,5 @@ def edit_of(expression, *sites, name="edit"):
 
 def loaded(model, edits, *inputs, mode="eager", strict=True):
     """The module as `load` makes it, verified for these inputs."""
-    return optimized_module(model, Recipe(mode, tuple(edits)), signatures=[signature_of(inputs, {})], strict=strict)
+    expected = {signature_of(inputs, {}): frozenset(edit.id for edit in edits)}
+    return optimized_module(model, Recipe(mode, tuple(edits)), expected.keys(), strict, edits_by_inputs=expected)

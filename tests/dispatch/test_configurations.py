@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from triton.runtime.autotuner import Autotuner
 
 from kernelopt.dispatch.code import load_source
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import KernelOptWarning
 from kernelopt.recipe import GraphEdit, Recipe
 from tests.dispatch.replay import Function, graphs_of, site_of

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import KernelOptWarning
 from kernelopt.recipe import DispatchEdit, Recipe
 

@@ -15,7 +15,8 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 from kernelopt.dispatch import flags
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.recipe import GraphEdit, Recipe
 from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, setting, site_of
@@ -224,7 +225,7 @@ def test_no_flag_is_changed_round_a_call(x):
     model = Function(torch.compiler.disable(lambda x: seen.append(flags.current()) or x))
     recipe = Recipe("default", (setting("cudnn_benchmark"), setting("cublaslt")))
     with pytest.warns(KernelOptWarning, match="leaves out 'cudnn_benchmark' and 'cublaslt'"):
-        module = optimized_module(model, recipe, "tf32", [signature_of((x,), {})], strict=True)
+        module = optimized_module(model, recipe, [signature_of((x,), {})], strict=True)
     module(x)
     assert seen == [before]
 

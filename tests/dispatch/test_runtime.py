@@ -9,7 +9,8 @@ from torch._inductor.exc import InductorError
 from torch.testing import assert_close
 
 from kernelopt.dispatch import stock
-from kernelopt.dispatch.runtime import optimized_module, signature_of
+from kernelopt.dispatch.runtime import optimized_module
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.recipe import KernelEdit, Recipe
 from tests.dispatch.replay import Function, edit_of, graphs_of, loaded, site_of

@@ -16,6 +16,7 @@ RECIPE = Recipe(
         KernelEdit("one pass", "llm", "def launch(x): ...\n", ("hash",), {"block": 128}),
         DispatchEdit("graph", "rule", "cuda_graph"),
     ),
+    {"triton/kernel": {"BLOCK": 128}},
 )
 RESULT = SimpleNamespace(
     problem="net.py",
@@ -28,6 +29,7 @@ RESULT = SimpleNamespace(
     settings={"precision": "tf32", "freeze_weights": False},
     cases=(CaseResult("float32 [8]", 2.0, 1.0, 2.0),),
     edits_by_case=((0, 1),),
+    flags={"cudnn.enabled": "False"},
 )
 
 
@@ -41,7 +43,7 @@ def test_every_kind_of_edit_survives_the_round_trip_and_a_move(folder):
     manifest, recipe = read_artifact(folder.rename(folder.with_name("moved")))
     assert (recipe, recipe.id) == (RECIPE, RECIPE.id)
     assert (manifest.precision, manifest.signatures, manifest.device) == ("tf32", ("float32 [8]",), "H100")
-    assert manifest.edits_by_case == ((0, 1),)
+    assert (manifest.edits_by_case, manifest.flags) == (((0, 1),), {"cudnn.enabled": "False"})
 
 
 def test_each_source_is_a_python_file_named_for_its_edit(folder):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelopt.dispatch.runtime import signature_of
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.recipe import WHOLE_FILE, KernelEdit, Recipe
 from kernelopt.result import CaseResult
 from kernelopt.store.artifact import read_artifact, write_artifact
@@ -61,6 +61,7 @@ def deliver(tmp_path, monkeypatch):
     def deliver(*args, original=ORIGINAL, tuned=TUNED, changes_inputs=False, **kwargs):
         (tmp_path / "kernel.py").write_text(original)
         result = SimpleNamespace(
+            flags={},
             **{"problem": "kernel.py", "language": "triton", "outcome": "optimized", "speedup": 2.0},
             **{"baseline_mode": "eager", "device": "H100", "versions": {"torch": "2.11.0"}, "edits_by_case": ()},
             settings={"precision": "default", "freeze_weights": False},

@@ -7,9 +7,9 @@ import torch
 
 from kernelopt.dispatch import capture
 from kernelopt.dispatch.recompiles import room_to_compile
-from kernelopt.dispatch.runtime import Forward, optimized_module, stock_module
+from kernelopt.dispatch.runtime import Forward, optimized_module
+from kernelopt.dispatch.stock import stock_module
 from kernelopt.errors import InputError, StaleEditError
-from kernelopt.recipe import Precision
 from kernelopt.verify.protocol import Contender, Draw, Edited, Foreign, Stock
 from kernelopt.verify.static import vendor_objection
 from kernelopt.verify.worker.conduct import candidate_code
@@ -25,23 +25,23 @@ from kernelopt.workload.weights import elements_of, stored_weights
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
 
-def build(contender: Contender, judge: Judge, precision: Precision, frozen: bool) -> Entrant:
+def build(contender: Contender, judge: Judge, frozen: bool) -> Entrant:
     model, facts = judge.problem.model, judge.facts
     if isinstance(model, KernelModule):
         entrant = _kernel(contender, judge.problem, model)
     elif isinstance(contender, Stock):
         entrant = Entrant(stock_module(model, contender.mode, facts.random, frozen), model)
     elif isinstance(contender, Edited):
-        module = optimized_module(model, contender.recipe, precision, facts.signatures, True, frozen)
-        entrant = Entrant(
-            module, module
-        )  # the weights are shared, and a frozen module must notice their redraws itself
+        # The weights are shared, and a frozen module must notice their redraws itself.
+        module = optimized_module(model, contender.recipe, facts.signatures, True, frozen)
+        entrant = Entrant(module, module)
     else:
         entrant = _foreign(contender, judge)
     with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
         for case in range(len(facts.signatures)):
             _dry_run(entrant, judge, case)
     if isinstance(contender, Edited) and not contender.recipe.file:
+        _check_applied(entrant.module.forward)
         _check_vendor_calls(entrant.module.forward, contender)
     return entrant
 
@@ -75,17 +75,16 @@ def _dry_run(entrant: Entrant, judge: Judge, case: int) -> None:
             for _ in range(WARM_CALLS):
                 entrant.call(*args, **kwargs)
         except StaleEditError:
-            if isinstance(forward, Forward):
-                raise Rejected(_why_not_applied(forward)) from None
+            if isinstance(forward, Forward) and forward.backend.failure:
+                raise Rejected(f"Compiling or launching raised {explain(forward.backend.failure)}") from None
             raise
 
 
-def _why_not_applied(forward: Forward) -> str:
-    if forward.backend.failure:
-        return f"Compiling raised {explain(forward.backend.failure)}"
+def _check_applied(forward: Forward) -> None:
     ran = forward.edits_that_ran()
-    names = ", ".join(f"'{edit.name}'" for edit in forward.recipe.edits if edit.id not in ran)
-    return f"The edit {names} never ran: {forward.graph_failure or 'what it changes is not in the compiled model'}."
+    if names := ", ".join(f"'{edit.name}'" for edit in forward.recipe.edits if edit.id not in ran):
+        why = forward.graph_failure or "what it changes is not in the compiled model"
+        raise Rejected(f"The edit {names} never ran: {why}.")
 
 
 def _check_vendor_calls(forward: Forward, contender: Edited) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from kernelopt.dispatch.recompiles import room_to_compile
-from kernelopt.dispatch.runtime import stock_module
+from kernelopt.dispatch.stock import stock_module
 from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally

@@ -13,7 +13,6 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
@@ -44,7 +43,7 @@ def main(control: socket.socket) -> None:
     finally:
         for pid in workers:
             _kill_group(pid)
-        shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)  # made for this process by its owner
+        shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)  # made for this process by its owner
 
 
 def _import_worker() -> Serve:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from kernelopt.dispatch import flags
 from kernelopt.dispatch.internals import synchronize, version_of
 from kernelopt.dispatch.precision import NARROW, Draws, Observed, Widened, float32_epsilon, generator_states
-from kernelopt.dispatch.runtime import signature_of
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import InputError
 from kernelopt.verify.protocol import Facts
 from kernelopt.verify.worker.link import Link
@@ -209,6 +210,7 @@ def inspect(problem: Problem) -> Facts:
     integers = [name for name, tensor, domain in named if is_exact(tensor) and domain != "given"]
     return Facts(
         signatures=signatures,
+        flags=flags.changed(),
         input_bytes=max(sum(tensor.nbytes for tensor in tensors_in(inputs)) for inputs in cases),
         least_bytes=min(least_bytes),
         peak_bytes=torch.cuda.max_memory_allocated() if device.type == "cuda" else 2 * max(least_bytes),

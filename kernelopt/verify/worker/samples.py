@@ -1,6 +1,6 @@
 """The inputs and weights of a draw, put where the model reads them."""
 
-from kernelopt.dispatch.runtime import signature_of
+from kernelopt.dispatch.signature import signature_of
 from kernelopt.verify.protocol import LARGE_INPUT_BYTES, Draw
 from kernelopt.verify.worker import ignored, nonfinite
 from kernelopt.verify.worker.reference import Reference, restored

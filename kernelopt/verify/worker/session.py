@@ -105,7 +105,7 @@ class Session:
         if isinstance(command.contender, p.Foreign) or isinstance(self.problem.model, KernelModule):
             self.functions = conduct.library_functions()
         with self.link.lease("shared", "first call"):
-            self.entrant = entrants.build(command.contender, self.judge, self.load.precision, self.load.frozen)
+            self.entrant = entrants.build(command.contender, self.judge, self.load.frozen)
         return p.Done()
 
     @handle.register
@@ -123,7 +123,9 @@ class Session:
         passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load)
         ran = [forward.edits_by_inputs.get(signature, ()) for signature in self.judge.facts.signatures]
         places = [tuple(place for place, edit in enumerate(forward.recipe.edits) if edit.id in ids) for ids in ran]
-        return msgspec.structs.replace(passed, edits_by_case=tuple(places))
+        return msgspec.structs.replace(
+            passed, edits_by_case=tuple(places), configurations=forward.backend.configurations.chosen
+        )
 
     @handle.register
     def _check_model(self, command: p.CheckModel) -> p.Reply:
@@ -198,7 +200,7 @@ class Session:
     @contextlib.contextmanager
     def _running(self, recipe: Recipe) -> Iterator[tuple[list[Program], Callable[[], None], phases.Phase]]:
         """The recipe's compiled programs, a way to run every case, and the lease for measuring."""
-        module = optimized_module(self.problem.model, recipe, self.load.precision, frozen=self.load.frozen)
+        module = optimized_module(self.problem.model, recipe, frozen=self.load.frozen)
 
         def run_model() -> None:
             for args, kwargs in cases:
