@@ -1,7 +1,7 @@
 """Time each arithmetic of the implicit-GEMM convolution beside eager cuDNN, and check it against float64.
 
 Run as `python -m benchmarks.convolutions [LAYER ...]`. Errors are shares of the largest true output. `offset` is the
-largest error with 100 added to the input, and `wide ms` the time with one huge pixel in every image.
+largest error with 100 added to the input.
 """
 
 import functools
@@ -92,8 +92,7 @@ def tuned(call: Callable[[], object]) -> str:
 
 def report(name: str, layer: Layer) -> None:
     x, weight = layer.operands()
-    offset, wide, checked = x + 100, x.clone(), max(len(x) // 128, 1)
-    wide.flatten(1)[:, 0] = 1e30
+    offset, checked = x + 100, max(len(x) // 128, 1)
     truths = [layer.stock(each[:checked].cpu().double(), weight.cpu().double()) for each in (x, offset)]
 
     def row(label: str, run: Callable[..., torch.Tensor], note: str) -> None:
@@ -101,9 +100,9 @@ def report(name: str, layer: Layer) -> None:
             (run(each, weight)[:checked].cpu() - truth).abs() / truth.abs().max()
             for each, truth in zip((x, offset), truths, strict=True)
         )
-        ms, wide_ms = (median_ms(functools.partial(run, each, weight)) for each in (x, wide))
+        ms = median_ms(functools.partial(run, x, weight))
         errors = f"{plain.max():8.1e} {plain.square().mean().sqrt():8.1e} {shifted.max():8.1e}"
-        print(f"{name:5} {label:10} {ms:8.3f} {wide_ms:8.3f} {errors}  {note}", flush=True)
+        print(f"{name:5} {label:10} {ms:8.3f} {errors}  {note}", flush=True)
 
     row("cuDNN", layer.stock, "used TF32" if rounds_to_tf32(x.clone(), weight, **layer.geometry) else "used fp32")
     for arithmetic in get_args(Arithmetic):
@@ -126,7 +125,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}, normal data")
-    print(f"{'':16} {'ms':>8} {'wide ms':>8} {'largest':>8} {'RMS':>8} {'offset':>8}")
+    print(f"{'':16} {'ms':>8} {'largest':>8} {'RMS':>8} {'offset':>8}")
     for name, layer in layers.items():
         report(name, layer)
 

@@ -6,14 +6,10 @@ gathered from the input as it lies, so no layout is copied.
 Along each axis an output position is `cell * period + member`. A tile holds many cells and one member, so all
 its rows use the same taps. The members of a cell are a pool's window, or the phases of a transposed convolution.
 
-fp32 operands are multiplied in one of three arithmetics:
+fp32 operands are multiplied in one of two arithmetics:
 
 - `tf32` rounds them to the nearest TF32.
 - `three_tf32` is as accurate as fp32. Each element becomes two TF32 terms, and three products are added.
-- `two_term` does the same with fp16 terms, at twice the rate, after a pass that splits the input. Each image and each
-  filter is scaled by a power of two, so that its largest finite magnitude lies in [2^14, 2^15), and then
-  `x = high + low / 2^11`. An element under 2^-28 of that largest keeps only an absolute accuracy. Tiles where that
-  could matter, and tiles that meet an infinity or a NaN, are computed again by `three_tf32`, decided on the device.
 
 This file is copied whole into artifacts, so it imports only torch and Triton.
 """
@@ -31,14 +27,12 @@ _MAX_UNROLLED = 16384  # elements of weights that an unrolled tile may keep in s
 _LEAST_TUNED = 2**16  # elements of input; under it the launch is most of the time
 _SHIFT, _COUNT, _FIRST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _OTHER_REGISTERS = 32  # the least that a thread needs beside its accumulators
-_PROGRAMS = 1024  # enough to keep a large GPU's memory busy
 # Lift the low term, so that it does not underflow before the high one. More would let it overflow.
-_FP16_GAIN, _TF32_GAIN = tl.constexpr(2.0**11), tl.constexpr(2.0**10)
+_TF32_GAIN = tl.constexpr(2.0**10)
 # Tensor cores truncate as they accumulate. Over more of the depth than this, that outweighs fp32's rounding.
 _MAX_CHAINED = tl.constexpr(128)
-_INFINITY = tl.constexpr(0x7F800000)  # its bits
 
-Arithmetic = Literal["tf32", "two_term", "three_tf32"]
+Arithmetic = Literal["tf32", "three_tf32"]
 
 
 class _Axis(NamedTuple):
@@ -98,82 +92,6 @@ def _truncated(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fp16_terms(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    high = scaled.to(tl.float16)
-    return high, ((scaled - high.to(tl.float32)) * _FP16_GAIN).to(tl.float16)
-
-
-@triton.jit
-def _power_of_two(exponent: tl.tensor) -> tl.tensor:
-    """Exact for exponents from -126 to 127."""
-    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _extremes(x: tl.tensor, peak: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bits of the largest finite magnitude and of the least above zero. An infinity or NaN makes the least -1."""
-    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    finite = bits < _INFINITY
-    peak = tl.maximum(peak, tl.where(finite, bits, 0))
-    return peak, tl.minimum(least, tl.where(finite, tl.where(bits == 0, _INFINITY, bits), -1))
-
-
-@triton.jit
-def _scale(peak: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The exponent of the scale, and whether two terms then fail to hold some element."""
-    exponent = tl.minimum(127 + 14 - (peak >> 23), 126)
-    return exponent, (least < 0) | ((least >> 23) + exponent < 127 - 14)
-
-
-@triton.jit
-def _image_block(x: tl.tensor, index: tl.tensor, SIZE: tl.constexpr, RUNS: tl.constexpr) -> tl.tensor:
-    """`RUNS` has the size and the stride of each dimension of an image, innermost first."""
-    inside = index < SIZE
-    for dim in tl.static_range(len(RUNS)):
-        x += (index if dim == len(RUNS) - 1 else index % RUNS[dim][0]) * RUNS[dim][1]
-        index //= RUNS[dim][0]
-    return tl.load(x, inside, 0.0)
-
-
-@triton.jit
-def _split_kernel(
-    x: tl.tensor, extremes: tl.tensor, terms: tl.tensor, images: tl.tensor,
-    STRIDE: tl.constexpr, SIZE: tl.constexpr, RUNS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
-    MEASURE: tl.constexpr, SPLIT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Measure the range of a part of an image, or split it, or both where an image has one part.
-
-    Both terms of an element share a word, so that one gather brings them. `images` gets the inverse of each scale,
-    negated where the terms do not hold the whole image.
-    """
-    image, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
-    x += image * STRIDE
-    lane = part * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
-    steps: tl.constexpr = (SIZE + PARTS * BLOCK - 1) // (PARTS * BLOCK)
-    extremes += image * (2 * PARTS)
-    if MEASURE:
-        peaks, leasts = tl.zeros((BLOCK,), tl.int32), tl.full((BLOCK,), _INFINITY, tl.int32)
-        for step in range(steps):
-            index = lane + tl.cast(step, tl.int64) * (PARTS * BLOCK)
-            peaks, leasts = _extremes(_image_block(x, index, SIZE, RUNS), peaks, leasts)
-    else:
-        peaks, leasts = tl.load(extremes + tl.arange(0, PARTS)), tl.load(extremes + PARTS + tl.arange(0, PARTS))
-    peak, least = tl.max(peaks), tl.min(leasts)
-    if SPLIT:
-        exponent, lossy = _scale(peak, least)
-        tl.store(images + image, tl.where(lossy, -1.0, 1.0) * _power_of_two(-exponent), part == 0)
-        for step in range(steps):
-            # Backwards, since the end is what the L2 cache still holds.
-            index = lane + tl.cast(steps - 1 - step, tl.int64) * (PARTS * BLOCK)
-            high, low = _fp16_terms(_image_block(x, index, SIZE, RUNS) * _power_of_two(exponent))
-            word = high.to(tl.uint16, bitcast=True).to(tl.int32) | low.to(tl.uint16, bitcast=True).to(tl.int32) << 16
-            tl.store(terms + image * SIZE + index, word, index < SIZE)
-    else:
-        tl.store(extremes + part, peak)
-        tl.store(extremes + PARTS + part, least)
-
-
-@triton.jit
 def _of_phase(A: tl.constexpr, column: tl.constexpr, member: tl.tensor) -> tl.tensor:
     value = tl.full((), A.table[0][column], tl.int32)
     for phase in tl.static_range(1, tl.constexpr(A.phases)):
@@ -203,8 +121,8 @@ def _filter_block(
 
 
 @triton.jit
-def _pack(
-    weight: tl.tensor, packed: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+def _pack_kernel(
+    weight: tl.tensor, packed: tl.tensor, S: tl.constexpr,
     L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """To [term, phase, group, output channel, tap, input channel], padded with zeros to whole blocks."""
@@ -214,9 +132,7 @@ def _pack(
         index = start + tl.arange(0, BLOCK)
         value = _filter_block(weight, index, S, L, D, H, W)
         at = (index // L.depth * columns + tl.program_id(0)).to(tl.int64) * L.depth + index % L.depth
-        if L.arithmetic == "two_term":
-            high, low = _fp16_terms(value * scale)
-        elif L.arithmetic == "three_tf32":
+        if L.arithmetic == "three_tf32":
             high = tl.where(tl.abs(value) >= 2.0**127, _truncated(value), _rounded(value))  # rounding could overflow
             low = _rounded((value - high) * _TF32_GAIN)
         else:
@@ -224,26 +140,6 @@ def _pack(
         tl.store(packed + at, high, index < size)
         if L.arithmetic != "tf32":
             tl.store(packed + at + size * columns, low, index < size)
-
-
-@triton.jit
-def _pack_kernel(
-    weight: tl.tensor, packed: tl.tensor, safe_packed: tl.tensor, filters: tl.tensor, S: tl.constexpr,
-    SAFE: tl.constexpr, L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """For `two_term`, `filters` gets the inverse of each scale: signed as for an image, and zero if all are zero."""
-    scale = 1.0
-    if L.arithmetic == "two_term":
-        peaks, leasts = tl.zeros((BLOCK,), tl.int32), tl.full((BLOCK,), _INFINITY, tl.int32)
-        for start in range(0, D.phases * H.phases * W.phases * L.depth, BLOCK):
-            peaks, leasts = _extremes(_filter_block(weight, start + tl.arange(0, BLOCK), S, L, D, H, W), peaks, leasts)
-        least = tl.min(leasts)
-        exponent, lossy = _scale(tl.max(peaks), least)
-        sign = tl.where(lossy, -1.0, tl.where(least == _INFINITY, 0.0, 1.0))
-        tl.store(filters + tl.program_id(0), sign * _power_of_two(-exponent), tl.program_id(1) == 0)
-        scale = _power_of_two(exponent)
-        _pack(weight, safe_packed, 1.0, S, SAFE, D, H, W, BLOCK)
-    _pack(weight, packed, scale, S, L, D, H, W, BLOCK)
 
 
 @triton.jit
@@ -276,12 +172,8 @@ def _accumulate(
     if L.arithmetic == "tf32":
         total = tl.dot(_rounded(rows), weights, total, input_precision="tf32")
     else:
-        if L.arithmetic == "two_term":
-            high = rows.to(tl.int16).to(tl.float16, bitcast=True)
-            low = (rows >> 16).to(tl.int16).to(tl.float16, bitcast=True)
-        else:
-            high = _truncated(rows)
-            low = _truncated((rows - high) * _TF32_GAIN)
+        high = _truncated(rows)
+        low = _truncated((rows - high) * _TF32_GAIN)
         cross = tl.dot(high, tl.load(columns + LOW), cross, input_precision="tf32")
         cross = tl.dot(low, weights, cross, input_precision="tf32")
         if L.unrolled or L.shallow:
@@ -334,40 +226,16 @@ def _product(
             rows = tl.load(x + at + k.to(tl.int64) * S[1], live, 0)
             columns = packed + (((d * H.taps + h) * W.taps + w) * L.pitch + first)
             total, cross = _accumulate(rows, columns, total, cross, low, L)
-    if L.arithmetic == "two_term":
-        total += cross * (1 / _FP16_GAIN)
-    elif L.arithmetic == "three_tf32":  # an infinity's low term is NaN, and the leading product has the answer
+    if L.arithmetic == "three_tf32":  # an infinity's low term is NaN, and the leading product has the answer
         total += tl.where(tl.abs(cross) < math.inf, cross, 0.0) * (1 / _TF32_GAIN)
     return total
 
 
 @triton.jit
-def _unscaled(
-    product: tl.tensor, split: tl.tuple, cell: tl.tuple, member: tl.tuple, R: tl.constexpr,
-    SAFE: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The true value of a product of scaled terms, computed again if the split may have cost it accuracy."""
-    x, packed, images, filters = split
-    doubtful = tl.zeros((), tl.int32)
-    if tl.minimum(tl.min(images), tl.min(filters)) < 0:
-        # An element can lose 2^-36, and meets one under 2^15. Such losses add up like a random sum, and must stay
-        # under 2^-24 of the result. An infinity's low term is NaN, which fails the comparison too.
-        least = tl.where(filters == 0, 0.0, 2.0**3 * (SAFE.inputs * D.taps * H.taps * W.taps) ** 0.5)
-        doubtful = tl.max(tl.where(tl.abs(product) >= least, 0, 1))
-    if doubtful != 0:
-        product = _product(x, packed, cell, member, R, SAFE, D, H, W)
-    else:
-        # In this order, no factor overflows or underflows a value that a later one would bring back.
-        moderate = tl.minimum(tl.maximum(tl.abs(filters), 2.0**-60), 2.0**60)
-        product = product * moderate * tl.abs(images) * (tl.abs(filters) / moderate)
-    return product
-
-
-@triton.jit
 def _pooled(
-    x: tl.tensor, packed: tl.tensor, split: tl.tuple, bias: tl.tensor, operands: tl.tuple, channel: tl.tensor,
-    cell: tl.tuple, first: tl.tuple, epilogue: tl.constexpr, S: tl.constexpr, R: tl.constexpr,
-    SAFE: tl.constexpr, L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+    x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, channel: tl.tensor,
+    cell: tl.tuple, first: tl.tuple, epilogue: tl.constexpr, S: tl.constexpr,
+    L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[rows, channels] of results. A minimum is taken as the maximum of the negated values."""
     members: tl.constexpr = D.window * H.window * W.window
@@ -377,8 +245,6 @@ def _pooled(
         d, h, w = index // (H.window * W.window), index // W.window % H.window, index % W.window
         member = (first[0] + d, first[1] + h, first[2] + w)
         y = _product(x, packed, cell, member, S, L, D, H, W)
-        if L.arithmetic == "two_term":
-            y = _unscaled(y, split, cell, member, R, SAFE, D, H, W)
         if bias is not None:
             y += tl.load(bias + channel).to(tl.float32)
         y = epilogue(y, channel, operands)
@@ -401,15 +267,11 @@ def _pooled(
 
 @triton.jit
 def _convolution_kernel(
-    x: tl.tensor, packed: tl.tensor, unsplit: tl.tuple, bias: tl.tensor, operands: tl.tuple, out: tl.tensor,
-    epilogue: tl.constexpr, S: tl.constexpr, R: tl.constexpr, T: tl.constexpr, SAFE: tl.constexpr,
+    x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, out: tl.tensor,
+    epilogue: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
     L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`S` and `T` are the strides of `x` and of the output.
-
-    For `two_term`, `x` holds terms, and `unsplit` has the input, whose strides are `R`, the weights as the layer
-    `SAFE` packs them, and the inverse scales of the images and of the filters.
-    """
+    """`S` and `T` are the strides of `x` and of the output."""
     # Programs that read the same input are neighbours, and so share it in the L2 cache.
     program = tl.program_id(0)
     block, program = program % L.blocks_n, program // L.blocks_n
@@ -429,17 +291,11 @@ def _convolution_kernel(
     channel = group * L.outputs + tl.minimum(column, L.outputs - 1)[None, :]
     own = group * (L.blocks_n * L.block_n) + column[None, :]
     packed += own * L.depth + tl.arange(0, L.block_k)[:, None]
-    if L.arithmetic == "two_term":
-        inputs = unsplit[0] + (image * R[0] + first * R[1])
-        weights = unsplit[1] + (own * SAFE.depth + tl.arange(0, SAFE.block_k)[:, None])
-        split = (inputs, weights, tl.load(unsplit[2] + image), tl.load(unsplit[3] + own))
-    else:
-        split = unsplit
     member = (phase_d, phase_h, 0)
-    y = _pooled(x, packed, split, bias, operands, channel, cell, member, epilogue, S, R, SAFE, L, D, H, W)
+    y = _pooled(x, packed, bias, operands, channel, cell, member, epilogue, S, L, D, H, W)
     if L.pair == 2:
         member = (phase_d, phase_h, 1)
-        odd = _pooled(x, packed, split, bias, operands, channel, cell, member, epilogue, S, R, SAFE, L, D, H, W)
+        odd = _pooled(x, packed, bias, operands, channel, cell, member, epilogue, S, L, D, H, W)
         y = tl.trans(tl.interleave(tl.trans(y), tl.trans(odd)))
 
     place = (tile * (BLOCK * L.pair) + tl.arange(0, BLOCK * L.pair))[:, None]
@@ -544,43 +400,13 @@ def _in_3d(strides: Sequence[int]) -> tuple[int, ...]:
     return (*strides[:2], *[0] * (5 - len(strides)), *strides[2:])
 
 
-def _safe(layer: _Layer, axes: Sequence[_Axis]) -> _Layer:
-    """The layer that `two_term` falls back on. It is a loop of small steps, to take little code and few registers."""
-    pitch = _padded(layer.inputs, 16)
-    depth = pitch * math.prod(axis.taps for axis in axes)
-    return layer._replace(arithmetic="three_tf32", unrolled=False, block_k=16, pitch=pitch, depth=depth)
-
-
-def _split(x: torch.Tensor) -> tuple[torch.Tensor, list[int], torch.Tensor]:
-    """The terms of `x`, their strides, which are dense and in the order of its own, and each image's inverse scale."""
-    strides, runs, size = [0] * x.ndim, list[tuple[int, int]](), 1
-    for dim in sorted((dim for dim in range(1, x.ndim) if x.shape[dim] > 1), key=x.stride):
-        if runs and math.prod(runs[-1]) == x.stride(dim):
-            runs[-1] = (runs[-1][0] * x.shape[dim], runs[-1][1])
-        else:
-            runs.append((x.shape[dim], x.stride(dim)))
-        strides[dim], size = size, size * x.shape[dim]
-    strides[0], batch = size, len(x)
-    block = min(max(triton.next_power_of_2(size), 128), 4096)
-    # Up to a few blocks, a second launch costs more than it gains.
-    parts = triton.next_power_of_2(min(-(-_PROGRAMS // batch), -(-size // (4 * block))))
-    extremes, terms = (x.new_empty(shape, dtype=torch.int32) for shape in ((batch, 2, parts), (batch, size)))
-    images = x.new_empty(batch)
-    for stage in [(True, True)] if parts == 1 else [(True, False), (False, True)]:
-        _split_kernel[(batch * parts,)](
-            x, extremes, terms, images, x.stride(0), size, tuple(runs) or ((1, 1),), parts, block, *stage,
-            num_warps=max(block // 512, 1),
-        )  # fmt: skip
-    return terms, strides, images
-
-
 def convolution(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int = 1,
     transposed: bool = False, output_padding: Sequence[int] = (), channels_last: bool = False,
     epilogue: Any = _unchanged, operands: Sequence[torch.Tensor] = (),
     reduction: str = "sum", window: Sequence[int] = (), over_channels: bool = False,
-    arithmetic: Arithmetic = "two_term",
+    arithmetic: Arithmetic = "three_tf32",
 ) -> torch.Tensor:  # fmt: skip
     """`epilogue(y, channel, operands)` maps fp32 results. Then the `reduction` (sum, mean, max or min) is taken
     over each whole `window`, or over the channels."""
@@ -602,19 +428,11 @@ def convolution(
     cells = layer.batch * math.prod(axis.cells for axis in axes)
     programs = groups * layer.blocks_n * axes[0].split * axes[1].split
     parts = -(-phases * layer.depth // 512)
+    packed = x.new_empty((1 if arithmetic == "tf32" else 2, phases, columns, layer.depth))
     with torch.cuda.device_of(x):
-        if arithmetic == "two_term":
-            (source, strides, images), safe = _split(x), _safe(layer, axes)
-            packed = x.new_empty((2, phases, columns, layer.depth), dtype=torch.float16)
-            safe_packed, filters = x.new_empty((2, phases, columns, safe.depth)), x.new_empty(columns)
-            unsplit = (x, safe_packed, images, filters)
-            parts = min(parts, -(-_PROGRAMS // columns))  # each reads its whole filter, for the scale
-        else:
-            packed = x.new_empty((1 if arithmetic == "tf32" else 2, phases, columns, layer.depth))
-            source, strides, safe, safe_packed, filters, unsplit = x, x.stride(), None, None, None, None
-        _pack_kernel[columns, parts](weight, packed, safe_packed, filters, (*steps, *taps), safe, layer, *axes, 512)
+        _pack_kernel[columns, parts](weight, packed, (*steps, *taps), layer, *axes, 512)
         kernel[lambda meta: (-(-cells // meta["BLOCK"]) * programs,)](
-            source, packed, unsplit, bias if bias is None else bias.contiguous(), tuple(operands) or (x,), out,
-            epilogue, _in_3d(strides), _in_3d(x.stride()), _in_3d(out.stride()), safe, layer, *axes,
+            x, packed, bias if bias is None else bias.contiguous(), tuple(operands) or (x,), out,
+            epilogue, _in_3d(x.stride()), _in_3d(out.stride()), layer, *axes,
         )  # fmt: skip
     return out

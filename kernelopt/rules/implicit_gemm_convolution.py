@@ -26,12 +26,10 @@ from kernelopt.rules.proposal import Proposal, Scene
 _TILE = 128  # rows, and the most output channels
 _TENSOR_CORE_SHARE = 0.7
 _EXPOSED_SHARE = 0.3  # of the two lesser of gathers, products and memory traffic, which overlap only in part
-_L1_PASSES = 4  # a gathered element: an unaligned load, and into and out of shared memory
 _STEP_MS = 0.0005  # the latency of one program for each 32 of depth, which bounds a small grid
 _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
-_ACCURATE = "two_term"
-# For each arithmetic: the ceiling of its products, how many it takes, and how often it first moves the input.
-_COSTS = {"tf32": ("tf32", 1, 0), "three_tf32": ("tf32", 3, 0), "two_term": ("half", 3, 3)}
+# For each arithmetic: its products, and a gathered element's passes through the L1 cache, fitted to an H100's times.
+_COSTS = {"tf32": (1, 4), "three_tf32": (3, 5)}
 _POOLS = {
     **{f"max_pool{rank}d_with_indices": "max" for rank in (2, 3)},
     **{f"avg_pool{rank}d": "mean" for rank in (2, 3)},
@@ -71,7 +69,7 @@ def _replacements(scene: Scene, found: Convolution) -> Iterator[Replacement]:
 
 
 def _arithmetic(scene: Scene, found: Convolution) -> str:
-    return _ACCURATE if scene.forbids_tf32(found.graph, found.op) else "tf32"
+    return "three_tf32" if scene.forbids_tf32(found.graph, found.op) else "tf32"
 
 
 def _with_result(graph: Graph, op: Op) -> tuple[Op, ...]:
@@ -115,7 +113,7 @@ def _kernel_ms(scene: Scene, found: Convolution, result: Op, members: int) -> fl
     hardware, x, out, groups = scene.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
     inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
     depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)
-    unit, products, moves = _COSTS[_arithmetic(scene, found)]
+    products, passes = _COSTS[_arithmetic(scene, found)]
     held = 1 + (members > 1) + (products > 1)  # accumulators for each output
     if found.op.args["transposed"]:
         *strides, last = found.setting("stride")
@@ -124,15 +122,14 @@ def _kernel_ms(scene: Scene, found: Convolution, result: Op, members: int) -> fl
     widest = _TILE // _power_of_two(held)
     blocks = -(-outputs // widest)
     columns = blocks * min(widest, max(16, _power_of_two(outputs)))
-    peak = hardware.flops_per_ms[unit if x.dtype == "float32" else "half"]
+    peak = hardware.flops_per_ms["tf32" if x.dtype == "float32" else "half"]
     times = (
-        l1_ms(scene, rows * depth * blocks * _L1_PASSES),
+        l1_ms(scene, rows * depth * blocks * passes),
         2 * products * rows * depth * columns / (peak * _TENSOR_CORE_SHARE),
         hardware.memory_ms(size_in_bytes(x) + size_in_bytes(result.tensor)) / MEMORY_SHARE,
     )
     busy = max(times) + _EXPOSED_SHARE * (sum(times) - max(times))
-    split = LAUNCH_MS + hardware.memory_ms(moves * size_in_bytes(x)) if moves else 0
-    return split + 2 * LAUNCH_MS + max(busy, members * math.ceil(depth / 32) * _STEP_MS)
+    return 2 * LAUNCH_MS + max(busy, members * math.ceil(depth / 32) * _STEP_MS)
 
 
 def _power_of_two(least: int) -> int:

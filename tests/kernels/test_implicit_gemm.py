@@ -19,7 +19,6 @@ LAYERS = {
     "wide strides": ((1, 4, 5, 6), (4, 3, 4, 5), [3, 5], [1, 2], [2, 3], [2, 1], 2),
     "deep and unrolled": ((2, 11, 7, 9), (3, 11, 5, 5), [1, 1], [0, 1], [1, 1], None, 1),
 }
-ACCURATE = ["two_term", "three_tf32"]
 
 
 def operands(name, device, dtype=torch.float32):
@@ -45,9 +44,9 @@ def both(name, x, weight, bias, arithmetic="tf32", **more):
     return out.cpu(), torch.convolution(*wide, **geometry(name))
 
 
-def assert_as_accurate_as_fp32(name, x, weight, arithmetic):
+def assert_as_accurate_as_fp32(name, x, weight):
     """Each output is held to the size of its own products, so that no large neighbour can hide its error."""
-    out, exact = both(name, x, weight, None, arithmetic)
+    out, exact = both(name, x, weight, None, "three_tf32")
     size = torch.convolution(x.double().abs().cpu(), weight.double().abs().cpu(), None, **geometry(name))
     finite = exact.isfinite()
     assert_close(out[~finite].double(), exact[~finite], equal_nan=True)
@@ -66,10 +65,9 @@ def test_it_matches_float64_on_operands_rounded_to_nearest(name, device):
     assert_exact(out, exact)
 
 
-@pytest.mark.parametrize("arithmetic", ACCURATE)
 @pytest.mark.parametrize("name", LAYERS)
-def test_split_operands_are_as_accurate_as_fp32(name, arithmetic, device):
-    assert_as_accurate_as_fp32(name, *operands(name, device)[:2], arithmetic)
+def test_split_operands_are_as_accurate_as_fp32(name, device):
+    assert_as_accurate_as_fp32(name, *operands(name, device)[:2])
 
 
 def with_first(tensor, value):
@@ -97,33 +95,22 @@ DATA = {
 
 
 @pytest.mark.parametrize("data", DATA)
-@pytest.mark.parametrize(
-    ("name", "arithmetic"), [("empty phases", "two_term"), ("flipped", "two_term"), ("empty phases", "three_tf32")]
-)
-def test_split_operands_hold_any_data(name, arithmetic, data, device):
-    assert_as_accurate_as_fp32(name, *DATA[data](*operands(name, device)[:2]), arithmetic)
-
-
-def test_an_image_that_is_split_in_parts_has_one_scale(device):
-    x = torch.randn(2, 1, 40_000, device=device)
-    x[0, 0, -1], x[1, 0, 5000] = 1e6, 1e30
-    weight = torch.randn(2, 1, 2, device=device)
-    out = convolution(x, weight, stride=[500], padding=[0], dilation=[499])
-    assert_close(out.double(), F.conv1d(x.double(), weight.double(), stride=500, dilation=499), rtol=1e-5, atol=1e-5)
+@pytest.mark.parametrize("name", ["empty phases", "flipped"])
+def test_split_operands_hold_any_data(name, data, device):
+    assert_as_accurate_as_fp32(name, *DATA[data](*operands(name, device)[:2]))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("arithmetic", ACCURATE)
 @pytest.mark.parametrize(
     ("x", "filters"), [((5, 3, 19, 23, 29), (17, 3, 4, 4, 4)), ((3, 250, 37, 41), (70, 250, 3, 3))]
 )
-def test_tuned_layers_of_awkward_sizes_hold_any_data_and_repeat_exactly(x, filters, arithmetic, monkeypatch):
+def test_tuned_layers_of_awkward_sizes_hold_any_data_and_repeat_exactly(x, filters, monkeypatch):
     rank = len(x) - 2
     monkeypatch.setitem(LAYERS, "large", (x, filters, [1] * rank, [1] * rank, [1] * rank, None, 1))
     for data in ("tiny", "huge", "offset and positive", "images and filters far apart", "one large pixel", "infinity"):
         inputs = DATA[data](*operands("large", "cuda")[:2])
-        assert_as_accurate_as_fp32("large", *inputs, arithmetic)
-        first, second = (convolution(*inputs, **geometry("large"), arithmetic=arithmetic) for _ in range(2))
+        assert_as_accurate_as_fp32("large", *inputs)
+        first, second = (convolution(*inputs, **geometry("large"), arithmetic="three_tf32") for _ in range(2))
         assert_close(first, second, rtol=0, atol=0, equal_nan=True)
 
 
@@ -157,8 +144,6 @@ def test_non_finite_inputs_reach_only_their_own_windows(name, device):
 def test_fused_reductions_match_and_keep_nans(name, pool, reference, device):
     x, weight, bias = operands(name, device)
     x.view(-1)[0] = torch.nan
-    # The safe path takes a step for each tap, which is slow in the interpreter.
-    accurate = ACCURATE if device == "cuda" else ["two_term"] * (x.ndim < 5)
-    for arithmetic in ("tf32", *accurate):
+    for arithmetic in ("tf32", "three_tf32"):
         out, exact = both(name, x, weight, bias, arithmetic, **pool)
         assert_exact(out, reference(exact))

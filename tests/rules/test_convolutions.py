@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from benchmarks.convolutions import LAYERS
 from kernelopt.dispatch.capture import describe, trace
 from kernelopt.dispatch.precision import round_to_tf32
 from kernelopt.dispatch.splice import splice
@@ -143,8 +144,8 @@ def test_the_rules_leave_alone_what_they_cannot_speed_up(rule, other, filters, g
 @pytest.mark.parametrize(
     ("dtype", "setting", "expected"),
     [
-        (torch.float32, {}, ["two_term", "two_term"]),
-        (torch.float32, {"tf32": ["convolution_1"]}, ["two_term", "tf32"]),
+        (torch.float32, {}, ["three_tf32", "three_tf32"]),
+        (torch.float32, {"tf32": ["convolution_1"]}, ["three_tf32", "tf32"]),
         (torch.float32, {"precision": "tf32"}, ["tf32", "tf32"]),
         (torch.float16, {}, ["tf32", "tf32"]),
     ],
@@ -154,6 +155,33 @@ def test_tf32_is_used_only_where_stock_used_it_or_the_user_allows_it(dtype, sett
     module = trace(lambda x, weight: F.conv2d(F.conv2d(x, weight), weight), inputs)
     (proposal,) = proposed(implicit_gemm_convolution, module, **setting)
     assert [site.constants["arithmetic"] for site in proposal.edit.sites] == expected
+
+
+H100 = msgspec.structs.replace(GPU, bytes_per_ms=3.15e9, flops_per_ms={"float32": 5.2e10, "tf32": 4e11, "half": 7.6e11})
+
+
+def benchmarked(name):
+    layer = LAYERS[name]
+    return trace(layer.stock, [torch.empty(shape, device="meta") for shape in (layer.x, layer.filters)])
+
+
+@pytest.mark.parametrize("hardware", [GPU, H100], ids=["round figures", "H100"])
+@pytest.mark.parametrize(
+    ("name", "cudnn_ms", "kernel_ms"),
+    [("2/27", 9.81, 2.02), ("1/54", 1.83, 0.879), ("2/24", 0.69, 0.272), ("3/4a", 0.418, 0.096), ("3/4b", 0.176, 0.1)],
+)
+def test_fp32_layers_that_won_on_an_h100_are_proposed_with_room_to_spare(name, cudnn_ms, kernel_ms, hardware):
+    module = benchmarked(name)
+    (proposal,) = proposed(implicit_gemm_convolution, module, ms=cudnn_ms, hardware=hardware)
+    assert proposal.edit.sites[0].constants["arithmetic"] == "three_tf32"
+    assert proposal.saving_ms >= 0.9 * (cudnn_ms - kernel_ms)
+    assert proposed(implicit_gemm_convolution, module, ms=0.7 * cudnn_ms, hardware=hardware)
+
+
+def test_a_layer_that_won_on_an_h100_only_as_tf32_is_proposed_only_as_tf32():
+    module = benchmarked("3x3")
+    assert proposed(implicit_gemm_convolution, module, ms=0.376, hardware=H100, tf32=["convolution"])
+    assert not proposed(implicit_gemm_convolution, module, ms=0.376, hardware=H100)
 
 
 def test_fp32_accuracy_must_pay_for_its_three_products():
@@ -173,7 +201,10 @@ def test_fp32_accuracy_must_pay_for_its_three_products():
 def test_a_transposed_volume_that_cudnn_runs_slowly_is_replaced(size, taps, function, tf32):
     inputs = [torch.empty(shape, device="meta") for shape in ((16, 32, size, size, size), (32, 64, *taps))]
     (proposal,) = proposed(implicit_gemm_convolution, trace(function, inputs), ms=35, tf32=tf32)
-    assert proposal.saving_ms > 20
+    if size == 64 and not tf32:  # its three TF32 products take 15 ms at the device's very peak
+        assert proposal.saving_ms == pytest.approx(10.9, abs=0.5)
+    else:
+        assert proposal.saving_ms > 20
 
 
 @pytest.mark.parametrize(
