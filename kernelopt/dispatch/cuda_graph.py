@@ -33,6 +33,7 @@ class _Device:
     def __init__(self, device: torch.device) -> None:
         self.device, self.lock = device, threading.RLock()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._aborted: list[torch.cuda.CUDAGraph] = []
         self._last_stream = torch.cuda.current_stream(device)
         # torch hands out streams from a pool for each priority, and other threads rarely use this one.
         self._recording_stream = torch.cuda.Stream(device, priority=-1)
@@ -61,6 +62,8 @@ class _Device:
                     with contextlib.suppress(RuntimeError):
                         torch._C._cuda_endAllocateToPool(self.device.index, pool)
                     generator.graphsafe_set_state(generator.clone_state())
+                    self._graphs.clear()  # their pool takes no further recording
+                    self._aborted.append(graph)  # the host's allocator goes on referring to it
                     raise
         self._graphs.add(graph)
 
