@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kernelopt.dispatch.calls import KernelFile
 from kernelopt.dispatch.code import imported_packages
 from kernelopt.dispatch.graph import Graph
-from kernelopt.recipe import DispatchEdit, Edit, GraphEdit, KernelEdit
+from kernelopt.recipe import DispatchEdit, Edit, GraphEdit, KernelEdit, Origin
 from kernelopt.settings import Vendor
 
 ALLOWED_IMPORTS = frozenset(
@@ -29,7 +29,7 @@ def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor, file: KernelF
     if file:
         if not isinstance(edit, KernelEdit):
             return "A Triton or Helion file can only be given a new text."
-        return _file_objection(edit.source, file.source)
+        return _file_objection(edit.source, file.source, edit.origin)
     if (refusal := vendor_objection(edit, graphs, vendor)) or isinstance(edit, DispatchEdit):
         return refusal
     return _source_objection(edit.source, edit.entry if isinstance(edit, GraphEdit) else "launch")
@@ -47,7 +47,7 @@ def vendor_objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str
     return None
 
 
-def _file_objection(source: str, original: str) -> str | None:
+def _file_objection(source: str, original: str, origin: Origin) -> str | None:
     """A Triton or Helion file may go on doing what the user's own did."""
     before = ast.parse(original)
     if problem := _source_objection(source, "run", before):
@@ -56,7 +56,18 @@ def _file_objection(source: str, original: str) -> str | None:
         return f"`run` must keep its parameters: {_parameters(before, 'run')}."
     if lost := (imported_packages(before) & {"triton", "helion"}) - imported_packages(ast.parse(source)):
         return f"The file must stay in its own language, and no longer imports {lost.pop()}."
+    if origin == "llm" and any(map(_tunes, ast.walk(ast.parse(source)))):
+        return "The file must not tune itself once it is verified: give each kernel one configuration."
     return None
+
+
+def _tunes(node: ast.AST) -> bool:
+    """Whether it is a `triton.autotune` or a `helion.kernel` with several configurations."""
+    if not isinstance(node, ast.Call):
+        return False
+    positional = node.args[:1] if ast.unparse(node.func).rpartition(".")[2] == "autotune" else []
+    configs = [*positional, *(word.value for word in node.keywords if word.arg == "configs")]
+    return any(not (isinstance(each, ast.List) and len(each.elts) == 1) for each in configs)
 
 
 def _parameters(tree: ast.Module, name: str) -> str | None:

@@ -35,8 +35,8 @@ def knobs(source: str, autotuned: Mapping[str, Mapping[str, int]]) -> list[Knob]
     return list(found.values())
 
 
-def rewritten(source: str, values: Mapping[Knob, int], keep_configs: bool) -> str:
-    """With `keep_configs`, an autotuned kernel keeps the user's own configurations, for other shapes."""
+def rewritten(source: str, values: Mapping[Knob, int]) -> str:
+    """An autotuned kernel gets one configuration, so that nothing is tuned after it has been verified."""
     changes = []
     for knob, value in values.items():
         if knob.literal and value != knob.value:
@@ -46,8 +46,7 @@ def rewritten(source: str, values: Mapping[Knob, int], keep_configs: bool) -> st
         elif knob.configs:
             settings = {other.name: chosen for other, chosen in values.items() if other.configs is knob.configs}
             options = "".join(f", {name}={settings.pop(name)}" for name in _OPTIONS)
-            kept = f"*{ast.get_source_segment(source, knob.configs)}, " * keep_configs
-            changes.append(splices.replace(knob.configs, f"[{kept}triton.Config({settings}{options})]"))
+            changes.append(splices.replace(knob.configs, f"[triton.Config({settings}{options})]"))
     return splices.apply(source, changes)
 
 

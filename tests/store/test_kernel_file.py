@@ -48,7 +48,7 @@ def square(x, out, SIDE: tl.constexpr):
 
 def run(x):
     out = torch.empty_like(x)
-    square[(1,)](x, out, len(x))
+    square[(1,)](x, out, len(x), num_warps=4)
     return out
 """
 
@@ -164,8 +164,8 @@ def test_the_original_helion_kernel_is_found_again(deliver):
 
 
 @pytest.mark.gpu
-def test_a_kernel_that_needs_too_much_shared_memory_gives_way(deliver):
+def test_a_kernel_that_needs_more_than_the_gpu_has_gives_way(deliver):
     x = torch.ones(64, 64, device="cuda")
-    run = imported(deliver(x, original=TRITON, tuned=TRITON.replace("num_stages=1", "num_stages=32"))).run
+    run = imported(deliver(x, original=TRITON, tuned=TRITON.replace("num_warps=4", "num_warps=64"))).run
     with pytest.warns(UserWarning, match="cannot be compiled or launched"):
         assert torch.equal(run(x), x * 64 * 64)

@@ -1,7 +1,8 @@
 import pytest
 
+from kernelopt.dispatch.calls import KernelFile
 from kernelopt.dispatch.graph import Graph, Op
-from kernelopt.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
 from kernelopt.verify import protocol as p
 from kernelopt.verify.static import objection
 
@@ -68,3 +69,17 @@ def test_a_worker_refuses_a_dispatch_edit_under_vendor_keep(judge, write):
     recipe = Recipe("eager", (DispatchEdit("cuDNN algorithm search", "rule", "cudnn_benchmark"),))
     assert judge.session.answer(p.Build(p.Edited(recipe, "tune"))) == p.Done()
     assert "allows no dispatch edits" in judge.session.answer(p.Build(p.Edited(recipe, "keep"))).reason
+
+
+@pytest.mark.parametrize(
+    ("decorator", "is_refused"),
+    [
+        ("triton.autotune([a, b], [])", True),
+        ("autotune(configs=many, key=[])", True),
+        ("triton.autotune([a], [])", False),
+    ],
+)
+def test_a_rewritten_kernel_file_may_not_tune_itself(decorator, is_refused):
+    source = f"import triton\n@{decorator}\ndef kernel(): ...\ndef run(x): ...\n"
+    refusal = objection(KernelEdit("new", "llm", source, WHOLE_FILE), (), "replace", KernelFile(source))
+    assert ("one configuration" in (refusal or "")) == is_refused

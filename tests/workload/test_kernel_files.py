@@ -108,17 +108,17 @@ def test_only_sizes_that_are_free_for_every_shape_are_tuned(source, names):
 
 def test_a_rewritten_file_runs_alone(tmp_path, device):
     block, warps = triton_file.knobs(SCALE, {})
-    text = triton_file.rewritten(SCALE, {block: 128, warps: 8}, keep_configs=True)
+    text = triton_file.rewritten(SCALE, {block: 128, warps: 8})
     assert text == SCALE.replace("= 16", "= 128").replace("BLOCK=SIZE", "BLOCK=SIZE, num_warps=8")
     (tmp_path / "new.py").write_text(text)
     x = torch.randn(300, device=device)
     assert torch.equal(runpy.run_path(str(tmp_path / "new.py"))["run"](x), x * 3)
 
 
-def test_an_autotuned_kernel_keeps_its_own_configurations():
+def test_an_autotuned_kernel_is_pinned_to_one_configuration():
     knobs = triton_file.knobs(AUTOTUNED, {"scale": {"BLOCK": 16, "num_warps": 4, "num_stages": 3}})
-    text = triton_file.rewritten(AUTOTUNED, dict(zip(knobs, (256, 8, 3), strict=True)), keep_configs=True)
-    assert "([*[triton.Config({'BLOCK': 16})], triton.Config({'BLOCK': 256}, num_warps=8, num_stages=3)], key=" in text
+    text = triton_file.rewritten(AUTOTUNED, dict(zip(knobs, (256, 8, 3), strict=True)))
+    assert "([triton.Config({'BLOCK': 256}, num_warps=8, num_stages=3)], key=" in text
 
 
 @pytest.mark.parametrize("decorator", ["helion.kernel", "helion.kernel()", "helion.kernel(configs=[a, b])"])

@@ -81,13 +81,13 @@ def _search_triton(judge: Judge, entrant: Entrant, source: str, ms: float, deadl
             if time.monotonic() > deadline:
                 break
             tried.add(tuple(values.values()))
-            if (new_ms := _try(judge, triton_file.rewritten(source, values, keep_configs=False))) * _LEAST_GAIN < ms:
+            if (new_ms := _try(judge, triton_file.rewritten(source, values))) * _LEAST_GAIN < ms:
                 best, ms = values, new_ms
                 break
         if time.monotonic() > deadline:
             break
     changes = ", ".join(f"{knob.name} {knob.value} to {value}" for knob, value in best.items() if value != knob.value)
-    return (triton_file.rewritten(source, best, keep_configs=True), changes, ms) if best != start else None
+    return (triton_file.rewritten(source, best), changes, ms) if best != start else None
 
 
 def _neighbours(values: dict[Knob, int]) -> Iterator[dict[Knob, int]]:
