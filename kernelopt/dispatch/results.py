@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+_SMALL_BYTES = 2**20  # above this, a plain copy is faster than a launch for many
+
 
 def tensors_inside(value: Any) -> list[torch.Tensor]:
     """Also those in objects that pytree takes for leaves, such as a dataclass or a key-value cache."""
@@ -45,8 +47,15 @@ def copier(results: Sequence[Any]) -> Callable[[], list[Any]]:
             return result.clone()
         return result.new_empty(0).set_(whole.untyped_storage(), result.storage_offset(), result.shape, result.stride())
 
+    def copy_together() -> list[Any]:
+        """One launch for all."""
+        copies = [torch.empty_like(result) for result in results]
+        torch._foreach_copy_(copies, list(results))
+        return copies
+
     def copy_all() -> list[Any]:
         copies = {storage: whole.clone() for storage, whole in wholes.items()}
         return [copy(result, copies) for result in results]
 
-    return copy_all
+    is_small = len(results) > 1 and all(torch.is_tensor(each) and each.nbytes <= _SMALL_BYTES for each in results)
+    return copy_together if is_small and not wholes else copy_all

@@ -87,15 +87,16 @@ class Forward:
         """Forget all that was compiled."""
         model, recipe = self.model, self.recipe
         self.__wrapped__ = model.forward  # for inspect.signature
-        self._code = CodeWatch(model)
         self._stock = _forward_of(model)
         self.__code__ = self._stock.__code__  # torch.export reads it
         self.backend = Backend(recipe, self.terms.frozen, self.terms.signatures is not None and not recipe.edits)
-        self._compiled = self._stock
+        self._compiled = self._untraced = self._stock
         if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
             self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings)
         if recipe.wants_cuda_graph and has_recurrent_layer(model):
-            self._compiled = _inside(RecordedLayers(self.backend.cuda_graphs), self._compiled)
+            layers = RecordedLayers(self.backend.cuda_graphs)
+            self._compiled, self._untraced = layers.around(self._compiled), layers.around(self._stock)
+        self._code = CodeWatch(model)
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
         self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
@@ -112,7 +113,7 @@ class Forward:
         model = self.model
         if torch.compiler.is_compiling():
             return model.forward(*args, **kwargs)
-        flat = not kwargs and all(isinstance(arg, torch.Tensor) for arg in args)
+        flat = not kwargs and not any(type(arg) in pytree.SUPPORTED_NODES or isinstance(arg, tuple) for arg in args)
         leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
         if reason := self._unsupported(leaves):
             self._warn(reason)
@@ -203,7 +204,9 @@ class Forward:
             if self.terms.signatures is not None:
                 self._check_applied(signature, since)
                 self._check_recompiled(signature, since, stacklevel=7)
-            self._routes[key] = self._compiled
+            # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
+            is_traced = self.backend.runs > since or not self.backend.cuda_graphs.any_recorded
+            self._routes[key] = self._compiled if is_traced else self._untraced
         return result
 
     def _check_applied(self, signature: str, since: int) -> None:
@@ -245,11 +248,3 @@ class Forward:
         if reason not in self._warned:
             self._warned.add(reason)
             warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=stacklevel)
-
-
-def _inside(mode: contextlib.AbstractContextManager[Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with mode:
-            return function(*args, **kwargs)
-
-    return call

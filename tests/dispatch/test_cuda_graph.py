@@ -69,7 +69,9 @@ def launches(call):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_recurrent_layer_is_replayed(kind, mode):
-    model = kind(8, 8, 2, batch_first=True, bidirectional=True).cuda().eval()
+    layer = kind(8, 8, 2, batch_first=True, bidirectional=True).cuda().eval()
+    model = Function(lambda x, layer=layer: layer(x, hx=layer(x)[1]))
+    model.layer = layer
     module, inputs = graphed(model), torch.randn(3, 2, 5, 8, device="cuda")
     with mode():
         assert_close([module(x) for x in inputs], [model(x) for x in inputs], check_stride=True)
@@ -80,6 +82,7 @@ def test_a_later_change_of_precision_is_followed():
     model, x = nn.LSTM(256, 256).cuda().eval(), torch.randn(8, 64, 256, device="cuda")
     module = graphed(model)
     coarse = [module(x)[0] for _ in range(2)][-1]
+    assert module.forward.edits_that_ran() == {EDIT.id}, module.forward.graph_failure
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert not torch.equal(model(x)[0], coarse)
         assert all(torch.equal(module(x)[0], model(x)[0]) for _ in range(2))
