@@ -53,7 +53,7 @@ class RecordedLayers:
     def call(self, otherwise: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
         """The layer's result. Where it cannot be replayed, that is `otherwise(layer, *args, **kwargs)`."""
         x, state = _arguments(*args, **kwargs) if _is_plain(layer) else (None, None)
-        inputs = (x,) if state is None else (x, *state) if isinstance(state, tuple) else (x, state)
+        inputs: Any = (x,) if state is None else (x, *state) if isinstance(state, tuple) else (x, state)
         weights = tuple(layer._parameters.values())
         if not all(type(each) is torch.Tensor for each in inputs) or not _is_inference(inputs, weights):
             return otherwise(layer, *args, **kwargs)
