@@ -1,33 +1,76 @@
-"""Guards on the code that a model runs, where Dynamo has none: its classes' methods, and global hooks."""
+"""Guards that Dynamo lacks: on the methods that it traced, on the environment, and on hooks for all modules."""
 
-import inspect
+import os
 import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import get_traced_code
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+_VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
 
 
 class CodeWatch:
-    """Notices that a method has been replaced, or that a hook for all modules has come or gone."""
+    """Notices that what was compiled for a model no longer is what its code would do."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        methods = [
-            (kind, name)
-            for kind in {type(child) for child in model.modules()}
-            for name, method in inspect.getmembers_static(kind)
-            if isinstance(method, types.FunctionType) and method is not getattr(torch.nn.Module, name, None)
-        ]
-        self._kinds, self._names = [kind for kind, _ in methods], [name for _, name in methods]
-        self._seen = self._now()
+        self._hooks = [*_global_forward_hooks, *_global_forward_pre_hooks]
+        self._variables: dict[bytes, bytes] | None = None  # where the model reads any
+        self._traced: set[types.CodeType] = set()
+        self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._watch([(model, "forward"), *[(function, "__code__") for function in _functions(model.forward)]])
+        self._publish()
 
-    def _now(self) -> list[Any]:
-        methods = map(getattr, self._kinds, self._names)
-        return [self._model.forward, *methods, *_global_forward_hooks, *_global_forward_pre_hooks]
+    def around(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        """The backend, noting which code was traced for each graph. By the time of the guards, that is forgotten."""
+
+        def noting(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+            self._traced = set(get_traced_code() or ())
+            return backend(graph, inputs)
+
+        return noting
+
+    def learn(self, guards: Sequence[Any]) -> list[bool]:
+        """A filter for Dynamo's guards that keeps them all. They lead to the objects that the traced code used."""
+        traced, self._traced = self._traced, set()  # of a frame with no graph, any method may have been traced
+        values = [guard.value for guard in guards if guard.has_value]
+        if any(value is os.environ or value is os.getenv for value in values):
+            self._variables = dict(_VARIABLES)
+        for kind in {value if isinstance(value, type) else type(value) for value in values}:
+            bases = (base for base in kind.__mro__ if base not in (torch.nn.Module, torch.Tensor))
+            for name, member in (item for base in bases for item in vars(base).items()):
+                if ran := [function for function in _functions(member) if not traced or function.__code__ in traced]:
+                    self._watch([(kind, name), *[(function, "__code__") for function in ran]])
+        self._publish()
+        return [True] * len(guards)
+
+    def _watch(self, places: Sequence[tuple[Any, str]]) -> None:
+        for owner, name in places:
+            value = getattr(owner, name, None)
+            if value is not None and value == getattr(owner, name):  # a descriptor may give a new object each time
+                self._places.setdefault((id(owner), name), (owner, name, value))
+
+    def _publish(self) -> None:
+        """In one assignment, since other threads may be reading."""
+        self._seen = tuple(map(list, zip(*self._places.values(), strict=True)))
 
     def has_changed(self) -> bool:
+        owners, names, values = self._seen
         try:
-            return self._now() != self._seen
+            if list(map(getattr, owners, names)) != values:
+                return True
         except AttributeError:  # a method was deleted
             return True
+        hooks = [*_global_forward_hooks, *_global_forward_pre_hooks]
+        return hooks != self._hooks or self._variables not in (None, _VARIABLES)
+
+
+def _functions(member: Any) -> list[types.FunctionType]:
+    """The Python functions of a method or a property, and those that they decorate."""
+    if isinstance(member, property):
+        return _functions(member.fget)
+    if isinstance(member, types.MethodType | staticmethod | classmethod):
+        return _functions(member.__func__)
+    return [member, *_functions(vars(member).get("__wrapped__"))] if isinstance(member, types.FunctionType) else []

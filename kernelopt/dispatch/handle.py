@@ -7,13 +7,23 @@ from typing import Any
 import torch
 
 
+class _OwnForward:
+    """A handle's `forward`. Read from the class, as tracers do, it is the model's own function."""
+
+    def __get__(self, handle: Any, kind: Any = None) -> Any:
+        return kind.__bases__[-1].forward if handle is None else handle._kernelopt_forward
+
+    def __set__(self, handle: Any, forward: Callable[..., Any]) -> None:
+        object.__setattr__(handle, "_kernelopt_forward", forward)
+
+
 class _Handle:
     """The base of every handle's class. The handle's `__dict__` is the model's own, so the two cannot drift apart."""
 
     __slots__ = ()
     __deepcopy__ = None  # a parametrized class has one, which would not copy the slots
     _kernelopt_model: torch.nn.Module
-    forward: Callable[..., Any]
+    forward = _OwnForward()
 
     def __init_subclass__(cls) -> None:
         """The model's own hook is not run: it may keep a registry of classes by name."""
@@ -29,6 +39,24 @@ class _Handle:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernelopt_model, name)
 
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's hooks are given the model, which is what they were registered on."""
+        model = self._kernelopt_model
+        if torch.compiler.is_compiling():
+            return model._call_impl(*args, **kwargs)
+        caller: Any = self
+        if model._forward_hooks or model._forward_pre_hooks:
+            tables = {
+                name: {key: functools.partial(_hook_on, model, hook) for key, hook in getattr(model, name).items()}
+                for name in ("_forward_hooks", "_forward_pre_hooks")
+            }
+            caller = second_handle(model, self.forward)
+            object.__setattr__(caller, "__dict__", vars(model) | tables)
+        return torch.nn.Module._call_impl(caller, *args, **kwargs)
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return self._kernelopt_model
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return second_handle, (self._kernelopt_model, self.forward)
 
@@ -36,11 +64,15 @@ class _Handle:
         return self._kernelopt_model._replicate_for_data_parallel()
 
 
+def _hook_on(model: torch.nn.Module, hook: Callable[..., Any], handle: Any, *rest: Any) -> Any:
+    return hook(model, *rest)
+
+
 @functools.lru_cache
 def _handle_class(kind: Any) -> type:
     """Slots come before the shared `__dict__`, and so hold what is the handle's alone."""
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    slots = ("_kernelopt_model", "forward", "_compiled_call_impl")
+    slots = ("_kernelopt_model", "_kernelopt_forward", "_compiled_call_impl")
     return type(kind)(kind.__name__, (_Handle, kind), {**names, "__slots__": slots})
 
 

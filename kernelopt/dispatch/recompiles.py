@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 
+from kernelopt.dispatch.code_watch import CodeWatch
+
 Settings = Callable[[], contextlib.AbstractContextManager[Any]]
 _LIMIT = 4096
 
@@ -26,13 +28,16 @@ def traced(
     backend: Callable[..., Any],
     dynamic: bool | None = False,
     settings: Settings = contextlib.nullcontext,
+    watch: CodeWatch | None = None,
 ) -> Callable[..., Any]:
     """As `torch.compile`, but a hook that is added later is noticed.
 
     Some releases share the compilers' configuration between threads. So ours, and `settings`, are in force only
     while a frame is compiled, when Dynamo's lock keeps every other compile out.
     """
-    context = torch._dynamo.optimize(backend, dynamic=dynamic)
+    context = torch._dynamo.optimize(
+        watch.around(backend) if watch else backend, dynamic=dynamic, guard_filter_fn=watch and watch.learn
+    )
     if not hasattr(context, "callback"):  # the environment has turned Dynamo off
         return function
     convert = context.callback._torchdynamo_orig_backend

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from kernelopt.dispatch import flags
@@ -61,16 +63,22 @@ def optimized_module(
     return second_handle(model, Forward(model, recipe, terms))
 
 
-def _forward_of(model: torch.nn.Module) -> Callable[..., Any]:
-    """The model's forward, as a function of the model.
+def _own_forward(model: torch.nn.Module) -> Callable[..., Any]:
+    """The model's bound forward, even after `model.forward = fast.forward`."""
+    return model.forward.__wrapped__ if isinstance(model.forward, Forward) else model.forward
+
+
+def _unbound(forward: Callable[..., Any], model: torch.nn.Module) -> Callable[..., Any]:
+    """The forward as a function of the model.
 
     Where it can be, it is the class's own function and no wrapper of it: Dynamo cannot inline
     code from a module that is not in sys.modules, as when a model is loaded by its path.
     """
-    if "forward" not in vars(model) and isinstance(type(model).forward, types.FunctionType):
-        return type(model).forward
-    bound = model.forward
-    return lambda module, *args, **kwargs: bound(*args, **kwargs)
+    if getattr(forward, "__self__", None) is model and isinstance(
+        getattr(forward, "__func__", None), types.FunctionType
+    ):
+        return forward.__func__  # type: ignore[attr-defined]
+    return lambda module, *args, **kwargs: forward(*args, **kwargs)
 
 
 class Forward:
@@ -86,17 +94,16 @@ class Forward:
     def _start(self) -> None:
         """Forget all that was compiled."""
         model, recipe = self.model, self.recipe
-        self.__wrapped__ = model.forward  # for inspect.signature
-        self._stock = _forward_of(model)
+        self.__wrapped__ = _own_forward(model)  # by this name for inspect.signature
+        self._stock, self._code = _unbound(self.__wrapped__, model), CodeWatch(model)
         self.__code__ = self._stock.__code__  # torch.export reads it
         self.backend = Backend(recipe, self.terms.frozen, self.terms.signatures is not None and not recipe.edits)
         self._compiled = self._untraced = self._stock
         if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
-            self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings)
+            self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings, watch=self._code)
         if recipe.wants_cuda_graph and has_recurrent_layer(model):
             layers = RecordedLayers(self.backend.cuda_graphs)
             self._compiled, self._untraced = layers.around(self._compiled), layers.around(self._stock)
-        self._code = CodeWatch(model)
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
         self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
@@ -111,13 +118,13 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        if torch.compiler.is_compiling():
-            return model.forward(*args, **kwargs)
+        if torch.compiler.is_compiling() or torch._C._is_tracing():
+            return _own_forward(model)(*args, **kwargs)
         flat = not kwargs and not any(type(arg) in pytree.SUPPORTED_NODES or isinstance(arg, tuple) for arg in args)
         leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
         if reason := self._unsupported(leaves):
             self._warn(reason)
-            return model.forward(*args, **kwargs)
+            return _own_forward(model)(*args, **kwargs)
         if self._code.has_changed():
             self._start()
         key = (
@@ -135,7 +142,7 @@ class Forward:
         if backend.failure and route is self._compiled:
             self._give_up()
         elif len(backend.programs) > programs and route is self._compiled:
-            self._check_recompiled(signature_of(args, kwargs), since, stacklevel=6)
+            self._check_recompiled(signature_of(args, kwargs), since, stacklevel=7)
         return result
 
     def call_unrecorded(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,6 +172,9 @@ class Forward:
             tensors = (*self.model.parameters(), *filter(torch.is_tensor, leaves))
             if any(tensor.requires_grad for tensor in tensors):
                 return "gradients are on (call it under torch.no_grad())"
+        # Dynamo would drop a tangent, and would give up on the code for good under the other two.
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or _len_torch_dispatch_stack():
+            return "a function transform or a dispatch mode is active"
         return "autocast is on" if torch._C._is_any_autocast_enabled() else None
 
     def _unverified(self, signature: str, leaves: list[Any]) -> str | None:
@@ -180,7 +190,7 @@ class Forward:
         if self.recipe.mode == "eager":
             return self._stock
         if (now := flags.numerical()) not in self._stock_by_flags:
-            self._stock_by_flags[now] = compiled_for_any_inputs(self._stock)
+            self._stock_by_flags[now] = compiled_for_any_inputs(self._stock, self._code)
         return self._stock_by_flags[now]
 
     def _first_call(self, key: Any, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -188,7 +198,7 @@ class Forward:
             self._routes = {old: route for old, route in self._routes.copy().items() if route is self._compiled}
         signature = signature_of(args, kwargs)
         if reason := self._unverified(signature, leaves):
-            self._warn(reason, stacklevel=6)
+            self._warn(reason, stacklevel=7)
         if reason or (self.backend.failure and not self.terms.strict):
             self._routes[key] = route = self._stock_route()
             return route(self.model, *args, **kwargs)
@@ -203,7 +213,7 @@ class Forward:
                 return result
             if self.terms.signatures is not None:
                 self._check_applied(signature, since)
-                self._check_recompiled(signature, since, stacklevel=7)
+                self._check_recompiled(signature, since, stacklevel=8)
             # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
             is_traced = self.backend.runs > since or not self.backend.cuda_graphs.any_recorded
             self._routes[key] = self._compiled if is_traced else self._untraced
@@ -243,7 +253,7 @@ class Forward:
         self._dropped |= edits
         warnings.warn(message, KernelOptWarning, stacklevel=2)
 
-    def _warn(self, reason: str, stacklevel: int = 5) -> None:
+    def _warn(self, reason: str, stacklevel: int = 6) -> None:
         """`stacklevel` reaches past `Module.__call__`, to the user's line."""
         if reason not in self._warned:
             self._warned.add(reason)

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.compile_fx import compile_fx
 
+from kernelopt.dispatch.code_watch import CodeWatch
 from kernelopt.dispatch.recompiles import traced
 from kernelopt.recipe import Mode
 
@@ -32,9 +33,9 @@ def stock_module(model: torch.nn.Module, mode: Mode, random: bool, frozen: bool 
     return call
 
 
-def compiled_for_any_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_for_any_inputs(function: Callable[..., Any], watch: CodeWatch) -> Callable[..., Any]:
     """The default mode. It shares no code with an earlier one, which may have been compiled under other flags."""
-    return traced(function, functools.partial(_inductor_or_eager), dynamic=None)
+    return traced(function, functools.partial(_inductor_or_eager), dynamic=None, watch=watch)
 
 
 def _inductor_or_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -26,13 +26,23 @@ def stamp(weight: torch.Tensor) -> tuple[object, int, int]:
     with _LOCK:
         if not torch._C._is_cow_tensor(weight) or storage not in _MARKS:
             _MARKS[storage] = object()
-            try:
-                torch._lazy_clone(weight.detach())
-            except RuntimeError:
+            if not _mark(weight):
                 warnings.warn(
-                    "A frozen weight lies in shared or file-mapped memory, where writes cannot be seen, so it is read "
-                    "again on every call. For the full speedup, give the model a copy of its weights.",
+                    "A frozen weight lies in shared or file-mapped memory, or has a NumPy view. Writes cannot be seen "
+                    "there, so it is read on every call. For the full speedup, give the model a copy of its weights.",
                     KernelOptWarning,
                     stacklevel=1,
                 )
         return _MARKS[storage], weight.storage_offset(), version_of(weight)
+
+
+def _mark(weight: torch.Tensor) -> bool:
+    storage = weight.untyped_storage()
+    # NumPy keeps its pointer. Taking one fixes the storage's size, and adds a user to the weight and `storage`.
+    if weight.is_cpu and not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
+        return False
+    try:
+        torch._lazy_clone(weight.detach())
+    except RuntimeError:
+        return False
+    return True

@@ -86,10 +86,12 @@ def test_a_frozen_stock_mode_is_compiled_again_only_for_other_values():
 
 
 @torch.no_grad()
-def test_a_weight_in_shared_memory_is_read_on_every_call():
-    model, x = Normalized().eval().share_memory(), torch.randn(2, 3, 5, 5)
+@pytest.mark.parametrize("view", [lambda bias: bias.share_memory_().data, lambda bias: bias.detach().numpy()])
+def test_a_weight_whose_writes_cannot_be_seen_is_read_on_every_call(view):
+    model, x = Normalized().eval(), torch.randn(2, 3, 5, 5)
+    bias = view(model.conv.bias)
     fast = frozen(Recipe("eager", (DispatchEdit("layout", "rule", "channels_last"),)), model, x)
     with pytest.warns(KernelOptWarning, match="shared or file-mapped"):
         fast(x)
-        model.conv.bias.data.add_(1)
+        bias += 1
         torch.testing.assert_close(fast(x), model(x))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
@@ -34,6 +36,9 @@ class Gain(enum.Enum):
 class Options:
     scale: float = 1.0
 
+    def factor(self):
+        return self.scale * int(os.getenv("READER_SIGN", "1"))
+
 
 class Reader(nn.Module):
     """It reads Python state of every kind, on both sides of a layer that Dynamo does not trace."""
@@ -46,7 +51,7 @@ class Reader(nn.Module):
         self.config, self.table = SimpleNamespace(scale=1.0), {"scale": 1.0}
 
     def forward(self, x, gain, weight, options):
-        scale = self.config.scale * self.table["scale"] * self.temperature * gain.value * options.scale
+        scale = self.config.scale * self.table["scale"] * self.temperature * gain.value * options.factor()
         return self.back(self.recur(self.front(x) * scale)) * float(weight) + SHIFT
 
     def recur(self, x):
@@ -79,6 +84,10 @@ CHANGES = {
     "class's forward": lambda it: it.patch.setattr(Reader, "forward", lambda self, x, *rest: x.sin()),
     "method": lambda it: it.patch.setattr(nn.Sequential, "__iter__", lambda self: iter([torch.sin])),
     "function": lambda it: it.patch.setattr(nn.functional, "dropout", lambda x, *rest: x * 2),
+    "helper's method": lambda it: it.patch.setattr(Options, "factor", lambda self: 3.0),
+    "reloaded code": lambda it: it.patch.setattr(Options.factor, "__code__", (lambda self: 3.0).__code__),
+    "environment": lambda it: it.patch.setenv("READER_SIGN", "-1"),
+    "hook that knows its module": lambda it: it.net.register_forward_hook(lambda m, a, y: y * (2 + (m is it.model))),
     "new weights": lambda it: it.net.load_state_dict(Reader().to(it.device).state_dict()),
     "other weights": lambda it: it.net.load_state_dict(Reader().to(it.device).state_dict(), assign=True),
     "parametrization": lambda it: parametrizations.spectral_norm(it.net.front).eval(),
@@ -99,7 +108,7 @@ def test_a_change_after_the_first_call_takes_effect(change, device, monkeypatch)
     assert module.forward.backend.cuda_graphs.any_recorded == (device == "cuda"), module.forward.graph_failure
     assert_close(before, model(x, *args))
     net = module if list(CHANGES).index(change) % 2 else model
-    it = SimpleNamespace(net=net, args=args, patch=monkeypatch, undo=[], device=device)
+    it = SimpleNamespace(net=net, model=model, args=args, patch=monkeypatch, undo=[], device=device)
     CHANGES[change](it)
     try:
         assert not torch.allclose(model(x, *args), before)
@@ -210,6 +219,29 @@ def test_an_outer_compile_and_an_export_answer_as_the_model(x):
     module = loaded(model, [], x, mode="default")
     assert_close(torch.compile(module, backend="eager")(x), model(x))
     assert_close(torch.export.export(module, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.jit.trace, lambda net, x: torch.jit.script(net), lambda net, x: torch.fx.symbolic_trace(net)]
+)
+def test_older_tracers_get_the_model(x, convert):
+    model = nn.Sequential(nn.Linear(4, 3)).eval()
+    assert_close(convert(loaded(model, [], x, mode="default"), x)(-x), model(-x))
+
+
+def test_the_forward_may_be_given_to_the_model(x):
+    model = Net()
+    model.forward = loaded(model, [cosine(model, x)], x).forward
+    assert_close([model(x), model.train()(x)], [model.linear(x).cos(), model.linear(x).sin()])
+
+
+def test_transforms_get_the_model_and_cost_later_calls_nothing(x):
+    model = Net()
+    module = loaded(model, [cosine(model, x)], x)
+    assert_close(torch.vmap(module)(x[None]), model(x)[None])
+    with forward_ad.dual_level():
+        assert_close(*(forward_ad.unpack_dual(net(forward_ad.make_dual(x, x))).tangent for net in (module, model)))
+    assert_close(module(x), model.linear(x).cos())
 
 
 def test_gradients_reach_a_tensor_that_is_no_parameter(x):
