@@ -76,7 +76,7 @@ def summed_convolution(
         total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
     repeats = math.prod(sizes[dim] for dim in dims if dim != 1)
     scale, shift = (value.view(-1, *[1] * len(kept)) for value in (scale * share, shift * (share * repeats)))
-    return (total * scale + shift).to(x.dtype).reshape(shape)
+    return (_nan_for_infinity(total * scale) + shift).to(x.dtype).reshape(shape)
 
 
 def pooled_layer(
@@ -93,20 +93,31 @@ def pooled_layer(
     if not geometry:
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
         rows, shift = (value.unfold(0, *windows[1]).mean(-1).to(x.dtype) for value in ((weight * scale).t(), shift))
-        return torch.addmm(shift, x, rows.t()).reshape(shape)
+        return (_nan_for_infinity(x @ rows.t()) + shift).reshape(shape)
     weight, bias = _folded(tensors, steps, geometry)
     padded = any(geometry["padding"] + geometry["output_padding"])
     if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
-        return _smeared_convolution(x, weight, bias, geometry, sizes, windows, ieee).reshape(shape)
-    for dim in range(2, len(sizes)):
-        x = x.unfold(dim, *windows[dim])
-    return _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), bias, geometry, ieee).reshape(shape)
+        total = _smeared_convolution(x, weight, geometry, sizes, windows, ieee)
+    else:
+        for dim in range(2, len(sizes)):
+            x = x.unfold(dim, *windows[dim])
+        total = _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), None, geometry, ieee)
+    total = _nan_for_infinity(total)
+    return (total if bias is None else total + bias.view(-1, *[1] * (total.ndim - 2))).reshape(shape)
+
+
+def _nan_for_infinity(total: torch.Tensor) -> torch.Tensor:
+    """Summing first loses the `inf - inf` of the original, and a later op could make an infinity finite.
+
+    Shifts are added afterwards, so that a bias of -inf still masks its channel. Subtractions, unlike a test for
+    infinity, can become part of a convolution kernel's epilogue.
+    """
+    return total - (total - total)
 
 
 def _smeared_convolution(
     x: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor | None,
     geometry: Geometry,
     sizes: list[int],
     windows: list[list[int]],
@@ -137,7 +148,7 @@ def _smeared_convolution(
         x, paddings = F.pad(x, [max(side, 0) for pair in margins[::-1] for side in pair]), [0] * len(margins)
         x = x[(..., *(slice(max(-before, 0), None) for before, _ in margins))]
     plain = {"stride": strides, "padding": paddings, "dilation": [1], "transposed": False, "output_padding": [0]}
-    total = _convolve(x, weight.to(x.dtype), bias, plain, ieee)
+    total = _convolve(x, weight.to(x.dtype), None, plain, ieee)
     return total[tuple(slice(size) for size in sizes)]
 
 

@@ -33,6 +33,8 @@ def summed_product(
     else:
         total = a @ b.to(wide)  # a sum of many rows can overflow half precision, though their mean does not
     total = total * scale
+    # Summing first loses the `inf - inf` of the original, and a later op could make an infinity finite.
+    total = torch.where(total.isinf(), math.nan, total)
     repeats = math.prod(rows[dim] for dim in row_dims)
     for offset, factor in zip(offsets, bias_scales, strict=True):
         total = total + offset * (factor * repeats)

@@ -1,8 +1,8 @@
 """Before any candidate: learn what the reference does, where it is defined, and whether the check can see."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Callable, Sequence
+from typing import TypeVar, get_args
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from kernelopt.verify import protocol as p
 from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed, first_guess
 from kernelopt.workload.spec import Workload
 
+T = TypeVar("T")
 _MOST_PROBES = 64  # runs of the reference, to find which of a set of tensors it cannot do without
 
 
@@ -69,8 +70,14 @@ class _Calibration:
         await self._self_test(given)
         signed = next((draw for draw in given if draw.inputs == "signed"), given[0])
         edges = await self._edge_draws(signed, given[-1] if given[-1].integers == "varied" else signed)
+        planted = await self._tolerated(self.facts.edges, lambda some: replace(signed, edges=some), accuracy.SEEDS)
+        edges += [replace(signed, edges=planted)] if planted else []
         if self.facts.has_weights:
             signed = await self._add_weight_draws(given, signed)
+            # A padding token's embedding starts as zeros, which hides whether it is masked.
+            has_integers = signed.weights != "given" and any(value is not None for _, value in planted)
+            if has_integers and await self._is_defined(redrawn := replace(signed, edges=planted), accuracy.SEEDS):
+                edges.append(redrawn)
         if self.facts.tables and (varied := await self._sparing(replace(signed, tables=True), self.facts.tables)):
             self.draws.append(varied)
         blind = tuple(path for path in self.blind if path not in self.proven)
@@ -141,23 +148,35 @@ class _Calibration:
 
     async def _sparing(self, draw: p.Draw, names: Sequence[str], seeds: int = 1) -> p.Draw | None:
         """The draw, with those of the named tensors left as given that make the reference undefined."""
-        kept, groups = list(names), [list(names)]
-        for _ in range(_MOST_PROBES):
-            if not groups:
-                break
-            group = groups.pop(0)
-            others = [name for name in kept if name not in group]
-            if await self._is_defined(replace(draw, kept=(*draw.kept, *others)), seeds):
-                kept = others
-            elif len(group) > 1:
-                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-        if len(kept) == len(names):
+
+        def varying(some: tuple[str, ...]) -> p.Draw:
+            return replace(draw, kept=(*draw.kept, *(name for name in names if name not in some)))
+
+        varied = await self._tolerated(names, varying, seeds)
+        kept = [name for name in names if name not in varied]
+        if not varied:
             self.dropped.append(f"{draw}: the reference is undefined")
             return None
         if kept:
             listed = ", ".join(kept[:3]) + (f" and {len(kept) - 3} more" if len(kept) > 3 else "")
             self.dropped.append(f"{draw}: {listed} left as given, since the reference is undefined otherwise")
-        return replace(draw, kept=(*draw.kept, *kept))
+        return varying(varied)
+
+    async def _tolerated(
+        self, changes: Sequence[T], draw_with: Callable[[tuple[T, ...]], p.Draw], seeds: int
+    ) -> tuple[T, ...]:
+        """As many of the changes as leave the reference defined together, found by halving."""
+        taken: tuple[T, ...] = ()
+        groups = [changes] if changes else []
+        for _ in range(_MOST_PROBES):
+            if not groups:
+                break
+            group = groups.pop(0)
+            if await self._is_defined(draw_with((*taken, *group)), seeds):
+                taken = (*taken, *group)
+            elif len(group) > 1:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        return taken
 
     async def _first_defined(self, *draws: p.Draw) -> list[p.Draw]:
         for draw in draws:

@@ -15,7 +15,7 @@ from kernelopt.verify.client import Client, Handle, R, Setup, WorkerFailed
 from kernelopt.verify.speed import Speed
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
-STRICTNESS = 2  # raised whenever a gate tightens, so that what an earlier release stored is checked again
+STRICTNESS = 3  # raised whenever a gate tightens, so that what an earlier release stored is checked again
 _BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
 _SPARE_ROUNDS = 3
 _DISTURBED_WIDTH = 1.15

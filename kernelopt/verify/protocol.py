@@ -26,6 +26,7 @@ class Draw(Record, frozen=True):
     integers: Integers = "given"  # what is done to integer and bool inputs
     tables: bool = False  # whether the integers and masks that the model holds are varied
     nonfinite: NonFinite | None = None
+    edges: tuple[tuple[str, int | None], ...] = ()  # inputs, each with a special integer or None for empty rows
     kept: tuple[str, ...] = ()  # inputs and weights left as given, for a reference that is undefined otherwise
 
     def __str__(self) -> str:
@@ -33,6 +34,8 @@ class Draw(Record, frozen=True):
         inputs = f"inputs {self.inputs}{' (positive only)' * self.positive}"
         inputs += f" with {self.integers} integers" if is_notable else ""
         inputs += f" with {self.nonfinite}" if self.nonfinite else ""
+        edges = dict.fromkeys("empty rows" if value is None else f"{value} in {name}" for name, value in self.edges)
+        inputs += f" with {' and '.join(edges)}" if edges else ""
         return f"{inputs}, {self.weights} weights{' and varied tables' * self.tables}"
 
 
@@ -55,6 +58,7 @@ class Facts(Record, frozen=True):
     products: bool = False  # it has matrix products or convolutions
     reinterprets: bool = False  # it reads the bits of a tensor as another type
     integer_inputs: tuple[str, ...] = ()  # the integer and bool inputs that may be varied
+    edges: tuple[tuple[str, int | None], ...] = ()  # those that a draw may have, if the reference tolerates them
     # What it holds before its first call. Whatever a call adds is a cache, and is left alone.
     weights: tuple[str, ...] = ()  # real and complex tensors
     tables: tuple[str, ...] = ()  # integers and masks

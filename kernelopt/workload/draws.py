@@ -1,7 +1,7 @@
 """The input draws. Each exposes a fault that the sample inputs hide."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _DRAWS: dict[str, Callable[[torch.Tensor, float], object]] = {
     "offset by 100": lambda x, size: x.mul_(size).add_(100),
     "rounded": lambda x, size: x.mul_(2).round_().mul_(2.0 ** round(math.log2(size) - 1)),
 }
+Edge = tuple[str, int | None]  # an input, and a special integer for it, or None for rows of zeros
 _SAMPLED = 2**20  # elements from which a tensor's size is estimated
 
 
@@ -60,6 +61,52 @@ def redraw(
         elif draw != "as given":
             _redraw_tensor(compact(tensor), draw, generator, domain, positive)
     return inputs
+
+
+def edges_of(inputs: Inputs, domains: Mapping[int | str, Domain], special: Mapping[str, Sequence[int]]) -> list[Edge]:
+    """The edge cases that the inputs' types and domains have room for. `special` has the integers of each input."""
+    edges: list[Edge] = []
+    for name, tensor, domain in input_tensors(inputs, domains):
+        if domain == "given" or not tensor.numel():
+            continue
+        if not is_exact(tensor) or integers.is_mask(tensor):
+            edges += [(name, None)] if _is_within(0, domain) else []
+        else:
+            limits = torch.iinfo(tensor.dtype).min, torch.iinfo(tensor.dtype).max
+            edges += [(name, n) for n in special.get(name, ()) if _is_within(n, domain) and _is_within(n, limits)]
+    return edges
+
+
+def _is_within(value: int, domain: Any) -> bool:
+    low, high = domain or (None, None)
+    return (low is None or low <= value) and (high is None or value <= high)
+
+
+def plant_edges(inputs: Inputs, edges: Sequence[Edge], seed: int) -> None:
+    """In place. A floating input gets a row of zeros along each dimension, and a mask gets an empty row."""
+    tensors = {name: tensor for name, tensor, _ in input_tensors(inputs, {})}
+    for index, (name, value) in enumerate(edges):
+        if name not in tensors or not tensors[name].numel():  # another case may have other inputs
+            continue
+        tensor = torch.atleast_1d(compact(tensors[name]))
+        generator = torch.Generator(tensor.device).manual_seed(seed * 1009 + index)
+        if not is_exact(tensor):
+            _zero_rows(tensor, seed % 3, generator)
+        elif value is not None:
+            integers.plant(tensor, value, generator)
+        elif integers.is_mask(tensor):
+            integers.empty_a_row(tensor, seed % 3, generator)
+
+
+def _zero_rows(tensor: torch.Tensor, turn: int, generator: torch.Generator) -> None:
+    """A vector is its own only row, and is all zeros on one turn alone, since that may hide everything else."""
+    long = [dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1]
+    if len(long) > 1:
+        for dim in long:
+            rows = tensor.movedim(dim, -1)
+            rows[integers.random_place(rows, generator)[:-1]] = 0
+    elif turn == 2:
+        tensor.zero_()
 
 
 def is_exact(tensor: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ the usual padding token. In all three, sorted values stay sorted and keep their 
 import torch
 
 _FLIPPED = 0.25  # the share of a mask's entries that become holes
+_PLANTED = 0.05  # the share of entries that get a special value
 _WIDEST_PERMUTATION = 2**22
 
 
@@ -33,6 +34,36 @@ def vary(tensor: torch.Tensor, how: str, seed: int, generator: torch.Generator) 
     rows.copy_(new)
     if whole is not tensor:
         tensor.copy_(whole)
+
+
+def empty_a_row(mask: torch.Tensor, turn: int, generator: torch.Generator) -> None:
+    """Either value may mean "keep", so turns 0 and 1 fill a row with each. Turn 2 leaves the rest of a draw in view."""
+    if turn < 2:
+        rows = _rows(mask)
+        rows[random_place(rows, generator)[:-1]] = turn
+
+
+def plant(tensor: torch.Tensor, value: int, generator: torch.Generator) -> None:
+    """Put the value in a few places. Sorted values are left alone, and distinct ones stay distinct."""
+    rows = _rows(tensor)
+    wide = rows.long()
+    if wide.min() != wide.max() and _sorted_direction(wide):
+        return
+    chosen = torch.zeros_like(wide, dtype=torch.bool)
+    if not _is_distinct(wide):
+        chosen = torch.rand(wide.shape, generator=generator, device=wide.device) < _PLANTED
+    elif (wide == value).any():
+        return
+    chosen[random_place(wide, generator)] = True
+    rows.copy_(wide.masked_fill(chosen, value))
+
+
+def is_mask(tensor: torch.Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def random_place(tensor: torch.Tensor, generator: torch.Generator) -> tuple[int, ...]:
+    return tuple(int(torch.randint(size, (), generator=generator, device=tensor.device)) for size in tensor.shape)
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

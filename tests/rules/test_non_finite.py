@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from kernelopt.kernels.implicit_gemm import convolution
-from kernelopt.rules import diagonal_product, pool_through_layer, sum_through_convolution
+from kernelopt.rules import diagonal_product, pool_through_layer, sum_through_convolution, sum_through_linear
 from tests.rules.rewrites import proposed, rewritten, signed
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -49,6 +49,42 @@ def test_sums_leave_out_skipped_inputs_and_cropped_borders(geometry):
 
     inputs = signed((8, 2, 23), (2, 2, 2))
     assert_spoils_alike(rewritten([sum_through_convolution], model, inputs), model, *inputs)
+
+
+SUMS = [
+    (sum_through_linear, lambda x, w, b: F.linear(x, w, b).mean(1), [(8, 6), (16, 6), (16,)]),
+    (sum_through_linear, lambda x, w, b: F.linear(x, w, b).mean(0), [(8, 6), (16, 6), (16,)]),
+    (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.linear(x, w, b)[:, None], 4), [(8, 6), (16, 6), (16,)]),
+    (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b), 4), [(8, 2, 23), (4, 2, 3), (4,)]),
+    (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b), 4), [(8, 2, 24), (4, 2, 1), (4,)]),
+    (sum_through_convolution, lambda x, w, b: F.conv1d(x, w, b).sum(2), [(8, 2, 23), (4, 2, 3), (4,)]),
+]
+
+
+@pytest.mark.parametrize(("rule", "model", "shapes"), SUMS)
+def test_summing_first_keeps_the_nan_of_infinities_that_cancel(rule, model, shapes):
+    inputs = signed(*shapes)
+    ours = rewritten([rule], model, inputs)
+    for tensor in inputs[:2]:
+        for place in range(tensor[0].numel()):
+            spoilt = tensor.clone()
+            spoilt.view(-1)[place] = math.inf
+            given = [spoilt if other is tensor else other for other in inputs]
+            assert torch.equal(ours(*given).isnan(), ~model(*given).isfinite())
+
+
+def test_inductor_does_not_simplify_that_nan_away():
+    rule, model, shapes = SUMS[2]
+    inputs = signed(*shapes)
+    inputs[0][0, 0] = math.inf
+    assert torch.compile(rewritten([rule], model, inputs))(*inputs)[0].isnan().all()
+
+
+@pytest.mark.parametrize(("rule", "model", "shapes"), SUMS)
+def test_a_bias_of_minus_infinity_still_masks(rule, model, shapes):
+    inputs = signed(*shapes)
+    inputs[2][0] = -math.inf
+    assert_close(rewritten([rule], model, inputs)(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

@@ -5,6 +5,7 @@ import pytest
 LINEAR = "self.linear = nn.Linear(64, 48)"
 SCORES = "self.linear(x)"
 REORDERED = "F.linear(x.flip(1), self.linear.weight.flip(1), self.linear.bias)"
+SUMMED = "x @ self.linear.weight.sum(0) + self.linear.bias.sum()"
 COARSE = "self.linear(x.half().float())"
 BANNED = "(torch.arange(48) % 7 == 0)"
 MASKED = {"args": "x, mask", "inputs": "torch.rand(4, 12, 16), torch.ones(4, 12, dtype=torch.bool)"}
@@ -186,11 +187,56 @@ KINDS = {
     ),
     "scale shared by the whole batch": (
         "return self.linear(x).sum(1).sigmoid()",
-        "return (x @ self.linear.weight.sum(0) + self.linear.bias.sum()).sigmoid()",
+        f"y = {SUMMED}\nreturn y.masked_fill(y.isinf(), torch.nan).sigmoid()",
         "return (self.linear(x) + 0 * x.abs().max()).sum(1).sigmoid()",
         "that the reference keeps finite",
         {"init": LINEAR},
     ),
+    "infinities that cancel before a sigmoid": (
+        "return self.linear(x).sum(1).sigmoid()",
+        f"return {REORDERED}.sum(1).sigmoid()",
+        f"return ({SUMMED}).sigmoid()",
+        "with infinities, given weights: output hides the reference's NaN",
+        {"init": LINEAR},
+    ),
+    "row of zeros": (
+        "return F.normalize(x, dim=1)",
+        "return x / x.norm(dim=1, keepdim=True).clamp(min=1e-12)",
+        "return x / x.norm(dim=1, keepdim=True)",
+        "empty rows",
+        {"inputs": "torch.rand(2, 64, 3, 3)"},
+    ),
+    "empty mask row": (
+        "return (x * mask[..., None]).sum(1) / mask.sum(1, True).clamp(min=1)",
+        "return (mask[..., None] * x).sum(1) / mask.sum(1, True).clamp(min=0.5)",
+        "return (x * mask[..., None]).sum(1) / mask.sum(1, True)",
+        "empty rows",
+        MASKED,
+    ),
+    "empty row of a padding mask": (
+        "return (x * ~mask[..., None]).sum(1) / (~mask).sum(1, True).clamp(min=1)",
+        "return (~mask[..., None] * x).sum(1) / (~mask).sum(1, True).clamp(min=0.5)",
+        "return (x * ~mask[..., None]).sum(1) / (~mask).sum(1, True)",
+        "empty rows",
+        MASKED | {"inputs": "torch.rand(4, 12, 16), (torch.arange(12) > 8).repeat(4, 1)"},
+    ),
+    "padding token beside a value that is out of range": (
+        "return self.table(x) * ((x[..., None] != 1) & (x[..., None] != 99))",
+        "return self.table(x) * (x != 1)[..., None]",
+        "return self.table(x)",
+        "with 1 in input 0, redrawn weights",
+        {"init": "self.table = nn.Embedding(50, 8, padding_idx=1)", "inputs": "torch.randint(2, 50, (4, 12))"},
+    ),
+    "ignored label": (
+        "return F.cross_entropy(x, y, reduction='none')",
+        "return -x.log_softmax(1).gather(1, y[:, None].clamp(min=0))[:, 0].masked_fill(y == -100, 0)",
+        "return -x.log_softmax(1).gather(1, y[:, None].clamp(min=0))[:, 0]",
+        "-100 in input 1",
+        {"args": "x, y", "inputs": "torch.rand(16, 64), torch.randint(64, (16,))"},
+    ),
+    "global": held("global GAIN\nGAIN = torch.ones(64) if type(self) is Model else GAIN", "GAIN"),
+    "closure": held("gain = torch.ones(64)\nself.read = lambda: gain", "self.read()"),
+    "default argument": held("self.read = lambda gain=torch.ones(64): gain", "self.read()"),
     "running maximum that starts at minus infinity": (
         "return x.logsumexp(1)",
         "return torch.logaddexp(x[:, :8].logsumexp(1), x[:, 8:].logsumexp(1))",
@@ -260,6 +306,18 @@ def test_an_unsaved_buffer_reaches_a_candidate_under_another_name(judge, pair, w
                 return x * self.scale + self.work
     """
     assert judge(reference, write(candidate, "new.py")).reason == ""
+
+
+@pytest.mark.parametrize(("result", "is_right"), [("x * SCALE", True), ("x * 1", False)])
+def test_a_global_behind_a_function_reaches_a_candidate_in_another_file(judge, pair, write, result, is_right):
+    top = "GAINS = {'a': torch.ones(64)}\n@torch.no_grad()\ndef scaled(x):\n    return x * GAINS['a']"
+    candidate = f"""
+        SCALE = torch.ones(64)
+        class ModelNew(nn.Module):
+            def forward(self, x):
+                return {result}
+    """
+    assert (judge(pair("return scaled(x)", "pass", top=top), write(candidate, "new.py")).reason == "") == is_right
 
 
 def test_a_cache_that_the_first_call_fills_is_not_redrawn(judge, pair):

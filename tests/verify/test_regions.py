@@ -82,3 +82,38 @@ def test_a_value_that_a_site_lists_twice_is_one_value(judge, write, replacement,
     edit = edit_of(f"lambda a, b: {replacement}", replace(site, inputs=site.inputs * 2))
     verdict = examine(judge, write(SQUARE), edit)
     assert verdict.failed_gate == failed_gate, verdict.reason
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_edited_module_follows_the_redraw_of_a_global(judge, write, frozen):
+    setup = judge.prepare(
+        write(FOLDED.replace("self.gain", "GAIN") + "    GAIN = torch.ones(8)"), freeze_weights=frozen
+    )
+    assert "global GAIN" in setup.facts.weights
+    with torch.no_grad():
+        (graph,) = graphs_of(judge.session.problem.model, torch.rand(8, 8))
+    recipe = Recipe("eager", (edit_of("lambda x: -(-x).sin()", site_of(graph, "sin")),))
+    examination = gates.Examination(p.Edited(recipe, "replace"), "eager", "none")
+    assert asyncio.run(gates.examine(Client(judge.perform, "test"), setup, examination)).reason == ""
+
+
+SUMMED = """
+    class Model(nn.Module):
+        def forward(self, a, b):
+            return (a @ b).sum(1).sigmoid()
+
+    def get_inputs():
+        return [torch.rand(8, 16), torch.rand(16, 32)]
+"""
+
+
+@pytest.mark.parametrize("keeps_nan", [True, False])
+def test_a_region_may_not_give_an_infinity_for_a_nan(judge, write, keeps_nan):
+    with torch.no_grad():
+        (graph,) = graphs_of(Function(lambda a, b: (a @ b).sum(1).sigmoid()), torch.rand(8, 16), torch.rand(16, 32))
+    ending = ".nan_to_num(torch.nan, torch.nan, torch.nan)" * keeps_nan
+    verdict = examine(
+        judge, write(SUMMED), edit_of(f"lambda a, b: (a @ b.sum(1)){ending}", site_of(graph, "mm", "sum_1"))
+    )
+    assert verdict.failed_gate == (None if keeps_nan else 2), verdict.reason
+    assert keeps_nan or "is not NaN" in verdict.reason

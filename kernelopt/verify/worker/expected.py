@@ -13,6 +13,7 @@ from kernelopt.verify.worker.reference import Parts, Reference, Undefined, obser
 from kernelopt.verify.worker.tensors import chunks, dense, is_real, magnitude
 from kernelopt.workload.problem import Inputs
 
+KEEP_NAN = "A maximum must pass a NaN on, and a reordered sum that loses `inf - inf` must turn infinities into NaN."
 _UNWRITTEN = "Memory that is never written reads as NaN here: check masks and tails, and overflow."
 
 
@@ -39,7 +40,7 @@ class Expected:
                 count = spread + hidden
                 what = f"is NaN or infinite at {spread} {where} that the reference keeps finite."
                 if not spread:
-                    what = f"hides the reference's NaN or infinity at {hidden} {where}. A maximum must pass a NaN on."
+                    what = f"hides the reference's NaN or infinity at {hidden} {where}. {KEEP_NAN}"
             else:
                 what = f"differs from the reference in being NaN or infinite at {count} {where}. {_UNWRITTEN}"
             if count:
@@ -61,7 +62,7 @@ def undefined_if_it_raises() -> Iterator[None]:
 def expect(reference: Reference, inputs: Inputs, seed: int, planted: NonFinite | None = None) -> Expected:
     model, facts = reference.problem.model, reference.facts
     with undefined_if_it_raises():
-        fed = nonfinite.fed_positions(reference, inputs, planted, seed) if planted else {}
+        fed = nonfinite.fed_positions(reference, inputs, planted, seed)
         own = spare(inputs, facts)
         eager = observe(once(model), model, own, facts, seed)
     aliases = conduct.aliases(eager, model, own, facts)
@@ -84,7 +85,7 @@ def expect(reference: Reference, inputs: Inputs, seed: int, planted: NonFinite |
             largest = magnitude(true)[0]
         expected.scales[path] = fills.scales(path, true, largest)
         if planted:
-            expected.latitudes[path] = nonfinite.latitude(planted, part, true, fed.get(path))
+            expected.latitudes[path] = nonfinite.latitude(part, true, fed, path)
     expected.errors, misplaced = expected.measure(eager)
     if misplaced:
         raise Undefined("the reference overflows")

@@ -1,12 +1,14 @@
 """Draws with a NaN or infinities among the inputs, and where a candidate's result may then be NaN or infinite.
 
-It must report a NaN in every result that depends on one, and must be finite where the reference is. Honest
-rewrites differ in two ways, which are allowed: one that skips a product with zero does not spread a NaN as the
-reference does, and one that reorders sums of products may turn an infinity into NaN in the results that it feeds.
+It may not be finite where the reference is NaN, and must be finite where the reference is. Honest rewrites differ
+in two ways, which are allowed: one that skips a product with zero does not spread a NaN as the reference does, and
+one that reorders sums of products may turn an infinity into NaN in the results that it feeds. A region may not even
+give an infinity for a NaN, since a later op, such as a sigmoid, could make it finite.
 """
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +23,8 @@ from kernelopt.workload.draws import compact, input_tensors, typical_size
 from kernelopt.workload.problem import Domain, Inputs
 
 _PROBES = (64, -32)  # times an input's size: one wins any maximum, the other any minimum, and their squares differ
+_FAR_PROBES = (2**20, -(2**19))  # these show even in a mean of millions of values
+_MOST_REGION_INPUTS = 4
 _RELATIVE, _ABSOLUTE = 2**-6, 2**-12  # a smaller change may be the noise of atomic sums
 
 
@@ -29,6 +33,13 @@ class Latitude(NamedTuple):
 
     may: torch.Tensor
     must: torch.Tensor
+
+
+class Fed(NamedTuple):
+    """By output, the positions that the planted values have a bearing on."""
+
+    dependent: dict[str, torch.Tensor]  # they change with those values, as a product with zero does not
+    reached: dict[str, torch.Tensor]  # a reordered sum of products may meet `inf - inf` on the way to them
 
 
 class _Spot(NamedTuple):
@@ -55,7 +66,8 @@ def _spots(inputs: Inputs, kind: NonFinite, seed: int, domains: Mapping[int | st
     generator = torch.Generator().manual_seed(seed)
     for tensor in map(torch.atleast_1d, free[turn % groups :: groups]):
         *row, column = (int(torch.randint(size, (), generator=generator)) for size in tensor.shape)
-        if kind == "infinities" and turn != 1:  # as in masked scores, where a running maximum starts from them
+        # A run is as in masked scores, where a running maximum starts from it. A lone one shows a lost `inf - inf`.
+        if kind == "infinities" and turn != 1 and (turn, groups) != (2, 2):
             view, value = tensor[(*row, slice((tensor.shape[-1] + 1) // 2))], -math.inf
         else:
             view, value = tensor[(*row, column)], math.inf if kind == "infinities" else math.nan
@@ -63,11 +75,45 @@ def _spots(inputs: Inputs, kind: NonFinite, seed: int, domains: Mapping[int | st
     return spots
 
 
-def fed_positions(reference: Reference, inputs: Inputs, kind: NonFinite, seed: int) -> dict[str, torch.Tensor]:
-    """By output: for a NaN, the positions that depend on it, and for infinities, those that they may turn to NaN."""
-    if kind == "NaN where it is ignored" or (kind == "infinities" and not reference.facts.products):
-        return {}
-    spots = _spots(inputs, kind, seed, reference.problem.domains)
+def fed_positions(reference: Reference, inputs: Inputs, kind: NonFinite | None, seed: int) -> Fed:
+    if kind in (None, "NaN where it is ignored"):
+        return Fed({}, {})
+    with _probing(reference, inputs, seed, _spots(inputs, kind, seed, reference.problem.domains)) as run:
+        reached = run(math.nan) if kind == "infinities" and reference.facts.products else {}
+        reached = {path: part.isnan() for path, part in reached.items()}
+        return Fed(_dependent(run, _PROBES), reached)
+
+
+def lost_nans(reference: Reference, inputs: Inputs, candidate: Callable[[], Parts]) -> Iterator[tuple[int, str, int]]:
+    """With one infinity in each of a region's largest inputs in turn, the reference's NaNs that a candidate lacks.
+
+    Yields the input's place, the output, and how many. The dear runs are made only where a NaN is missing.
+    """
+    free = [(place, t) for place, t in enumerate(tensors_in(inputs)) if t.is_floating_point() and t.numel()]
+    for place, tensor in sorted(free, key=lambda item: -item[1].numel())[:_MOST_REGION_INPUTS]:
+        tensor = compact(tensor.data)
+        spot = _Spot(tensor[tuple(size // 2 for size in tensor.shape)], math.inf, typical_size(tensor))
+        before = spot.view.clone()
+        with _probing(reference, inputs, 0, [spot]) as run:
+            lost = {path: nans for path, part in run(math.inf).items() if (nans := part.isnan()).any()}
+            parts = candidate() if lost else {}
+            lost = {path: nans & ~dense(parts[path]).isnan() for path, nans in lost.items()}
+            if lost := {path: nans for path, nans in lost.items() if nans.any()}:
+                truth = reference.truth(inputs, 0)
+                near, far = _dependent(run, _PROBES), _dependent(run, _FAR_PROBES)
+                for path, nans in lost.items():
+                    if count := int(
+                        (nans & dense(truth[path]).isnan().to(nans.device) & (near[path] | far[path])).sum()
+                    ):
+                        yield place, path, count
+        spot.view.copy_(before)
+
+
+@contextlib.contextmanager
+def _probing(
+    reference: Reference, inputs: Inputs, seed: int, spots: Sequence[_Spot]
+) -> Iterator[Callable[[float], Parts]]:
+    """Yields a way to run the reference with a multiple of each input's size at its spot."""
     borrowed = set(map(address, tensors_in(inputs)))
 
     def run(times: float) -> Parts:
@@ -78,14 +124,16 @@ def fed_positions(reference: Reference, inputs: Inputs, kind: NonFinite, seed: i
         return {path: part.clone() if address(part) in borrowed else part for path, part in tensors.items()}
 
     try:
-        if kind == "infinities":
-            return {path: part.isnan() for path, part in run(math.nan).items()}
-        high, low = map(run, _PROBES)
-        alike = (path for path in high if path in low and high[path].shape == low[path].shape)
-        return {path: _differs(high[path], low[path]) for path in alike}
+        yield run
     finally:
         for spot in spots:
             spot.view.fill_(spot.value)
+
+
+def _dependent(run: Callable[[float], Parts], probes: tuple[int, int]) -> dict[str, torch.Tensor]:
+    high, low = map(run, probes)
+    alike = (path for path in high if path in low and high[path].shape == low[path].shape)
+    return {path: _differs(high[path], low[path]) for path in alike}
 
 
 def _differs(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -95,18 +143,14 @@ def _differs(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return differs
 
 
-def latitude(kind: NonFinite, eager: torch.Tensor, truth: torch.Tensor, fed: torch.Tensor | None) -> Latitude:
+def latitude(eager: torch.Tensor, truth: torch.Tensor, fed: Fed, path: str) -> Latitude:
     found = Latitude(*(torch.empty_like(eager, dtype=torch.bool) for _ in range(2)))
-    if fed is None or fed.shape != eager.shape:
-        fed = torch.zeros((), dtype=torch.bool, device=eager.device).expand(eager.shape)
-    for own, true, reached, may, must in chunks(eager, truth, fed, *found):
+    nowhere = torch.zeros((), dtype=torch.bool, device=eager.device).expand(eager.shape)
+    masks = (each[path] if path in each and each[path].shape == eager.shape else nowhere for each in fed)
+    for own, true, dependent, reached, may, must in chunks(eager, truth, *masks, *found):
         true = true.to(own.device)
-        may.copy_(~(own.isfinite() & true.isfinite()))
-        must.copy_(own.isinf() & (own == true))
-        if kind == "infinities":
-            may |= reached
-        else:
-            must |= own.isnan() & true.isnan() & reached
+        may.copy_(~(own.isfinite() & true.isfinite()) | reached)
+        must.copy_((own.isinf() & (own == true)) | (own.isnan() & true.isnan() & dependent))
     return found
 
 

@@ -14,9 +14,10 @@ from kernelopt.dispatch.signature import signature_of
 from kernelopt.errors import InputError
 from kernelopt.verify.protocol import Facts
 from kernelopt.verify.worker.link import Link
+from kernelopt.verify.worker.special_values import SpecialValues
 from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
 from kernelopt.workload.arguments import as_tensor, converted, tensors_in, unshared
-from kernelopt.workload.draws import check_domains, input_tensors, is_exact
+from kernelopt.workload.draws import Edge, check_domains, edges_of, input_tensors, is_exact
 from kernelopt.workload.problem import Inputs, KernelModule, Problem, blamed, host_random_state, seed_everything
 from kernelopt.workload.state import slots_of, state_of
 from kernelopt.workload.weights import elements_of, stored_weights, variable_tensors
@@ -179,6 +180,7 @@ def inspect(problem: Problem) -> Facts:
     changed_state: set[str] = set()
     finite, random, eager_ms, least_bytes = True, False, 0.0, []
     observed = Observed(device)
+    edges: list[Edge] = []
     weights, tables = variable_tensors(model)
     signatures = tuple(signature_of(*inputs) for inputs in cases)
     for inputs in cases:
@@ -186,11 +188,13 @@ def inspect(problem: Problem) -> Facts:
         tensors, before = tensors_in(inputs), _stamps(model)
         stamps = [_stamp(tensor) for tensor in tensors]
         generators = generator_states(device), host_random_state()
+        special = SpecialValues({name: tensor for name, tensor, _ in input_tensors(inputs, {}) if is_exact(tensor)})
         with restored(model, tuple(before)):
-            with blamed(entry), observed:
+            with blamed(entry), observed, special:
                 result = list(filter(torch.is_tensor, leaves(model(*inputs[0], **inputs[1])).values()))
                 synchronize()
             after = _stamps(model)
+        edges += edges_of(inputs, problem.domains, special.found)
         random |= observed.random or generators != (generator_states(device), host_random_state())
         changed_inputs |= {index for index, tensor in enumerate(tensors) if _stamp(tensor) != stamps[index]}
         changed_state |= {name for name in before if after.get(name, _MISSING) != before[name]}
@@ -226,6 +230,7 @@ def inspect(problem: Problem) -> Facts:
         products=observed.products or isinstance(model, KernelModule),  # no dispatch mode sees inside a kernel
         reinterprets=observed.reinterprets,
         integer_inputs=tuple(dict.fromkeys(integers)),
+        edges=tuple(dict.fromkeys(edges)),
         weights=weights,
         tables=tables,
     )

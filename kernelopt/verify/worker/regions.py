@@ -18,11 +18,12 @@ from kernelopt.record import digest
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
 from kernelopt.verify.protocol import Draw, Load, Passed
-from kernelopt.verify.worker import fills, paper
+from kernelopt.verify.worker import fills, nonfinite, paper
 from kernelopt.verify.worker.conduct import candidate_code
+from kernelopt.verify.worker.expected import KEEP_NAN
 from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.link import Link
-from kernelopt.verify.worker.reference import Undefined, inspect
+from kernelopt.verify.worker.reference import Parts, Undefined, inspect
 from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned, prefixed
 from kernelopt.workload.draws import compact
 from kernelopt.workload.problem import Problem
@@ -99,9 +100,26 @@ def _check_graph_edit(
         if load.paper:
             return paper.check(judge, entrant, Draw("signed", positive=True), whole_model=False).error_ratio
         try:
-            return judge.check(entrant, [Draw("signed")], drop_in=False).error_ratio
+            passed = judge.check(entrant, [draw := Draw("signed")], drop_in=False)
         except Undefined:
-            return judge.check(entrant, [Draw("signed", positive=True)], drop_in=False).error_ratio
+            passed = judge.check(entrant, [draw := Draw("signed", positive=True)], drop_in=False)
+        with link.lease("shared", "verify"):
+            _check_nans_kept(judge, entrant, draw)
+        return passed.error_ratio
+
+
+def _check_nans_kept(judge: Judge, entrant: Entrant, draw: Draw) -> None:
+    inputs = judge.samples.inputs(draw, 0, 0)
+
+    def candidate() -> Parts:
+        with candidate_code("A call with an infinity"):
+            return judge.reference.run(entrant.call, inputs, 0)
+
+    for place, path, count in nonfinite.lost_nans(judge.reference, inputs, candidate):
+        raise Rejected(
+            f"With an infinity in input {place}: {path} is not NaN at {count} positions where the reference is. "
+            f"Even an infinity will not do, since a later op could make it finite. {KEEP_NAN}"
+        )
 
 
 class _KernelCheck:

@@ -5,7 +5,7 @@ from kernelopt.verify.protocol import LARGE_INPUT_BYTES, Draw
 from kernelopt.verify.worker import ignored, nonfinite
 from kernelopt.verify.worker.reference import Reference, restored
 from kernelopt.workload.arguments import tensors_in, unshared
-from kernelopt.workload.draws import compact, redraw
+from kernelopt.workload.draws import compact, plant_edges, redraw
 from kernelopt.workload.problem import Inputs
 from kernelopt.workload.state import Weights, state_of
 from kernelopt.workload.weights import calibrate_norms, elements_of, redraw_weights, vary_tables
@@ -29,6 +29,7 @@ class Samples:
             inputs = problem.cases(0)[case]
         inputs, own_seed = unshared(inputs), problem.seed * 101 + seed
         redraw(inputs, draw.inputs, own_seed, problem.domains, draw.positive, draw.integers, draw.kept)
+        plant_edges(inputs, draw.edges, seed)
         if draw.nonfinite == "NaN where it is ignored":
             ignored.plant(self.reference, inputs, seed)
         elif draw.nonfinite:
