@@ -16,6 +16,7 @@ PROCESS_WIDE: tuple[DispatchSetting, ...] = ("cudnn_benchmark", "cublaslt")
 # Each stock mode that records CUDA graphs, and the mode that compiles the same code without them.
 WITHOUT_CUDA_GRAPHS: dict[Mode, Mode] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 WHOLE_FILE = ("file",)  # as a kernel edit's `kernels`: its source replaces a Triton or Helion input file
+RECURRENT = "recurrent"  # as the first of a kernel edit's `kernels`: the others name calls of recurrent layers
 
 
 class Site(Record, frozen=True):
@@ -51,11 +52,18 @@ class GraphEdit(_Edit, frozen=True, tag="graph"):
 
 
 class KernelEdit(_Edit, frozen=True, tag="kernel"):
-    """`launch(*arguments, **constants)` from `source` replaces adjacent launches of these kernels."""
+    """`launch(*arguments, **constants)` from `source` replaces adjacent launches of these kernels.
+
+    In place of a recurrent layer, its arguments are the input, the states, `all_weights`, `mode` and `batch_first`.
+    """
 
     source: str
     kernels: tuple[str, ...]  # hashes of body and argument types: graph edits renumber kernels
     constants: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def recurrent_calls(self) -> tuple[str, ...]:
+        return self.kernels[1:] if self.kernels[:1] == (RECURRENT,) else ()
 
 
 class DispatchEdit(_Edit, frozen=True, tag="dispatch"):
@@ -82,7 +90,7 @@ class Recipe(Record, frozen=True):
     def needs_capture(self) -> bool:
         """Whether an edit works on the graph or its kernels, and not just round the call."""
         layout = self.dispatch("channels_last") or self.dispatch("contiguous")
-        return bool(layout) or not all(isinstance(edit, DispatchEdit) for edit in self.edits)
+        return bool(layout) or not all(isinstance(edit, DispatchEdit) or edit is self.recurrent for edit in self.edits)
 
     @property
     def wants_cuda_graph(self) -> bool:
@@ -95,6 +103,11 @@ class Recipe(Record, frozen=True):
             (edit.source for edit in self.edits if isinstance(edit, KernelEdit) and edit.kernels == WHOLE_FILE), None
         )
 
+    @property
+    def recurrent(self) -> KernelEdit | None:
+        """The edit that replaces calls of recurrent layers."""
+        return next((edit for edit in self.edits if isinstance(edit, KernelEdit) and edit.recurrent_calls), None)
+
     def dispatch(self, setting: DispatchSetting) -> DispatchEdit | None:
         edits = (edit for edit in self.edits if isinstance(edit, DispatchEdit))
         return next((edit for edit in edits if edit.setting == setting), None)
@@ -102,8 +115,8 @@ class Recipe(Record, frozen=True):
     def extended(self, edit: Edit) -> "Recipe":
         """This recipe with one more edit, which displaces any that changes the same thing."""
         kept = tuple(old for old in self.edits if not overlap(old, edit))
-        needs_inductor = isinstance(edit, KernelEdit) and edit.kernels != WHOLE_FILE and self.mode == "eager"
-        return Recipe("default" if needs_inductor else self.mode, (*kept, edit))
+        needs_inductor = isinstance(edit, KernelEdit) and edit.kernels != WHOLE_FILE and not edit.recurrent_calls
+        return Recipe("default" if needs_inductor and self.mode == "eager" else self.mode, (*kept, edit))
 
 
 def overlap(first: Edit, second: Edit) -> bool:

@@ -69,6 +69,7 @@ class Backend:
         self.recipe, self.frozen, self.is_stock = recipe, frozen, is_stock
         self.programs: list[Program] = []
         self.runs = 0
+        self._recurrent_run = 0  # as a program's `last_run`, for the edit of recurrent layers
         self.failure: Exception | None = None
         self.cuda_graphs = CudaGraphs()
         self.configurations = Configurations(recipe.configurations)
@@ -77,7 +78,24 @@ class Backend:
 
     def edits_that_ran(self, since: int = 0) -> set[str]:
         """`since` is an earlier value of `runs`."""
-        return {edit for program in self.programs if program.last_run > since for edit in program.edits}
+        ran = {edit for program in self.programs if program.last_run > since for edit in program.edits}
+        recurrent = self.recipe.recurrent
+        return ran | {recurrent.id} if recurrent and self._recurrent_run > since else ran
+
+    def run_recurrent(self, edited: Callable[..., Any], stock: Callable[..., Any], *arguments: Any) -> Any:
+        """One call of a recurrent layer that the recipe replaces."""
+        self._recurrent_run = self.runs = self.runs + 1
+        token = ACTIVE.set(self.configurations)
+        try:
+            return edited(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            results = stock(*arguments)  # raises too if the inputs are at fault
+            self.failure = error
+            return results
+        finally:
+            ACTIVE.reset(token)
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if capture.records_gradients(captured):
@@ -173,7 +191,8 @@ class Backend:
         if self.is_stock or not program.source:
             return compiled
         kernels = Wrapper(program.source).kernels
-        source, program.seams = stitch(program.source, [e for e in self.recipe.edits if isinstance(e, KernelEdit)])
+        edits = [edit for edit in self.recipe.edits if isinstance(edit, KernelEdit) and not edit.recurrent_calls]
+        source, program.seams = stitch(program.source, edits)
         if program.seams:
             program.source = source
             program.edits |= {seam.edit.id for seam in program.seams}
@@ -186,7 +205,7 @@ class Backend:
         return compiled
 
 
-def launcher(edit: KernelEdit) -> Callable[..., None]:
+def launcher(edit: KernelEdit) -> Callable[..., Any]:
     return functools.partial(load_source(edit.source).launch, **edit.constants)
 
 

@@ -30,6 +30,36 @@ class KernelFile(Record, frozen=True):
     tuned_ms: float | None = None
 
 
+class RecurrentCall(Record, frozen=True):
+    """A call of an `nn.LSTM`, `nn.GRU` or `nn.RNN`, which is in no graph."""
+
+    mode: str  # "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"
+    hidden_size: int
+    proj_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    bidirectional: bool
+    inputs: tuple[TensorType, ...]  # the sequence, and then any initial states
+    count: int = 1  # of such calls, over all cases
+    ms: float = 0.0  # of one, as torch runs it
+
+    @property
+    def name(self) -> str:
+        """What an edit knows it by."""
+        flags = (flag for flag in ("bias", "batch_first", "bidirectional") if getattr(self, flag))
+        sizes = f"hidden_size={self.hidden_size}, proj_size={self.proj_size}, num_layers={self.num_layers}"
+        inputs = ", ".join(f"{each.device} {each.dtype}{list(each.shape)}" for each in self.inputs)
+        return f"{self.mode}({', '.join([sizes, *flags])}) on {inputs}"
+
+    @property
+    def steps_and_batch(self) -> tuple[int, int]:
+        shape = self.inputs[0].shape
+        if len(shape) == 2:
+            return shape[0], 1
+        return (shape[1], shape[0]) if self.batch_first else (shape[0], shape[1])
+
+
 class DispatchMap(Record, frozen=True):
     graphs: tuple[Graph, ...]
     calls: tuple[Call, ...]
@@ -37,6 +67,7 @@ class DispatchMap(Record, frozen=True):
     file: KernelFile | None = None
     # The fp32 convolutions that eager was seen to run as TF32, each as its graph's fingerprint and its name.
     tf32_convolutions: tuple[tuple[str, str], ...] = ()
+    recurrent_calls: tuple[RecurrentCall, ...] = ()  # the stock model's; no part of `calls` or `ms`
 
     @property
     def ms(self) -> float:

@@ -1,4 +1,4 @@
-"""CUDA graphs for `nn.LSTM`, `nn.GRU` and `nn.RNN`, which Dynamo does not trace.
+"""CUDA graphs and edits for `nn.LSTM`, `nn.GRU` and `nn.RNN`, which Dynamo does not trace.
 
 Only one call of such a layer is recorded, whose inputs are all tensors. The Python round it runs on every call.
 """
@@ -6,7 +6,7 @@ Only one call of such a layer is recorded, whose inputs are all tensors. The Pyt
 import contextvars
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,30 +14,32 @@ from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from kernelopt.dispatch.cuda_graph import CudaGraphs
+from kernelopt.dispatch.backend import Backend, launcher
+from kernelopt.dispatch.calls import RecurrentCall
+from kernelopt.dispatch.capture import tensor_type
+from kernelopt.recipe import KernelEdit
 
+Tensors = Sequence[torch.Tensor]
 _FORWARDS = {kind: kind.forward for kind in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)}
 _SETTINGS = operator.itemgetter(
     "mode", "input_size", "hidden_size", "proj_size", "num_layers", "bias", "batch_first", "bidirectional", "training"
 )
 _MOST_SHAPES = 64  # a length may follow from the data, and each recording holds memory
-_ACTIVE: contextvars.ContextVar["RecordedLayers | None"] = contextvars.ContextVar("recorded layers", default=None)
+_ACTIVE: contextvars.ContextVar["_Interceptor | None"] = contextvars.ContextVar("recurrent layers", default=None)
 
 
 def has_recurrent_layer(model: torch.nn.Module) -> bool:
     return any(isinstance(child, torch.nn.RNNBase) for child in model.modules())
 
 
-class RecordedLayers:
-    """The recordings of one delivered module's recurrent layers."""
+class _Interceptor:
+    """Takes over the inference calls of plain recurrent layers."""
 
-    def __init__(self, graphs: CudaGraphs) -> None:
-        self._graphs = graphs
-        self._calls: dict[Any, Callable[..., Any]] = {}
+    def __init__(self) -> None:
         _intercept_layers()
 
     def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """A model's forward, during which this thread's recurrent layers are replayed. The model may be one itself."""
+        """A model's forward, during which this thread's recurrent layers come here. The model may be one itself."""
 
         def call(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             if type(model) in _FORWARDS:
@@ -51,32 +53,77 @@ class RecordedLayers:
         return call
 
     def call(self, otherwise: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-        """The layer's result. Where it cannot be replayed, that is `otherwise(layer, *args, **kwargs)`."""
+        """The layer's result. Where the call is not a plain one, that is `otherwise(layer, *args, **kwargs)`."""
         x, state = _arguments(*args, **kwargs) if _is_plain(layer) else (None, None)
         inputs: Any = (x,) if state is None else (x, *state) if isinstance(state, tuple) else (x, state)
         weights = tuple(layer._parameters.values())
         if not all(type(each) is torch.Tensor for each in inputs) or not _is_inference(inputs, weights):
             return otherwise(layer, *args, **kwargs)
-        shapes = [(each.shape, each.stride(), each.dtype, each.device) for each in inputs]
-        key = (layer, _SETTINGS(vars(layer)), type(state), weights[0].dtype, *shapes)
-        if (recorded := self._calls.get(key)) is None:
-            if len(self._calls) >= _MOST_SHAPES:
-                return layer.forward(x, state)
-            count = len(inputs)
-            forward = functools.partial(_flat_forward, layer, count, isinstance(state, tuple))
-            recorded = self._calls[key] = self._graphs.around(forward, range(count, count + len(weights)))
-        output, *states = recorded(*inputs, *weights)
+        output, *states = self._run(layer, isinstance(state, tuple), inputs, weights)
         return output, states[0] if len(states) == 1 else tuple(states)
 
+    def _run(self, layer: Any, is_pair: bool, inputs: Tensors, weights: Tensors) -> Tensors:
+        """The output, and then the final states."""
+        raise NotImplementedError
 
-set_code_exec_strategy(RecordedLayers.call.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+set_code_exec_strategy(_Interceptor.call.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+class RecordedLayers(_Interceptor):
+    """Runs one delivered module's recurrent layers: with the recipe's edit where it names the call, and as graphs."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._calls: dict[Any, Callable[..., Tensors]] = {}
+
+    def _run(self, layer: Any, is_pair: bool, inputs: Tensors, weights: Tensors) -> Tensors:
+        shapes = [(each.shape, each.stride(), each.dtype, each.device) for each in inputs]
+        key = (layer, _SETTINGS(vars(layer)), is_pair, weights[0].dtype, *shapes)
+        if (run := self._calls.get(key)) is None:
+            backend, edit = self._backend, self._backend.recipe.recurrent
+            run = functools.partial(_flat_forward, layer, len(inputs), is_pair)
+            places = range(len(inputs), len(inputs) + len(weights))
+            if edit and _described(layer, inputs).name in edit.recurrent_calls and weights[0].dtype == inputs[0].dtype:
+                edited = backend.cuda_graphs.around(functools.partial(_flat_edit, edit, layer, len(inputs)), places)
+                run = self._calls[key] = functools.partial(backend.run_recurrent, edited, run)
+            elif len(self._calls) < _MOST_SHAPES:
+                run = backend.cuda_graphs.around(run, places) if backend.recipe.wants_cuda_graph else run
+                self._calls[key] = run
+        return run(*inputs, *weights)
+
+
+class ProbedLayers(_Interceptor):
+    """Makes each call that an edit could replace as `probe(description, function)`."""
+
+    def __init__(self, probe: Callable[[RecurrentCall, Callable[[], Tensors]], Tensors]) -> None:
+        super().__init__()
+        self._probe = probe
+
+    def run(self, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(type(model).__call__)(model, *args, **kwargs)
+
+    def _run(self, layer: Any, is_pair: bool, inputs: Tensors, weights: Tensors) -> Tensors:
+        return self._probe(_described(layer, inputs), lambda: _flat_forward(layer, len(inputs), is_pair, *inputs))
+
+
+def _described(layer: Any, inputs: Tensors) -> RecurrentCall:
+    sizes = (layer.hidden_size, layer.proj_size, layer.num_layers)
+    flags = (bool(layer.bias), bool(layer.batch_first), bool(layer.bidirectional))
+    return RecurrentCall(layer.mode, *sizes, *flags, tuple(map(tensor_type, inputs)))
+
+
+def _flat_edit(edit: KernelEdit, layer: Any, count: int, *tensors: torch.Tensor) -> Tensors:
+    """As `_flat_forward`, with the edit in the layer's place."""
+    return launcher(edit)(tensors[0], tensors[1:count], layer.all_weights, layer.mode, layer.batch_first)
 
 
 def _arguments(input: Any, hx: Any = None) -> tuple[Any, Any]:
     return input, hx
 
 
-def _flat_forward(layer: Any, count: int, is_pair: bool, *tensors: torch.Tensor) -> list[torch.Tensor]:
+def _flat_forward(layer: Any, count: int, is_pair: bool, *tensors: torch.Tensor) -> Tensors:
     """The first `count` tensors are the input and the state. The layer reads the others, its weights, itself."""
     output, state = layer.forward(tensors[0], tensors[1:count] if is_pair else tensors[1] if count > 1 else None)
     return [output, *state] if isinstance(state, tuple) else [output, state]

@@ -101,8 +101,8 @@ class Forward:
         self._compiled = self._untraced = self._stock
         if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
             self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings, watch=self._code)
-        if recipe.wants_cuda_graph and has_recurrent_layer(model):
-            layers = RecordedLayers(self.backend.cuda_graphs)
+        if (recipe.wants_cuda_graph or recipe.recurrent) and has_recurrent_layer(model):
+            layers = RecordedLayers(self.backend)
             self._compiled, self._untraced = layers.around(self._compiled), layers.around(self._stock)
         self._routes: dict[Any, Callable[..., Any]] = {}
         self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
@@ -139,7 +139,7 @@ class Forward:
         backend = self.backend
         programs, since = len(backend.programs), backend.runs
         result = route(model, *args, **kwargs)
-        if backend.failure and route is self._compiled:
+        if backend.failure and (route is self._compiled or backend.runs > since):
             self._give_up()
         elif len(backend.programs) > programs and route is self._compiled:
             self._check_recompiled(signature_of(args, kwargs), since, stacklevel=7)
@@ -215,7 +215,8 @@ class Forward:
                 self._check_applied(signature, since)
                 self._check_recompiled(signature, since, stacklevel=8)
             # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
-            is_traced = self.backend.runs > since or not self.backend.cuda_graphs.any_recorded
+            ran_graph = any(program.last_run > since for program in self.backend.programs)
+            is_traced = ran_graph or not self.backend.cuda_graphs.any_recorded
             self._routes[key] = self._compiled if is_traced else self._untraced
         return result
 

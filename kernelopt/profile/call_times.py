@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelopt.dispatch.backend import Program, probed
-from kernelopt.dispatch.calls import Call, DispatchMap
+from kernelopt.dispatch.calls import Call, DispatchMap, RecurrentCall
 from kernelopt.dispatch.capture import tensor_type
 from kernelopt.dispatch.internals import idle, pytree
 from kernelopt.dispatch.phases import Phase
+from kernelopt.dispatch.recurrent import ProbedLayers
 from kernelopt.dispatch.wrapper import Wrapper
 from kernelopt.profile.ncu import RANGE
 from kernelopt.profile.tf32 import tf32_convolutions
@@ -112,6 +114,28 @@ def dispatch_map(
             )
     graphs = {program.graph.fingerprint: program.graph for program in programs if program.graph}
     return DispatchMap(tuple(graphs.values()), tuple(calls), sources, None, tf32_convolutions(graphs.values()))
+
+
+def recurrent_calls(
+    model: torch.nn.Module, cases: Sequence[tuple[Any, Any]], cuda: bool, timing: Phase
+) -> tuple[RecurrentCall, ...]:
+    """The stock model's distinct calls of recurrent layers, timed as `dispatch_map` times the others."""
+    recorder = _Recorder(cuda)
+    recorder.timing = True
+    places: dict[RecurrentCall, int] = {}
+
+    def probe(call: RecurrentCall, function: Callable[[], Any]) -> Any:
+        return recorder(0, places.setdefault(call, len(places)), function)
+
+    with timing():
+        for args, kwargs in list(cases) * REPEATS:
+            ProbedLayers(probe).run(model, *args, **kwargs)
+        if cuda:
+            torch.cuda.synchronize()
+    times = {call: [read() for read in recorder.readings[0, place]] for call, place in places.items()}
+    return tuple(
+        replace(call, count=max(len(ms) // REPEATS, 1), ms=statistics.median(ms)) for call, ms in times.items()
+    )
 
 
 def expose_calls(

@@ -10,7 +10,7 @@ from kernelopt.dispatch.calls import DispatchMap
 from kernelopt.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Recipe, Site, overlap
 
 Line = tuple[Literal["same", "removed", "added", "gap"], str]
-Basis = Literal["ops", "kernel", "file", "revision", "setting"]
+Basis = Literal["ops", "kernel", "file", "layer", "revision", "setting"]
 _CONTEXT = 4  # lines
 _MOST_SITES = 3
 _MOST_CHARACTERS = 400  # of a line
@@ -38,6 +38,8 @@ def changes(parent: Recipe, recipe: Recipe, maps: Sequence[DispatchMap], origina
             basis, lines = "revision", _diff("\n".join(map(_text, displaced)), _text(edit))
         elif isinstance(edit, GraphEdit):
             basis, lines = "ops", _replaced(list(_regions(edit, maps))[: most // 2], _text(edit))
+        elif edit.recurrent_calls:
+            basis, lines = "layer", _replaced(edit.recurrent_calls, _text(edit))
         elif edit.kernels == WHOLE_FILE:
             basis, lines = "file", _diff(original, _text(edit))
         else:

@@ -38,6 +38,8 @@ def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor, file: KernelF
 def vendor_objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str | None:
     if isinstance(edit, DispatchEdit):
         return "--vendor keep allows no dispatch edits." if vendor == "keep" else None
+    if isinstance(edit, KernelEdit) and edit.recurrent_calls and vendor != "replace":
+        return f"A recurrent layer is a vendor call, which --vendor {vendor} leaves as it is."
     if isinstance(edit, GraphEdit) and vendor != "replace":
         replaced = {(site.graph, name) for site in edit.sites for name in site.ops}
         for graph in graphs:

@@ -15,9 +15,10 @@ import torch
 from kernelopt.dispatch import hopeless, phases
 from kernelopt.dispatch.backend import Program
 from kernelopt.dispatch.internals import on_cuda_init
+from kernelopt.dispatch.recurrent import has_recurrent_layer
 from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, describe
-from kernelopt.profile.call_times import dispatch_map, expose_calls
+from kernelopt.profile.call_times import dispatch_map, expose_calls, recurrent_calls
 from kernelopt.profile.ceilings import measure_hardware
 from kernelopt.recipe import Recipe
 from kernelopt.verify import accuracy
@@ -25,6 +26,7 @@ from kernelopt.verify import protocol as p
 from kernelopt.verify.worker import conduct, counting, entrants, kernel_files, paper, tuning
 from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.link import Link
+from kernelopt.verify.worker.recurrent_layers import check_recurrent_edit
 from kernelopt.verify.worker.reference import Undefined, inspect, restored
 from kernelopt.verify.worker.regions import check_regions
 from kernelopt.verify.worker.self_test import self_test
@@ -121,6 +123,9 @@ class Session:
                     forward.call_unrecorded(*args, **kwargs)
 
         passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load)
+        if recurrent := forward.recipe.recurrent:
+            ratio = check_recurrent_edit(recurrent, self.judge, self._cases, self.link, self.load)
+            passed = msgspec.structs.replace(passed, error_ratio=max(passed.error_ratio, ratio))
         ran = [forward.edits_by_inputs.get(signature, ()) for signature in self.judge.facts.signatures]
         places = [tuple(place for place, edit in enumerate(forward.recipe.edits) if edit.id in ids) for ids in ran]
         return msgspec.structs.replace(
@@ -174,8 +179,14 @@ class Session:
     def _map_dispatch(self, command: p.MapDispatch) -> p.Reply:
         if text := self._file_of(command.recipe):
             return p.Mapped(tuning.map_file(self.judge, self.load.workload.language, text, command.tune_seconds))
+        model, cuda = self.problem.model, self.problem.device.type == "cuda"
         with self._running(command.recipe) as (programs, run_model, timing):
-            return p.Mapped(dispatch_map(programs, run_model, self.problem.device.type == "cuda", timing))
+            dispatch = dispatch_map(programs, run_model, cuda, timing)
+            recurrent = recurrent_calls(model, self._cases(), cuda, timing) if has_recurrent_layer(model) else ()
+        return p.Mapped(msgspec.structs.replace(dispatch, recurrent_calls=recurrent))
+
+    def _cases(self) -> list[Any]:
+        return [self.judge.samples.inputs(_AS_GIVEN, case, 0) for case in range(len(self.judge.facts.signatures))]
 
     @handle.register
     def _count(self, command: p.Count) -> p.Reply:
@@ -207,7 +218,7 @@ class Session:
                 module(*args, **kwargs)
 
         with self.link.lease("shared", "first call"):
-            cases = [self.judge.samples.inputs(_AS_GIVEN, case, 0) for case in range(len(self.judge.facts.signatures))]
+            cases = self._cases()
             run_model()
             yield module.forward.backend.programs, run_model, functools.partial(self.link.lease, "exclusive", "profile")
 
