@@ -7,7 +7,8 @@ from actors.device import client_for
 from actors.gateway import llm_for
 from actors.mailbox import Actor
 from kernelopt.agents import analyst, executor, planner, profiler, summarizer
-from kernelopt.verify import baselines, calibration, gates
+from kernelopt.measure import baselines
+from kernelopt.verify import calibration, gates
 
 log = structlog.get_logger()
 

@@ -8,31 +8,31 @@ from actors import messages as m
 from actors import recorder
 from actors.device import client_for
 from actors.mailbox import Actor, ask
-from kernelopt.agents import coordinator
 from kernelopt.agents.analyst import Analysis
-from kernelopt.agents.diagnosis import diagnose
 from kernelopt.agents.executor import Execution
-from kernelopt.agents.llm.exchange import Correction
 from kernelopt.agents.planner import Advice
+from kernelopt.agents.planning_context import Situation
 from kernelopt.agents.profiler import Profile
-from kernelopt.agents.situation import Situation
-from kernelopt.agents.steps import Steps
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.errors import InputError
-from kernelopt.profile.roofline import Hardware
-from kernelopt.recipe import Recipe
-from kernelopt.search.memory import Lesson
-from kernelopt.search.plan import Plan
+from kernelopt.ir.plan import Plan
+from kernelopt.ir.recipe import Recipe
+from kernelopt.llm.exchange import Correction
+from kernelopt.measure.baselines import Baselines
+from kernelopt.measure.roofline import Hardware
+from kernelopt.search import loop
+from kernelopt.search.diagnosis import diagnose
+from kernelopt.search.lessons import Lesson
+from kernelopt.search.stored_steps import Steps
 from kernelopt.settings import Settings
 from kernelopt.store.artifact import write_artifact
 from kernelopt.store.files import write_json
 from kernelopt.store.run import RunDirectory
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.baselines import Baselines
-from kernelopt.verify.bench import Release
 from kernelopt.verify.calibration import Prepared
-from kernelopt.verify.client import Setup
 from kernelopt.verify.gates import Examination, Verdict
+from kernelopt.workers.client import Setup
+from kernelopt.workers.scheduler import Release
 from kernelopt.workload.spec import FileWorkload, Workload
 
 
@@ -47,7 +47,7 @@ class Coordinator(Actor):
             if request.only_profile:
                 write_json(run.result, await diagnose(steps))
                 return
-            search = coordinator.Coordinator(steps)
+            search = loop.Coordinator(steps)
             result, recipe = await search.optimize()
             run.check_outputs()
             write_json(run.search, search.chronicle)

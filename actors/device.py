@@ -8,9 +8,9 @@ from actors.mailbox import Actor, ask
 from actors.messages import Request, UseDevice
 from actors.variables import on_node
 from kernelopt.settings import DeviceKind
-from kernelopt.verify.bench import Answer, Bench, Operation
-from kernelopt.verify.client import Client
-from kernelopt.verify.environment import usable_cores
+from kernelopt.workers.client import Client
+from kernelopt.workers.environment import usable_cores
+from kernelopt.workers.scheduler import Answer, Bench, Operation
 
 
 class Device(Actor):

@@ -8,10 +8,10 @@ import msgspec
 
 from actors.mailbox import Actor, ask
 from actors.messages import CheckLlm, Complete, Request
-from kernelopt.agents.llm import gateway
-from kernelopt.agents.llm.accounts import usage_of
-from kernelopt.agents.llm.exchange import Ask, Prompt, Reply
-from kernelopt.agents.llm.purse import Purse
+from kernelopt.llm import gateway
+from kernelopt.llm.accounts import usage_of
+from kernelopt.llm.budget import Purse
+from kernelopt.llm.exchange import Ask, Prompt, Reply
 from kernelopt.record import Record
 from kernelopt.settings import Settings
 

@@ -5,18 +5,18 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from kernelopt.agents.llm.exchange import Correction, Prompt
+from kernelopt.agents.planning_context import Situation
 from kernelopt.agents.profiler import Profile
-from kernelopt.agents.situation import Situation
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.errors import ActorLost, AwaitingRelay, DeviceLost, InputError, KernelOptError, StorageError
-from kernelopt.recipe import Recipe
+from kernelopt.ir.plan import Plan
+from kernelopt.ir.recipe import Recipe
+from kernelopt.llm.exchange import Correction, Prompt
 from kernelopt.record import Tagged
-from kernelopt.search.plan import Plan
 from kernelopt.settings import Settings
-from kernelopt.verify.bench import Operation
-from kernelopt.verify.client import Setup
 from kernelopt.verify.gates import Examination
+from kernelopt.workers.client import Setup
+from kernelopt.workers.scheduler import Operation
 from kernelopt.workload.spec import Workload
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ import triton.testing
 from triton.runtime.autotuner import Autotuner
 
 from kernelopt.kernels.implicit_gemm import Arithmetic, convolution
-from kernelopt.profile.tf32 import rounds_to_tf32
+from kernelopt.measure.tf32 import rounds_to_tf32
 
 
 class Layer(NamedTuple):

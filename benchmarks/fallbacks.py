@@ -18,14 +18,15 @@ import structlog
 from benchmarks.tabulate import read_all
 from kernelopt.config import resolve
 from kernelopt.errors import InputError, KernelOptError
-from kernelopt.recipe import Mode, Recipe
+from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.settings import Settings
-from kernelopt.verify import devices, standalone
-from kernelopt.verify import protocol as p
-from kernelopt.verify.bench import Bench
-from kernelopt.verify.client import Client
+from kernelopt.verify import standalone
 from kernelopt.verify.gates import Examination, examine
 from kernelopt.waiting import together
+from kernelopt.workers import devices
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client
+from kernelopt.workers.scheduler import Bench
 from kernelopt.workload.discovery import Listing, discover
 from kernelopt.workload.source import read_workload
 

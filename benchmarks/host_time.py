@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelopt.dispatch.runtime import optimized_module
-from kernelopt.dispatch.signature import signature_of
-from kernelopt.recipe import DispatchEdit, GraphEdit, Recipe, Site
+from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe, Site
 from kernelopt.rules.proposal import kernel_source
+from kernelopt.runtime.module import optimized_module
+from kernelopt.runtime.signature import signature_of
 
 ROUNDS, CALLS = 15, 100
 

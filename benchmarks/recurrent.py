@@ -12,10 +12,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from kernelopt.dispatch.runtime import optimized_module
-from kernelopt.profile.call_times import recurrent_calls
-from kernelopt.recipe import RECURRENT, KernelEdit, Recipe
+from kernelopt.ir.recipe import RECURRENT, KernelEdit, Recipe
+from kernelopt.measure.call_times import recurrent_calls
 from kernelopt.rules.proposal import kernel_source
+from kernelopt.runtime.module import optimized_module
 
 CALLS = 100
 

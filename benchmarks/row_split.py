@@ -15,7 +15,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 from triton.testing import do_bench
 
-from kernelopt.rules.row_split import split_rows
+from kernelopt.rules.inductor.row_split import split_rows
 
 # Elements a program, and its warps.
 TILES = ((8192, 4), (8192, 8), (16384, 8), (16384, 4), (4096, 4), (4096, 2))

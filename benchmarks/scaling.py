@@ -23,8 +23,8 @@ import psutil
 from benchmarks.simulation.command import Command, Event, events_of
 from benchmarks.simulation.nodes import Nodes, plain_environment, running_cluster
 from benchmarks.simulation.problem import Behaviour
-from kernelopt.search.plan import Direction
-from kernelopt.verify.environment import usable_cores
+from kernelopt.ir.plan import Direction
+from kernelopt.workers.environment import usable_cores
 from tests.llm import answers
 from tests.llm.server import KEY, Request, Server
 

@@ -13,11 +13,12 @@ from pathlib import Path
 import structlog
 
 from kernelopt.config import resolve
-from kernelopt.verify import devices, standalone
-from kernelopt.verify import protocol as p
-from kernelopt.verify.bench import Bench
-from kernelopt.verify.client import Client
+from kernelopt.verify import standalone
 from kernelopt.verify.gates import Examination, examine
+from kernelopt.workers import devices
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client
+from kernelopt.workers.scheduler import Bench
 from kernelopt.workload.source import read_workload
 
 

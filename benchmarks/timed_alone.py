@@ -17,21 +17,21 @@ from typing import Any
 import msgspec
 import structlog
 
-from kernelopt.agents.llm.gateway import Gateway
-from kernelopt.agents.offline import OfflineTeam
-from kernelopt.agents.steps import LATEST_HARDWARE, Steps
 from kernelopt.errors import KernelOptError
-from kernelopt.profile.roofline import Hardware
+from kernelopt.llm.gateway import Gateway
+from kernelopt.measure.roofline import Hardware
+from kernelopt.search.offline_team import OfflineTeam
+from kernelopt.search.stored_steps import LATEST_HARDWARE, Steps
 from kernelopt.store.artifact import read_artifact
 from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.run import RunDirectory
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify import devices
-from kernelopt.verify import protocol as p
-from kernelopt.verify.bench import Answer, Ask, Bench, Operation
-from kernelopt.verify.client import Client
 from kernelopt.verify.gates import Examination, examine
-from kernelopt.verify.leases import Turnstile
+from kernelopt.workers import devices
+from kernelopt.workers import protocol as p
+from kernelopt.workers.admission import Turnstile
+from kernelopt.workers.client import Client
+from kernelopt.workers.scheduler import Answer, Ask, Bench, Operation
 
 TOLERANCE = 0.03
 

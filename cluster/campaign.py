@@ -14,8 +14,8 @@ from cluster.placement import Coordinators, Devices
 from kernelopt.errors import ActorLost, AwaitingRelay, KernelOptError, StorageError
 from kernelopt.store.run import Failure, RunDirectory
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.bench import Release
 from kernelopt.waiting import settled
+from kernelopt.workers.scheduler import Release
 
 log = structlog.get_logger()
 RESTARTS = 5  # in a row with no step saved: by then it is the problem that kills its actors

@@ -30,8 +30,8 @@ from kernelopt.errors import InputError, KernelOptError, describe
 from kernelopt.settings import DeviceKind
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file
-from kernelopt.verify import devices
-from kernelopt.verify.environment import usable_cores
+from kernelopt.workers import devices
+from kernelopt.workers.environment import usable_cores
 
 _OBJECT_STORE_BYTES = 2**28  # only text travels
 

@@ -20,7 +20,7 @@ from kernelopt.credentials import redacted
 from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, StorageError
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file
-from kernelopt.verify.environment import make_caches, model_environment, package_path
+from kernelopt.workers.environment import make_caches, model_environment, package_path
 
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes

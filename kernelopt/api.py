@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 import torch
 
+from kernelopt.compiler import flags
+from kernelopt.compiler.internals import pytree, uncompiled
 from kernelopt.config import resolve
-from kernelopt.dispatch import flags
-from kernelopt.dispatch.internals import pytree, uncompiled
-from kernelopt.dispatch.runtime import optimized_module
 from kernelopt.errors import InputError, KernelOptWarning
+from kernelopt.ir.recipe import Recipe
 from kernelopt.isolation import our_packages
-from kernelopt.profile.ceilings import device_name
-from kernelopt.recipe import Recipe
+from kernelopt.measure.ceilings import device_name
 from kernelopt.result import Result
+from kernelopt.runtime.module import optimized_module
 from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from cluster.job import Job
 from cluster.launch import Listener, launch
-from kernelopt.agents.llm.accounts import usage_of
 from kernelopt.errors import InputError
+from kernelopt.llm.accounts import usage_of
 from kernelopt.report.html import write_report
 from kernelopt.report.summary import CampaignResult, Row, as_csv, summarize
 from kernelopt.result import Result

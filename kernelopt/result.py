@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from kernelopt.recipe import Mode, Origin
+from kernelopt.ir.recipe import Mode, Origin
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.workload.spec import Language
 

@@ -12,17 +12,17 @@ import msgspec
 
 from cluster.job import Job
 from cluster.launch import Listener, launch
-from kernelopt.agents.diagnosis import Diagnosis
-from kernelopt.agents.steps import LATEST_HARDWARE
 from kernelopt.errors import InputError, KernelOptWarning, StorageError
-from kernelopt.profile.roofline import Hardware
+from kernelopt.measure.roofline import Hardware
 from kernelopt.report.html import write_report
 from kernelopt.result import Result
+from kernelopt.search.diagnosis import Diagnosis
+from kernelopt.search.stored_steps import LATEST_HARDWARE
 from kernelopt.settings import Settings
 from kernelopt.store.files import read_json
 from kernelopt.store.run import Order, RunDirectory, locked
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.environment import withheld
+from kernelopt.workers.environment import withheld
 from kernelopt.workload.source import read_source
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
 

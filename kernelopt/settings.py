@@ -8,7 +8,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from kernelopt.credentials import masked_url
-from kernelopt.recipe import Mode, Precision
+from kernelopt.ir.recipe import Mode, Precision
 from kernelopt.record import Record
 
 DeviceKind = Literal["cuda", "cpu"]

@@ -15,6 +15,8 @@ if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 
+pytest_plugins = ["tests.verify.fixtures"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:

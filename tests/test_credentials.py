@@ -6,7 +6,7 @@ from actors.variables import on_node
 from kernelopt import runs
 from kernelopt.errors import InputError, KernelOptWarning, describe
 from kernelopt.settings import Settings
-from kernelopt.verify.environment import model_environment, worker_environment
+from kernelopt.workers.environment import model_environment, worker_environment
 from kernelopt.workload.problem import blamed
 from kernelopt.workload.spec import FileWorkload, SourceFile
 

@@ -15,24 +15,24 @@ from torch import nn
 from torch.testing import assert_close
 
 import kernelopt
+from kernelopt.compiler import flags
 from kernelopt.config import resolve
-from kernelopt.dispatch import flags
-from kernelopt.dispatch.runtime import optimized_module
-from kernelopt.dispatch.signature import signature_of
-from kernelopt.profile.roofline import Hardware
-from kernelopt.recipe import Recipe
+from kernelopt.ir.recipe import Recipe
+from kernelopt.measure.roofline import Hardware
 from kernelopt.result import Result
 from kernelopt.rules.catalog import proposals
+from kernelopt.runtime.module import optimized_module
+from kernelopt.runtime.signature import signature_of
 from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.verify import calibration, gates
-from kernelopt.verify import protocol as p
-from kernelopt.verify.bench import Answer, Ask, Book, Describe
-from kernelopt.verify.client import Client, Setup
-from kernelopt.verify.worker.session import Session
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Setup
+from kernelopt.workers.scheduler import Answer, Ask, Book, Describe
+from kernelopt.workers.session import Session
 from kernelopt.workload.live import pack
 from kernelopt.workload.problem import Arguments, host_random_state
-from tests.dispatch.replay import edit_of, setting, site_of
-from tests.rules.scenes import GPU, scene
+from tests.compiler.replay import edit_of, setting, site_of
+from tests.rules.contexts import GPU, scene
 
 CPU = Hardware("cpu", "test", 2**36, 1, None, None, None, 1e7, {"float32": 1e8}, {})
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -3,7 +3,7 @@
 from actors.device import Device
 from benchmarks.simulation.worker import SimulatedNursery
 from kernelopt.settings import DeviceKind
-from kernelopt.verify.bench import Bench
+from kernelopt.workers.scheduler import Bench
 
 _CORES = 16  # of the simulated host, for each device
 

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from benchmarks.simulation.problem import Behaviour, behaviour_of
-from kernelopt.dispatch.calls import Call, DispatchMap
-from kernelopt.dispatch.graph import Graph, Op, TensorType
-from kernelopt.profile.roofline import Hardware
+from kernelopt.ir.dispatch_map import Call, DispatchMap
+from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.measure.roofline import Hardware
 from kernelopt.settings import DeviceKind, Limits
-from kernelopt.verify import protocol as p
-from kernelopt.verify.process import Lost
+from kernelopt.workers import protocol as p
+from kernelopt.workers.process import Lost
 
 Message = p.Reply | p.Hold | p.Tick
 NAME = "Simulated device"

@@ -1,1 +1,1 @@
-"""What each agent decides."""
+"""The five agents, one to a file, and their prompts."""

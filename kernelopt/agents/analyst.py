@@ -3,12 +3,12 @@
 from typing import Literal
 
 from kernelopt.agents.profiler import Profile
-from kernelopt.dispatch.calls import Call
-from kernelopt.profile.ncu import Counters
-from kernelopt.profile.roofline import Hardware, is_convolution, is_gemm
-from kernelopt.recipe import Precision
+from kernelopt.ir.dispatch_map import Call
+from kernelopt.ir.recipe import Precision
+from kernelopt.measure.ncu import Counters
+from kernelopt.measure.roofline import Hardware, is_convolution, is_gemm
 from kernelopt.record import Record
-from kernelopt.verify.client import Setup
+from kernelopt.workers.client import Setup
 
 Tier = Literal["near-optimal", "memory-bound", "compute-bound", "underutilized"]
 NEAR_OPTIMAL = 0.8

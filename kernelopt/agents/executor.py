@@ -1,12 +1,12 @@
 """The executor: it turns one plan into an edit."""
 
-from kernelopt.agents.briefing import about, render
-from kernelopt.agents.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, Reply, parse, schema_of
-from kernelopt.agents.situation import Situation
+from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import resolve
-from kernelopt.recipe import DispatchEdit, Edit
+from kernelopt.ir.plan import Plan
+from kernelopt.ir.recipe import DispatchEdit, Edit
+from kernelopt.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, Reply, parse, schema_of
 from kernelopt.record import Record, digest
-from kernelopt.search.plan import Plan
 from kernelopt.verify import static
 
 

@@ -7,13 +7,13 @@ import msgspec
 import structlog
 from msgspec import Meta
 
-from kernelopt.agents.briefing import about, render
-from kernelopt.agents.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, parse, schema_of
-from kernelopt.agents.situation import Situation
+from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import SETTINGS, BadTarget, resolve
-from kernelopt.recipe import DispatchEdit, Edit, GraphEdit
+from kernelopt.ir.plan import Kind, OfferedDirection, Plan
+from kernelopt.ir.recipe import DispatchEdit, Edit, GraphEdit
+from kernelopt.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, parse, schema_of
 from kernelopt.record import Record
-from kernelopt.search.plan import Kind, OfferedDirection, Plan
 
 log = structlog.get_logger()
 _LEAST_GAIN = 1.02

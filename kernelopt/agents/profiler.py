@@ -1,12 +1,12 @@
 """The profiler agent: it measures where a recipe's time goes."""
 
-from kernelopt.dispatch.calls import DispatchMap
-from kernelopt.profile.ncu import Counters
-from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Recipe
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Recipe
+from kernelopt.measure.ncu import Counters
 from kernelopt.record import Record
 from kernelopt.settings import Vendor
-from kernelopt.verify import protocol as p
-from kernelopt.verify.client import Client, Setup, WorkerFailed
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Setup, WorkerFailed
 
 _MOST_CALLS = 3
 _LEAST_SHARE = 0.1

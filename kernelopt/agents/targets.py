@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from kernelopt.agents.briefing import about, ops_named, render
-from kernelopt.agents.situation import Situation
-from kernelopt.dispatch.calls import Call
-from kernelopt.dispatch.graph import Graph
-from kernelopt.dispatch.wrapper import parameters_of
-from kernelopt.profile.ncu import Counters
-from kernelopt.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Site
-from kernelopt.search.plan import Direction, Plan
+from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.prompt_text import about, ops_named, render
+from kernelopt.ir.dispatch_map import Call
+from kernelopt.ir.graph import Graph
+from kernelopt.ir.plan import Direction, Plan
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Site
+from kernelopt.ir.wrapper import parameters_of
+from kernelopt.measure.ncu import Counters
 from kernelopt.verify import static
 
 # The dispatch settings that a plan may name, with the direction of each.

@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from kernelopt.agents.llm.accounts import usage_of
-from kernelopt.agents.llm.gateway import Gateway
-from kernelopt.agents.llm.purse import Purse
-from kernelopt.agents.relaying import answer_requests
 from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
 from kernelopt.config import resolve
 from kernelopt.errors import AwaitingRelay, InputError
+from kernelopt.llm.accounts import usage_of
+from kernelopt.llm.budget import Purse
+from kernelopt.llm.gateway import Gateway
 from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.progress import send_events_to
+from kernelopt.search.relaying import answer_requests
 from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.run import RunDirectory
 

@@ -14,10 +14,11 @@ from kernelopt.config import resolve
 from kernelopt.errors import InputError
 from kernelopt.report import terminal
 from kernelopt.report.progress import Progress, send_events_to
-from kernelopt.verify import devices, standalone
-from kernelopt.verify.bench import Bench
-from kernelopt.verify.client import Client
-from kernelopt.verify.environment import make_caches, model_environment
+from kernelopt.verify import standalone
+from kernelopt.workers import devices
+from kernelopt.workers.client import Client
+from kernelopt.workers.environment import make_caches, model_environment
+from kernelopt.workers.scheduler import Bench
 from kernelopt.workload.source import may_define, read_source, read_workload
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelopt.doctor import packages
 from kernelopt.doctor.check import Check
 from kernelopt.doctor.programs import run
-from kernelopt.profile import ncu
+from kernelopt.measure import ncu
 from kernelopt.settings import cache_root
 
 _SECONDS = 30

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from kernelopt.agents.analyst import Analysis, Finding
 from kernelopt.agents.profiler import Profile
-from kernelopt.dispatch.calls import Call
-from kernelopt.profile.ncu import Counters
-from kernelopt.recipe import Mode
+from kernelopt.ir.dispatch_map import Call
+from kernelopt.ir.recipe import Mode
+from kernelopt.measure.ncu import Counters
 from kernelopt.report.html_subjects import Problem
 
 _MARGIN = 4  # per cent at each end, for a tick's label

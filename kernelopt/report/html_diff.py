@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelopt.agents.briefing import op_line, readable_kernel
-from kernelopt.dispatch.calls import DispatchMap
-from kernelopt.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Recipe, Site, overlap
+from kernelopt.agents.prompt_text import op_line, readable_kernel
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Recipe, Site, overlap
 
 Line = tuple[Literal["same", "removed", "added", "gap"], str]
 Basis = Literal["ops", "kernel", "file", "layer", "revision", "setting"]

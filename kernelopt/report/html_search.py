@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from kernelopt.agents.chronicle import Chronicle, Entry
 from kernelopt.errors import InputError
 from kernelopt.report.html_diff import Change, changes
 from kernelopt.report.html_subjects import Problem, damaged
+from kernelopt.search.log import Chronicle, Entry
 from kernelopt.store.files import read_json
 from kernelopt.verify.gates import Verdict
 from kernelopt.workload.spec import LiveWorkload

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kernelopt.recipe import Mode
+from kernelopt.ir.recipe import Mode
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Result
 from kernelopt.settings import Timing

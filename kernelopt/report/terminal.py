@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelopt.agents.diagnosis import CallReport, Diagnosis
-from kernelopt.recipe import Mode
+from kernelopt.ir.recipe import Mode
 from kernelopt.result import LlmUsage, Result
+from kernelopt.search.diagnosis import CallReport, Diagnosis
 from kernelopt.settings import Gates
 from kernelopt.verify.standalone import Verification
 

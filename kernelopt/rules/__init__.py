@@ -1,1 +1,1 @@
-"""Built-in plans: graph rewrites, kernel rewrites and vendor settings."""
+"""The built-in rules, which propose edits with no LLM."""

@@ -1,4 +1,4 @@
-"""Every rule in this package."""
+"""Every rule in this package and its folders."""
 
 import importlib
 import pkgutil
@@ -14,7 +14,7 @@ log = structlog.get_logger()
 
 
 def proposals(scene: Scene) -> Iterator[Proposal]:
-    for found in pkgutil.iter_modules(kernelopt.rules.__path__, prefix="kernelopt.rules."):
+    for found in pkgutil.walk_packages(kernelopt.rules.__path__, prefix="kernelopt.rules."):
         module = importlib.import_module(found.name)
         try:
             yield from module.propose(scene) if hasattr(module, "propose") else ()

@@ -3,11 +3,11 @@
 import importlib.resources
 from dataclasses import dataclass
 
-from kernelopt.dispatch.calls import DispatchMap
-from kernelopt.dispatch.graph import Graph, Op
-from kernelopt.profile.roofline import Hardware
-from kernelopt.recipe import Edit, Precision, Recipe
-from kernelopt.search.plan import Direction
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.plan import Direction
+from kernelopt.ir.recipe import Edit, Precision, Recipe
+from kernelopt.measure.roofline import Hardware
 
 
 @dataclass(frozen=True)

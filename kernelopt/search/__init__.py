@@ -1,1 +1,1 @@
-"""The search policy, as pure data: no torch and no I/O."""
+"""The search: its tree, beam and lessons, and the loop that the Coordinator runs."""

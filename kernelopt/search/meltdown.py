@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelopt.search.plan import Direction
+from kernelopt.ir.plan import Direction
 
 WINDOW = 6
 FEWEST_APPROACHES = 3

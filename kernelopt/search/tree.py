@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kernelopt.recipe import Recipe, overlap
+from kernelopt.ir.recipe import Recipe, overlap
 
 LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
 

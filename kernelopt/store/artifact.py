@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kernelopt.errors import InputError
-from kernelopt.recipe import Edit, Mode, Precision, Recipe
+from kernelopt.ir.recipe import Edit, Mode, Precision, Recipe
 from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.result import Outcome, Result
 from kernelopt.store.files import check_replaceable, read_json, write_bytes, write_json

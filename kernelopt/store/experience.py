@@ -9,7 +9,7 @@ import structlog
 
 from kernelopt.errors import InputError
 from kernelopt.record import FORMAT_VERSION, Record, digest
-from kernelopt.search.memory import Lesson, retain
+from kernelopt.search.lessons import Lesson, retain
 from kernelopt.store.files import read_json, write_json
 
 log = structlog.get_logger()

@@ -1,1 +1,1 @@
-"""The four gates, timing, and the worker processes that run them."""
+"""Gates 1 to 3, and the order in which a candidate meets all four."""

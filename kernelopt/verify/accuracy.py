@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from kernelopt.verify.protocol import Error
+from kernelopt.workers.protocol import Error
 
 FACTOR = 10.0
 COARSE_RMS_FACTOR = 2.0  # honest reorderings of 16-bit or TF32 arithmetic stay under 1.3; int8 weights give 3.4

@@ -10,8 +10,8 @@ from kernelopt.errors import InputError, KernelOptError
 from kernelopt.record import Record
 from kernelopt.settings import Settings
 from kernelopt.verify import accuracy
-from kernelopt.verify import protocol as p
-from kernelopt.verify.client import Client, Handle, Setup, WorkerFailed, bytes_needed, first_guess
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Handle, Setup, WorkerFailed, bytes_needed, first_guess
 from kernelopt.workload.spec import Workload
 
 T = TypeVar("T")

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import msgspec
 
 from kernelopt.errors import InputError
-from kernelopt.recipe import Mode
+from kernelopt.ir.recipe import Mode
+from kernelopt.measure import speed
+from kernelopt.measure.speed import Speed
 from kernelopt.record import Record
-from kernelopt.verify import protocol as p
-from kernelopt.verify import speed
-from kernelopt.verify.client import Client, Handle, R, Setup, WorkerFailed
-from kernelopt.verify.speed import Speed
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Handle, R, Setup, WorkerFailed
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
 STRICTNESS = 3  # raised whenever a gate tightens, so that what an earlier release stored is checked again

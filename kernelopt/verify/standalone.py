@@ -4,15 +4,15 @@ import msgspec
 import structlog
 
 from kernelopt.errors import KernelOptError
-from kernelopt.recipe import Mode
+from kernelopt.ir.recipe import Mode
+from kernelopt.measure.baselines import Baselines, corrected, survey
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Outcome
 from kernelopt.settings import Settings
-from kernelopt.verify import protocol as p
-from kernelopt.verify.baselines import Baselines, corrected, survey
 from kernelopt.verify.calibration import prepare
-from kernelopt.verify.client import Client, Setup
 from kernelopt.verify.gates import GATE_NAMES, Examination, Verdict, examine
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Setup
 from kernelopt.workload.spec import SourceFile, Workload
 
 log = structlog.get_logger()

@@ -4,10 +4,10 @@ import ast
 import copy
 from collections.abc import Sequence
 
-from kernelopt.dispatch.calls import KernelFile
-from kernelopt.dispatch.code import imported_packages
-from kernelopt.dispatch.graph import Graph
-from kernelopt.recipe import DispatchEdit, Edit, GraphEdit, KernelEdit, Origin
+from kernelopt.compiler.edit_source import imported_packages
+from kernelopt.ir.dispatch_map import KernelFile
+from kernelopt.ir.graph import Graph
+from kernelopt.ir.recipe import DispatchEdit, Edit, GraphEdit, KernelEdit, Origin
 from kernelopt.settings import Vendor
 
 ALLOWED_IMPORTS = frozenset(

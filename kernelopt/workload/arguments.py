@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from kernelopt.dispatch.internals import pytree
+from kernelopt.compiler.internals import pytree
 
 
 def as_tensor(value: Any) -> torch.Tensor | None:

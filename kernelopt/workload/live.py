@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from kernelopt.dispatch.internals import pytree
-from kernelopt.dispatch.results import tensors_inside
-from kernelopt.dispatch.signature import signature_of
+from kernelopt.compiler.flag_transfer import read_flags
+from kernelopt.compiler.internals import pytree
 from kernelopt.errors import InputError, StorageError, describe
 from kernelopt.record import digest
+from kernelopt.runtime.results import tensors_inside
+from kernelopt.runtime.signature import signature_of
 from kernelopt.workload import pickling
 from kernelopt.workload.identity import structure_of, values_of
-from kernelopt.workload.numerics import read_flags
 from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.spec import LiveWorkload
 

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from kernelopt.compiler.flag_transfer import set_flags
+from kernelopt.compiler.internals import pytree
 from kernelopt.credentials import advice_on_withheld
-from kernelopt.dispatch.internals import pytree
 from kernelopt.errors import InputError, describe
-from kernelopt.workload.numerics import set_flags
 from kernelopt.workload.placement import CudaMeansCpu
 from kernelopt.workload.source import missing, sibling_names
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload

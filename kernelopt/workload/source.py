@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from kernelopt.dispatch.code import imported_packages
+from kernelopt.compiler.edit_source import imported_packages
 from kernelopt.errors import InputError
 from kernelopt.workload.imports import above_packages, files_of, imports_in, own_package_root
 from kernelopt.workload.spec import FileWorkload, Language, SourceFile

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from kernelopt.dispatch.internals import tables_of
+from kernelopt.compiler.internals import tables_of
 from kernelopt.workload.arguments import as_tensor, fields_of
 from kernelopt.workload.captured import captured_by, functions_in
 from kernelopt.workload.problem import KernelModule

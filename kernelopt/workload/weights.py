@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelopt.dispatch.internals import BatchNorm
+from kernelopt.compiler.internals import BatchNorm
 from kernelopt.workload import integers
 from kernelopt.workload.draws import compact, is_exact, is_two_valued, typical_size
 from kernelopt.workload.state import Weights, state_of

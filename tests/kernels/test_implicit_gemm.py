@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from kernelopt.dispatch.precision import round_to_tf32
+from kernelopt.compiler.precision import round_to_tf32
 from kernelopt.kernels.implicit_gemm import convolution
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]

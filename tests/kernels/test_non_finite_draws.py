@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from kernelopt.kernels.pooling import pool
 from kernelopt.kernels.scan import scan
 from kernelopt.kernels.split_matmul import matmul
-from kernelopt.rules import depthwise_convolution
+from kernelopt.rules.fusion import depthwise_convolution
 from kernelopt.verify.accuracy import SEEDS
 from kernelopt.verify.worker.nonfinite import plant
-from tests.rules.test_convolutions import check
-from tests.rules.test_product_epilogue import left_by_fusion
+from tests.rules.fusion.test_convolutions import check
+from tests.rules.fusion.test_product_epilogue import left_by_fusion
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 

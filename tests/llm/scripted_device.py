@@ -9,25 +9,24 @@ from pathlib import Path
 
 from structlog.testing import capture_logs
 
-from kernelopt.agents.coordinator import Coordinator
-from kernelopt.agents.llm.gateway import Gateway
-from kernelopt.agents.llm.transcript import Transcript
-from kernelopt.agents.offline import OfflineTeam
 from kernelopt.agents.profiler import Profile
-from kernelopt.agents.steps import Steps
-from kernelopt.dispatch.calls import Call, DispatchMap
-from kernelopt.dispatch.graph import Graph, Op, TensorType
-from kernelopt.dispatch.wrapper import Wrapper
-from kernelopt.profile import ncu
-from kernelopt.profile.roofline import Hardware
-from kernelopt.recipe import DispatchEdit
+from kernelopt.ir.dispatch_map import Call, DispatchMap
+from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.recipe import DispatchEdit
+from kernelopt.ir.wrapper import Wrapper
+from kernelopt.llm.gateway import Gateway
+from kernelopt.llm.transcript import Transcript
+from kernelopt.measure import ncu, speed
+from kernelopt.measure.baselines import Baselines
+from kernelopt.measure.roofline import Hardware
 from kernelopt.result import Result
+from kernelopt.search.loop import Coordinator
+from kernelopt.search.offline_team import OfflineTeam
+from kernelopt.search.stored_steps import Steps
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify import speed
-from kernelopt.verify.baselines import Baselines
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.gates import Verdict
-from kernelopt.verify.protocol import Draw, Facts, Trials
+from kernelopt.workers.protocol import Draw, Facts, Trials
 from kernelopt.workload.spec import FileWorkload, SourceFile
 from tests.llm.answers import code, lesson, plans, role_of
 

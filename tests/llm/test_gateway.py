@@ -9,10 +9,10 @@ import threading
 import anthropic
 import pytest
 
-from kernelopt.agents.llm.accounts import usage_of
-from kernelopt.agents.llm.exchange import Prompt
-from kernelopt.agents.llm.gateway import Gateway
 from kernelopt.errors import InputError
+from kernelopt.llm.accounts import usage_of
+from kernelopt.llm.exchange import Prompt
+from kernelopt.llm.gateway import Gateway
 from tests.llm.answers import asked, dollars, idea, role_of
 from tests.llm.scripted_device import Script
 from tests.llm.server import KEY, Answer, Error

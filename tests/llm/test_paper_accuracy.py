@@ -4,14 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.verify.conftest import judge  # noqa: F401 (a fixture)
-
 WRONG = Path(__file__).parents[1] / "verify/cases/wrong"
 PAPER = {"gates": {"accuracy": "paper"}}
 
 
 @pytest.fixture
-def reason(judge):  # noqa: F811
+def reason(judge):
     return lambda case, **settings: judge(WRONG / f"{case}.py", **settings).reason
 
 

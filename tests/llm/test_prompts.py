@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from kernelopt.agents.briefing import tf32_convolutions
-from kernelopt.dispatch.calls import DispatchMap
-from kernelopt.dispatch.graph import Graph
+from kernelopt.agents.prompt_text import tf32_convolutions
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.graph import Graph
 from tests.llm.answers import asked, idea
 from tests.llm.scripted_device import Script, module
 

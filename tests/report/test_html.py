@@ -11,29 +11,29 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 from typer.testing import CliRunner
 
-from kernelopt.agents.chronicle import Chronicle
-from kernelopt.agents.coordinator import Coordinator
 from kernelopt.agents.profiler import Profile
-from kernelopt.agents.steps import Steps
 from kernelopt.cli.main import app
 from kernelopt.config import resolve
-from kernelopt.dispatch.calls import Call, DispatchMap
-from kernelopt.dispatch.graph import Graph, Op
-from kernelopt.profile import ncu
-from kernelopt.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.dispatch_map import Call, DispatchMap
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.measure import ncu
 from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.html import write_report
 from kernelopt.report.html_charts import axis
 from kernelopt.report.html_diff import changes
 from kernelopt.report.summary import Row, summarize
 from kernelopt.result import LlmUsage, RoleUsage
+from kernelopt.search.log import Chronicle
+from kernelopt.search.loop import Coordinator
+from kernelopt.search.stored_steps import Steps
 from kernelopt.store.campaign import CampaignDirectory, Programme
 from kernelopt.store.files import read_json, write_json
 from kernelopt.store.run import Order, RunDirectory
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.discovery import Listing
 from kernelopt.workload.spec import FileWorkload, SourceFile
-from tests.agents.scripted_team import Idea, ScriptedTeam
+from tests.search.scripted_team import Idea, ScriptedTeam
 
 HOSTILE = "</pre></title><script>alert(1)</script><img src=x onerror=\"alert('2')\">{{ 7 * 7 }}"
 KERNEL = "@heuristics(size=8)\n@triton.jit\ndef fused(x):\n    y = load(x)\n    store(y)"

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 from torch.fx import Interpreter
 
-from kernelopt.dispatch.capture import describe, trace
-from kernelopt.dispatch.splice import extract, replacement
-from tests.rules.scenes import call, scene
+from kernelopt.compiler.capture import describe, trace
+from kernelopt.compiler.graph_edit import extract, replacement
+from tests.rules.contexts import call, scene
 
 
 def on_gpu(graph):

@@ -3,10 +3,10 @@
 import msgspec
 import torch
 
-from kernelopt.dispatch.capture import describe, trace
-from kernelopt.dispatch.splice import splice
+from kernelopt.compiler.capture import describe, trace
+from kernelopt.compiler.graph_edit import splice
 from kernelopt.verify.accuracy import FACTOR, FLOOR
-from tests.rules.scenes import GPU, scene
+from tests.rules.contexts import GPU, scene
 
 # So slow that a rewrite pays on the tiny tensors of a test.
 SLOW = msgspec.structs.replace(GPU, bytes_per_ms=1.0, flops_per_ms={"float32": 1e3})

@@ -4,15 +4,18 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kernelopt.dispatch.capture import describe, trace
-from kernelopt.dispatch.graph import Graph, Op, TensorType
-from kernelopt.recipe import GraphEdit, Recipe, Site
-from kernelopt.rules import catalog, cuda_graph, long_row, memory_format, two_term_matmul
-from kernelopt.rules.idle_settings import has_idle_setting
+from kernelopt.compiler.capture import describe, trace
+from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.recipe import GraphEdit, Recipe, Site
+from kernelopt.rules import catalog
+from kernelopt.rules.fusion import two_term_matmul
+from kernelopt.rules.inductor import long_row
 from kernelopt.rules.proposal import kernel_source
-from tests.dispatch.replay import setting
+from kernelopt.rules.settings import cuda_graph, memory_format
+from kernelopt.rules.settings.idle_settings import has_idle_setting
+from tests.compiler.replay import setting
+from tests.rules.contexts import GPU, call, scene
 from tests.rules.measured import on_gpu
-from tests.rules.scenes import GPU, call, scene
 
 CPU = replace(GPU, kind="cpu", capability=None)
 FIRST = TensorType((8, 3, 4, 4), (48, 16, 4, 1), "float32", "cuda")

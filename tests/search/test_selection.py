@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelopt.recipe import KernelEdit, Recipe
+from kernelopt.ir.recipe import KernelEdit, Recipe
 from kernelopt.search import beam
 from kernelopt.search.tree import Node, Tree
 

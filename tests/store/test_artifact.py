@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt.errors import InputError
-from kernelopt.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
 from kernelopt.result import CaseResult
 from kernelopt.store.artifact import read_artifact, write_artifact
 

@@ -13,18 +13,18 @@ import pytest
 import torch
 
 import kernelopt
-from kernelopt.agents.chronicle import Chronicle
-from kernelopt.agents.llm.transcript import Transcript
 from kernelopt.agents.profiler import Profile
-from kernelopt.profile.roofline import Hardware
+from kernelopt.llm.transcript import Transcript
+from kernelopt.measure.baselines import Baselines
+from kernelopt.measure.roofline import Hardware
 from kernelopt.report.html import write_report
-from kernelopt.search.memory import Lesson
+from kernelopt.search.lessons import Lesson
+from kernelopt.search.log import Chronicle
 from kernelopt.store import experience
 from kernelopt.store.artifact import read_artifact
 from kernelopt.store.files import read_json
 from kernelopt.store.run import RunDirectory
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.baselines import Baselines
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.gates import Verdict
 

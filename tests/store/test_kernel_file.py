@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelopt.dispatch.signature import signature_of
-from kernelopt.recipe import WHOLE_FILE, KernelEdit, Recipe
+from kernelopt.ir.recipe import WHOLE_FILE, KernelEdit, Recipe
 from kernelopt.result import CaseResult
+from kernelopt.runtime.signature import signature_of
 from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.workload.source import read_source
 

@@ -1,8 +1,8 @@
 import pytest
 
 from kernelopt.errors import InputError
+from kernelopt.measure.baselines import Baselines
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.baselines import Baselines
 
 BASELINES = Baselines({"eager": 2.5, "default": 1.25}, {"max-autotune": "too slow"}, 3.0)
 

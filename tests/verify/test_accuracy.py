@@ -3,7 +3,7 @@ import math
 import pytest
 
 from kernelopt.verify.accuracy import Tally
-from kernelopt.verify.protocol import Error
+from kernelopt.workers.protocol import Error
 
 
 def error(largest, rms=None):

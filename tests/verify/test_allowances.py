@@ -7,8 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from kernelopt.verify import gates
-from kernelopt.verify import protocol as p
-from kernelopt.verify.client import Client
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client
 
 CONVOLUTION = {"init": "self.conv = nn.Conv2d(8, 16, 3)", "inputs": "torch.rand(4, 8, 16, 16)"}
 ROUNDED = """

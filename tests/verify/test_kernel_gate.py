@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelopt.dispatch import twin
-from kernelopt.dispatch.backend import Program
-from kernelopt.dispatch.stitch import stitch
-from kernelopt.dispatch.wrapper import Wrapper
-from kernelopt.recipe import KernelEdit
+from kernelopt.compiler import float64_kernel
+from kernelopt.compiler.backend import Program
+from kernelopt.compiler.kernel_edit import stitch
+from kernelopt.ir.recipe import KernelEdit
+from kernelopt.ir.wrapper import Wrapper
 from kernelopt.verify.worker import regions
 from kernelopt.verify.worker.tensors import Rejected
 
@@ -63,7 +63,7 @@ def gate(monkeypatch):
             assert getattr(module, seams[0].name) is None  # the wrapper gets its own launcher back
 
     gate.twin = StockKernel()
-    monkeypatch.setattr(twin, "compile_kernel", lambda name, source: gate.twin)
+    monkeypatch.setattr(float64_kernel, "compile_kernel", lambda name, source: gate.twin)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(regions._KernelCheck, "_time", lambda self, arguments: 1.5)
     return gate

@@ -65,7 +65,7 @@ def test_bf16_operands_in_an_fp32_convolution_are_rejected(verify_on_gpu, write)
 def test_tf32_operands_are_rejected_where_cudnn_ran_in_fp32_unless_the_user_allows_them(verify_on_gpu, write):
     depthwise = CONVOLUTION.replace("64, 64, 3", "64, 64, 3, groups=64")  # which uses no tensor cores
     candidate = """
-    from kernelopt.dispatch.precision import round_to_tf32
+    from kernelopt.compiler.precision import round_to_tf32
 
     class ModelNew(Model):
         def forward(self, x):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kernelopt.recipe import Recipe
+from kernelopt.ir.recipe import Recipe
 from kernelopt.verify import gates
-from kernelopt.verify import protocol as p
-from kernelopt.verify.client import Client
-from tests.dispatch.replay import Function, edit_of, graphs_of, site_of
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client
+from tests.compiler.replay import Function, edit_of, graphs_of, site_of
 
 LOOKUP = """
     class Model(nn.Module):

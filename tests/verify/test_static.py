@@ -1,10 +1,10 @@
 import pytest
 
-from kernelopt.dispatch.calls import KernelFile
-from kernelopt.dispatch.graph import Graph, Op
-from kernelopt.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
-from kernelopt.verify import protocol as p
+from kernelopt.ir.dispatch_map import KernelFile
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
 from kernelopt.verify.static import objection
+from kernelopt.workers import protocol as p
 
 GRAPHS = [Graph("g", (Op("mm", "aten.mm.default", {}), Op("relu", "aten.relu.default", {})))]
 SOURCE = "import torch\nimport triton.language as tl\n\ndef launch(x):\n    return x\n"

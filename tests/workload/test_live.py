@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from kernelopt import runs
+from kernelopt.compiler.flag_transfer import read_flags, set_flags
 from kernelopt.errors import InputError
 from kernelopt.settings import Settings
 from kernelopt.store.run import Order, RunDirectory
 from kernelopt.unnamed import unnamed_file
 from kernelopt.workload.identity import structure_of, values_of
 from kernelopt.workload.live import copied_to, pack
-from kernelopt.workload.numerics import read_flags, set_flags
 from kernelopt.workload.problem import load_problem
 
 

@@ -1,1 +1,1 @@
-"""The worker process: the only place where models and candidates run."""
+"""The checks of gates 1 to 3, which run inside a worker."""

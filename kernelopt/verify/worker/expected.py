@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelopt.dispatch.internals import synchronize
-from kernelopt.verify.protocol import Error, NonFinite
-from kernelopt.verify.worker import conduct, fills, nonfinite
+from kernelopt.compiler.internals import synchronize
+from kernelopt.verify.worker import fills, nonfinite, side_effects
 from kernelopt.verify.worker.reference import Parts, Reference, Undefined, observe, once, spare
 from kernelopt.verify.worker.tensors import chunks, dense, is_real, magnitude
+from kernelopt.workers.protocol import Error, NonFinite
 from kernelopt.workload.problem import Inputs
 
 KEEP_NAN = "A maximum must pass a NaN on, and a reordered sum that loses `inf - inf` must turn infinities into NaN."
@@ -65,16 +65,16 @@ def expect(reference: Reference, inputs: Inputs, seed: int, planted: NonFinite |
         fed = nonfinite.fed_positions(reference, inputs, planted, seed)
         own = spare(inputs, facts)
         eager = observe(once(model), model, own, facts, seed)
-    aliases = conduct.aliases(eager, model, own, facts)
+    aliases = side_effects.aliases(eager, model, own, facts)
     del own
     real = {path: dense(part) for path, part in eager.items() if is_real(part)}
     if facts.finite and not planted and not all(magnitude(part)[1] for part in real.values()):
         raise Undefined("the reference gives NaN or infinity")
     truth = reference.truth(inputs, seed)
-    if conduct.shapes(truth) != conduct.shapes(eager):
+    if side_effects.shapes(truth) != side_effects.shapes(eager):
         raise Undefined("the shape of the reference's result depends on rounding")
     described = {
-        path: conduct.Described(part) if path in real and torch.is_tensor(part) else part
+        path: side_effects.Described(part) if path in real and torch.is_tensor(part) else part
         for path, part in eager.items()
     }
     expected = Expected(truth, described, aliases, {}, {}, {})

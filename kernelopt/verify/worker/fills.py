@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from kernelopt.verify.protocol import Error
 from kernelopt.verify.worker.tensors import chunks, distance, magnitude
+from kernelopt.workers.protocol import Error
 from kernelopt.workload.draws import thinned
 
 _SUFFIXES = ("", " without its fill", " without its two largest fills", " without its three largest fills")

@@ -9,19 +9,19 @@ from typing import Any, Literal
 
 import torch
 
-from kernelopt.dispatch.recompiles import room_to_compile
-from kernelopt.dispatch.stock import stock_module
-from kernelopt.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision
+from kernelopt.compiler.stock import stock_module
+from kernelopt.compiler.tracing import room_to_compile
+from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
-from kernelopt.verify.protocol import Draw, Error, Facts, KnownErrors, Passed
-from kernelopt.verify.worker import conduct
+from kernelopt.verify.worker import side_effects
 from kernelopt.verify.worker.expected import Expected, expect, undefined_if_it_raises
-from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import Parts, Reference, Runner, Undefined, observe, once
 from kernelopt.verify.worker.samples import AS_GIVEN, Samples
 from kernelopt.verify.worker.tensors import Rejected, is_real, prefixed
 from kernelopt.verify.worker.ties import unexplained
+from kernelopt.workers.link import Link
+from kernelopt.workers.protocol import Draw, Error, Facts, KnownErrors, Passed
 from kernelopt.workload.problem import Inputs, Problem
 
 Tallies = dict[str, Tally]
@@ -51,7 +51,7 @@ class Judge:
     def check(self, entrant: Entrant, draws: Sequence[Draw], baseline: Mode = "eager", drop_in: bool = True) -> Passed:
         """Raises Rejected at the first draw that fails."""
         tallies, dropped, compared = [Tally()], [], False
-        watch = conduct.Watch(self.problem.device, self.facts, drop_in=drop_in)
+        watch = side_effects.Watch(self.problem.device, self.facts, drop_in=drop_in)
         with self.weights_kept(entrant):
             for draw in draws:
                 for case in range(len(self.facts.signatures)):
@@ -85,7 +85,7 @@ class Judge:
         case: int,
         baseline: Mode,
         run: Runner,
-        watch: conduct.Watch,
+        watch: side_effects.Watch,
         seeds: Sequence[int] | None = None,
         floor: float = accuracy.FLOOR,
     ) -> list[Tally]:
@@ -120,7 +120,7 @@ class Judge:
                 else:
                     parts = self.run_stock(source, inputs, seed)
                 self.known[key] = {}
-                if parts and conduct.shapes(parts) == conduct.shapes(expected.truth):
+                if parts and side_effects.shapes(parts) == side_effects.shapes(expected.truth):
                     errors, misplaced = expected.measure(parts)
                     if draw.nonfinite or not misplaced:
                         self.known[key] = {name: error for name, error in errors.items() if error.is_finite}
@@ -156,7 +156,7 @@ class _Trial:
     case: int
     baseline: Mode
     run: Runner
-    watch: conduct.Watch
+    watch: side_effects.Watch
     tallies: Tallies
 
     def __post_init__(self) -> None:
@@ -236,7 +236,7 @@ class _Trial:
         """Whether a stock mode itself treats a NaN or an infinity unlike eager, at as many positions."""
         for mode in self.modes:
             parts = self.judge.run_stock(mode, self.judge.samples.fresh(self.draw, self.case, seed), seed)
-            is_alike = parts and conduct.shapes(parts) == conduct.shapes(expected.truth)
+            is_alike = parts and side_effects.shapes(parts) == side_effects.shapes(expected.truth)
             if parts and is_alike and expected.measure(parts)[1].get(path, (0,))[0] >= count:
                 return True
         return False

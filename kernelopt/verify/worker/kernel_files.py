@@ -4,12 +4,12 @@ import msgspec
 import torch
 
 from kernelopt.errors import InputError
-from kernelopt.profile.ncu import RANGE
-from kernelopt.verify.protocol import Draw, Facts
+from kernelopt.measure.ncu import RANGE
 from kernelopt.verify.worker import fills
-from kernelopt.verify.worker.conduct import shapes
 from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.side_effects import shapes
 from kernelopt.verify.worker.tensors import magnitude
+from kernelopt.workers.protocol import Draw, Facts
 from kernelopt.workload.problem import blamed
 
 # Errors of the user's own kernel, as shares of the largest true value.

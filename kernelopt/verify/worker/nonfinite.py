@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 
 from kernelopt.verify import accuracy
-from kernelopt.verify.protocol import NonFinite
 from kernelopt.verify.worker.fills import ordinary_size
 from kernelopt.verify.worker.reference import Parts, Reference, Undefined
 from kernelopt.verify.worker.tensors import address, chunks, dense, is_real
+from kernelopt.workers.protocol import NonFinite
 from kernelopt.workload.arguments import tensors_in
 from kernelopt.workload.draws import compact, input_tensors, typical_size
 from kernelopt.workload.problem import Domain, Inputs

@@ -3,11 +3,11 @@
 import torch
 
 from kernelopt.verify import accuracy
-from kernelopt.verify.protocol import Draw, Passed
-from kernelopt.verify.worker import conduct
+from kernelopt.verify.worker import side_effects
 from kernelopt.verify.worker.judge import Entrant, Judge
 from kernelopt.verify.worker.reference import observe, once
 from kernelopt.verify.worker.tensors import Rejected, chunks, distance, magnitude
+from kernelopt.workers.protocol import Draw, Passed
 from kernelopt.workload.problem import Inputs
 
 REGION_TOLERANCE, MODEL_TOLERANCE = 1e-3, 1e-4
@@ -38,9 +38,9 @@ def check(judge: Judge, entrant: Entrant, draw: Draw, whole_model: bool) -> Pass
 def _check_sample(judge: Judge, entrant: Entrant, inputs: Inputs, seed: int, whole_model: bool) -> float:
     eager = judge.reference.run(judge.problem.model, inputs, seed)
     truth = judge.reference.truth(inputs, seed)
-    with conduct.candidate_code("The call"):
+    with side_effects.candidate_code("The call"):
         parts = observe(once(entrant.call), entrant.module, inputs, judge.facts, seed)
-    if conduct.shapes(parts) != conduct.shapes(eager):
+    if side_effects.shapes(parts) != side_effects.shapes(eager):
         raise Rejected("The result differs from the reference's in structure or shape.")
     ratios = [0.0]
     for path, expected in eager.items():

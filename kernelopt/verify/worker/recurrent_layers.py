@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from kernelopt.dispatch.backend import launcher
-from kernelopt.dispatch.calls import RecurrentCall
-from kernelopt.dispatch.recurrent import ProbedLayers, Tensors
-from kernelopt.recipe import KernelEdit
-from kernelopt.verify.protocol import Draw, Load
+from kernelopt.compiler.backend import launcher
+from kernelopt.ir.dispatch_map import RecurrentCall
+from kernelopt.ir.recipe import KernelEdit
+from kernelopt.runtime.recurrent import ProbedLayers, Tensors
 from kernelopt.verify.worker import paper
 from kernelopt.verify.worker.judge import Entrant, Judge
-from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import inspect, restored
 from kernelopt.verify.worker.tensors import prefixed
+from kernelopt.workers.link import Link
+from kernelopt.workers.protocol import Draw, Load
 from kernelopt.workload.problem import Problem
 
 

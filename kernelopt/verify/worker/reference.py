@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from kernelopt.dispatch import flags
-from kernelopt.dispatch.internals import synchronize, version_of
-from kernelopt.dispatch.precision import NARROW, Draws, Observed, Widened, float32_epsilon, generator_states
-from kernelopt.dispatch.signature import signature_of
+from kernelopt.compiler import flags
+from kernelopt.compiler.internals import synchronize, version_of
+from kernelopt.compiler.precision import NARROW, Draws, Observed, Widened, float32_epsilon, generator_states
 from kernelopt.errors import InputError
-from kernelopt.verify.protocol import Facts
-from kernelopt.verify.worker.link import Link
+from kernelopt.runtime.signature import signature_of
 from kernelopt.verify.worker.special_values import SpecialValues
 from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
+from kernelopt.workers.link import Link
+from kernelopt.workers.protocol import Facts
 from kernelopt.workload.arguments import as_tensor, converted, tensors_in, unshared
 from kernelopt.workload.draws import Edge, check_domains, edges_of, input_tensors, is_exact
 from kernelopt.workload.problem import Inputs, KernelModule, Problem, blamed, host_random_state, seed_everything

@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
-from kernelopt.dispatch import twin
-from kernelopt.dispatch.backend import Program, Region, launcher
-from kernelopt.dispatch.capture import tensor_type
-from kernelopt.dispatch.precision import NARROW
-from kernelopt.dispatch.splice import replacement
-from kernelopt.dispatch.stitch import Seam
-from kernelopt.dispatch.wrapper import buffer_of
+from kernelopt.compiler import float64_kernel
+from kernelopt.compiler.backend import Program, Region, launcher
+from kernelopt.compiler.capture import tensor_type
+from kernelopt.compiler.graph_edit import replacement
+from kernelopt.compiler.kernel_edit import Seam
+from kernelopt.compiler.precision import NARROW
+from kernelopt.ir.wrapper import buffer_of
 from kernelopt.record import digest
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
-from kernelopt.verify.protocol import Draw, Load, Passed
 from kernelopt.verify.worker import fills, nonfinite, paper
-from kernelopt.verify.worker.conduct import candidate_code
 from kernelopt.verify.worker.expected import KEEP_NAN
 from kernelopt.verify.worker.judge import Entrant, Judge
-from kernelopt.verify.worker.link import Link
 from kernelopt.verify.worker.reference import Parts, Undefined, inspect
+from kernelopt.verify.worker.side_effects import candidate_code
 from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned, prefixed
+from kernelopt.workers.link import Link
+from kernelopt.workers.protocol import Draw, Load, Passed
 from kernelopt.workload.draws import compact
 from kernelopt.workload.problem import Problem
 
@@ -190,7 +190,11 @@ class _KernelCheck:
         if self.against_twin:
             truth = _copied(arguments, lambda tensor: torch.float64 if tensor.is_floating_point() else tensor.dtype)
             self._launch(
-                [twin.compile_kernel(kernel.name, twin.widened(kernel.source)) for kernel in self.kernels], truth
+                [
+                    float64_kernel.compile_kernel(kernel.name, float64_kernel.widened(kernel.source))
+                    for kernel in self.kernels
+                ],
+                truth,
             )
         self._launch([self.scope[kernel.name] for kernel in self.kernels], arguments)
         for path, index in self.compared.items():

@@ -1,9 +1,9 @@
 """The inputs and weights of a draw, put where the model reads them."""
 
-from kernelopt.dispatch.signature import signature_of
-from kernelopt.verify.protocol import LARGE_INPUT_BYTES, Draw
+from kernelopt.runtime.signature import signature_of
 from kernelopt.verify.worker import ignored, nonfinite
 from kernelopt.verify.worker.reference import Reference, restored
+from kernelopt.workers.protocol import LARGE_INPUT_BYTES, Draw
 from kernelopt.workload.arguments import tensors_in, unshared
 from kernelopt.workload.draws import compact, plant_edges, redraw
 from kernelopt.workload.problem import Inputs

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelopt.verify.protocol import Draw, SelfTested
 from kernelopt.verify.worker import fills
 from kernelopt.verify.worker.expected import Expected, expect, undefined_if_it_raises
 from kernelopt.verify.worker.judge import Judge
 from kernelopt.verify.worker.reference import Parts, Undefined
 from kernelopt.verify.worker.tensors import dense
+from kernelopt.workers.protocol import Draw, SelfTested
 
 _NOISE = 64  # roundings of the truth's own type, by which two runs of a constant function may differ
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelopt.dispatch.internals import pytree
+from kernelopt.compiler.internals import pytree
 from kernelopt.verify.worker.tensors import address
 from kernelopt.workload.draws import is_exact
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelopt.verify.protocol import Error
+from kernelopt.workers.protocol import Error
 
 CHUNK = 2**25  # elements: 256 MiB in float64
 _M_PERTURB = -6

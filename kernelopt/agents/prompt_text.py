@@ -1,0 +1,101 @@
+"""Turning a situation into the text of a prompt. The wording is in prompts/."""
+
+import ast
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jinja2
+
+from kernelopt.agents.planning_context import Situation
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.workload.spec import FileWorkload
+
+MOST_OPS, MOST_CALLS, MOST_KERNELS = 250, 40, 4
+_MOST_CHARACTERS = 9000  # of one file or kernel
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("kernelopt.agents", "prompts"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "op": op_line,
+        "kernel": readable_kernel,
+        "clip": _clip,
+        "figure": "{:.3g}".format,
+        "percent": "{:.0%}".format,
+    }
+    return templates
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.md").render(**values).strip()
+
+
+def about(situation: Situation) -> dict[str, Any]:
+    """What every template may use."""
+    setup, dispatch = situation.setup, situation.profile.dispatch
+    findings = situation.analysis.findings
+    dearest = sorted(findings, key=lambda finding: -finding.share)[:MOST_CALLS]
+    kernels = dict.fromkeys(kernel for finding in findings if (kernel := dispatch.calls[finding.call].kernel))
+    source = setup.workload.source if isinstance(setup.workload, FileWorkload) else None
+    triton = tuple(int(part) for part in (setup.hardware.versions.get("triton") or "0.0").split(".")[:2])
+    return {
+        "situation": situation,
+        "settings": setup.settings,
+        "hardware": setup.hardware,
+        "facts": setup.facts,
+        "analysis": situation.analysis,
+        "profile": situation.profile,
+        "dispatch": dispatch,
+        "findings": sorted(dearest, key=lambda finding: finding.call),
+        "kernels": list(kernels)[:MOST_KERNELS],
+        "model_source": dispatch.file.source if dispatch.file else source and source.texts[source.name],
+        "tf32_convolutions": tf32_convolutions(dispatch),
+        "triton": triton,
+        "most_ops": MOST_OPS,
+    }
+
+
+def tf32_convolutions(dispatch: DispatchMap) -> list[str]:
+    """Those that stock PyTorch runs as TF32, named as in the graphs that the prompts show."""
+    numbers = {graph.fingerprint: number for number, graph in enumerate(dispatch.graphs)}
+    return [
+        f"`{name}`" + f" of graph {numbers[graph]}" * (len(numbers) > 1) for graph, name in dispatch.tf32_convolutions
+    ]
+
+
+def op_line(op: Op) -> str:
+    arguments = ", ".join(f"{'' if name.isdigit() else name + '='}{_value(value)}" for name, value in op.args.items())
+    what = op.target if op.target in ("input", "weight", "constant") else f"{op.target}({arguments})"
+    return f"{op.name} = {what}" + (f"  # {op.type}" if op.type else "")
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return str(value["ref"])
+    return f"[{', '.join(map(_value, value))}]" if isinstance(value, list) else str(value)
+
+
+def ops_named(graph: Graph, names: Iterable[str]) -> Sequence[Op]:
+    return [graph.by_name[name] for name in names]
+
+
+def readable_kernel(source: str) -> str:
+    """The kernel with its imports, without Inductor's page of launch heuristics."""
+    tree = ast.parse(source)
+    tree.body = [statement for statement in tree.body if not isinstance(statement, ast.Expr)]
+    for statement in tree.body:
+        if isinstance(statement, ast.FunctionDef):
+            statement.decorator_list = statement.decorator_list[-1:]
+    return ast.unparse(tree)
+
+
+def _clip(text: str) -> str:
+    return text.strip() if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}\n# [the rest is left out]"

@@ -1,0 +1,255 @@
+"""The `torch.compile` backend that both captures a model's graphs and replays a recipe on them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
+from torch._inductor import list_mode_options
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.utils import align_inputs_from_check_idxs
+from torch.fx import GraphModule
+
+from kernelopt.compiler import capture, freezing
+from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
+from kernelopt.compiler.edit_source import load_source, uses_triton
+from kernelopt.compiler.graph_edit import extract, input_names, splice
+from kernelopt.compiler.kernel_edit import Seam, apart, instrument, stitch
+from kernelopt.compiler.memory_format import convolutions, with_memory_format
+from kernelopt.ir.graph import Graph
+from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.wrapper import Wrapper
+from kernelopt.runtime.cuda_graph import CudaGraphs
+
+
+@dataclass
+class Region:
+    """A graph edit's site, with the code that stood there."""
+
+    edit: GraphEdit
+    site: Site
+    original: GraphModule
+    before: GraphModule  # computes the site's inputs from the graph's
+    input_values: list[torch.Tensor]  # fake
+
+
+@dataclass
+class Program:
+    """One of the model's graphs, compiled."""
+
+    graph: Graph | None = None  # None where the graph has no functional ATen form
+    regions: list[Region] = field(default_factory=list)
+    seams: list[Seam] = field(default_factory=list)
+    edits: set[str] = field(default_factory=set)
+    edit_names: dict[str, str] = field(default_factory=dict)  # by the name that the wrapper calls
+    source: str = ""  # the wrapper as it runs; empty in eager mode
+    module: ModuleType | None = None  # the wrapper, where it has Triton kernels
+    inductor: Any = None
+    kernels: dict[str, Any] = field(default_factory=dict)  # Inductor's, by hash
+    weights: list[int] = field(default_factory=list)  # positions among the compiled function's arguments
+    written: list[int] = field(default_factory=list)  # positions among the graph's inputs
+    extend: freezing.Extend | None = None  # makes the compiled function's arguments, with frozen values
+    last_run: int = 0  # its place among all runs of its backend's programs; 0 for never
+    tap: Callable[[Sequence[Any]], None] | None = None
+
+
+class Backend:
+    """Compiles each of a model's graphs with the recipe's edits. One that they do not name is compiled as stock.
+
+    Where an edit cannot be compiled or run, the graph runs as Dynamo captured it, and `failure` holds the cause.
+    Starting the whole call again would repeat what its earlier part had done to the model's state.
+    """
+
+    def __init__(self, recipe: Recipe, frozen: bool = False, is_stock: bool = False) -> None:
+        self.recipe, self.frozen, self.is_stock = recipe, frozen, is_stock
+        self.programs: list[Program] = []
+        self.runs = 0
+        self._recurrent_run = 0  # as a program's `last_run`, for the edit of recurrent layers
+        self.failure: Exception | None = None
+        self.cuda_graphs = CudaGraphs()
+        self.configurations = Configurations(recipe.configurations)
+        if any(uses_triton(edit.source) for edit in recipe.edits if isinstance(edit, GraphEdit | KernelEdit)):
+            watch_triton()
+
+    def edits_that_ran(self, since: int = 0) -> set[str]:
+        """`since` is an earlier value of `runs`."""
+        ran = {edit for program in self.programs if program.last_run > since for edit in program.edits}
+        recurrent = self.recipe.recurrent
+        return ran | {recurrent.id} if recurrent and self._recurrent_run > since else ran
+
+    def run_recurrent(self, edited: Callable[..., Any], stock: Callable[..., Any], *arguments: Any) -> Any:
+        """One call of a recurrent layer that the recipe replaces."""
+        self._recurrent_run = self.runs = self.runs + 1
+        token = ACTIVE.set(self.configurations)
+        try:
+            return edited(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            results = stock(*arguments)  # raises too if the inputs are at fault
+            self.failure = error
+            return results
+        finally:
+            ACTIVE.reset(token)
+
+    def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if capture.records_gradients(captured):
+            return captured.forward
+        program = Program()
+        try:
+            with contextlib.nullcontext() if self.is_stock else self.configurations.compiling():
+                compiled = self._compile(program, captured, inputs)
+        except (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback):  # Dynamo tries again another way
+            raise
+        except Exception as error:
+            self.failure = error
+            return captured.forward
+        self.programs.append(program)
+        if self.recipe.wants_cuda_graph:
+            compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights)
+        return functools.partial(self._run, program, compiled, captured)
+
+    def _run(self, program: Program, compiled: Callable[..., Any], captured: GraphModule, *arguments: Any) -> Any:
+        is_first = not program.last_run
+        program.last_run = self.runs = self.runs + 1
+        if program.tap:
+            program.tap(arguments)
+        saved = [(arguments[index], arguments[index].clone()) for index in program.written] if is_first else ()
+        token = ACTIVE.set(self.configurations)
+        try:
+            results = compiled(*(program.extend(arguments) if program.extend else arguments))
+        except Exception as error:
+            # A GPU that is too small for a kernel says so at its first launch.
+            if not program.edits or isinstance(error, torch.OutOfMemoryError) or (program.written and not is_first):
+                raise
+            for tensor, content in saved:
+                tensor.detach().copy_(content)
+            results = captured.forward(*arguments)  # raises too if the inputs are at fault
+            self.failure = error
+        finally:
+            ACTIVE.reset(token)
+        if is_first:
+            self.configurations.note(program.kernels)
+        return results
+
+    def _compile(self, program: Program, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        mode = WITHOUT_CUDA_GRAPHS.get(self.recipe.mode, self.recipe.mode)
+        options = {} if mode == "eager" else dict(list_mode_options(mode))
+        if options.get("max_autotune") and not self.is_stock:
+            # Both would choose kernels out of sight of the stored configurations.
+            options |= {"fx_graph_cache": False, "benchmark_epilogue_fusion": False}
+        program.weights = [index for index, value in enumerate(inputs) if capture.is_weight(value)]
+        try:
+            aten = capture.trace_captured(captured, inputs)
+        except Exception:  # control flow and the user's own kernels do not functionalize
+            module = captured
+        else:
+            if any(capture.is_random(node) for node in aten.graph.nodes):
+                options["fallback_random"] = True  # draw the numbers that eager would
+            program.written = capture.written_inputs(aten)
+            aten = self._edit_graph(program, aten, options)
+            if self.frozen and self.is_stock and mode != "eager":
+                program.weights = []
+                return freezing.frozen_by_inductor(aten, options)
+            if self.frozen and (extend := freezing.fold(aten)):
+                program.extend, inputs = extend, extend(inputs)
+                placeholders = enumerate(aten.graph.find_nodes(op="placeholder"))
+                program.weights = [index for index, node in placeholders if node.meta.get("weight")]
+            module = aten if program.edits or program.extend else captured
+        if mode == "eager":
+            return module.forward
+        # The AOTAutograd cache would keep our stitched code under the key of the stock graph.
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            inner = functools.partial(self._compile_inner, program)
+            return compile_fx(module, inputs, inner_compile=inner, config_patches=options)
+
+    def _edit_graph(self, program: Program, aten: GraphModule, options: dict[str, Any]) -> GraphModule:
+        fingerprint = capture.describe(aten).fingerprint
+        for edit in (edit for edit in self.recipe.edits if isinstance(edit, GraphEdit)):
+            for site in edit.sites:
+                if site.graph == fingerprint:
+                    program.regions.append(_region(aten, edit, site))
+                    if op := splice(aten, edit, site):
+                        program.edit_names[op] = edit.name
+                    program.edits.add(edit.id)
+        program.graph = capture.describe(aten, fingerprint)
+        layout = self.recipe.dispatch("channels_last") or self.recipe.dispatch("contiguous")
+        if layout and convolutions(aten):
+            aten = with_memory_format(aten, channels_last=layout.setting == "channels_last")
+            options["layout_optimization"] = False
+            program.edits.add(layout.id)
+        return aten
+
+    def _compile_inner(self, program: Program, *args: Any, **kwargs: Any) -> Any:
+        program.inductor = compiled = compile_fx_inner(*args, **kwargs)
+        program.source = getattr(compiled, "source_code", None) or ""
+        if self.is_stock or not program.source:
+            return compiled
+        kernels = Wrapper(program.source).kernels
+        edits = [edit for edit in self.recipe.edits if isinstance(edit, KernelEdit) and not edit.recurrent_calls]
+        source, program.seams = stitch(program.source, edits)
+        if program.seams:
+            program.source = source
+            program.edits |= {seam.edit.id for seam in program.seams}
+            program.edit_names |= {seam.name: seam.edit.name for seam in program.seams}
+        if program.seams or kernels:
+            program.module = load_wrapper(program, program.source)
+            install(program, program.module)
+            program.kernels = {kernel.hash: vars(program.module)[name] for name, kernel in kernels.items()}
+            self.configurations.pin(program.kernels)
+        return compiled
+
+
+def launcher(edit: KernelEdit) -> Callable[..., Any]:
+    return functools.partial(load_source(edit.source).launch, **edit.constants)
+
+
+def load_wrapper(program: Program, source: str) -> ModuleType:
+    """A module of its own for a rewritten wrapper, with the program's constants and edits bound."""
+    key, path = PyCodeCache.write(source)
+    module = PyCodeCache.load_by_key_path(key, path, attrs=dict(program.inductor.constants or {}))
+    vars(module).update({seam.name: launcher(seam.edit) for seam in program.seams}, kernelopt_apart=apart)
+    return module
+
+
+def install(program: Program, wrapper: ModuleType) -> None:
+    """Make the program run `wrapper`. Misaligned inputs are copied first, as its kernels assume."""
+    compiled = program.inductor
+    compiled.current_callable = align_inputs_from_check_idxs(
+        wrapper.call, compiled.inputs_to_check, compiled.mutated_input_idxs
+    )
+
+
+@contextlib.contextmanager
+def probed(programs: Sequence[Program], probe: Callable[..., Any]) -> Iterator[None]:
+    """Inside, the wrappers make each call as `probe(program, launch, function, *args, **kwargs)`."""
+    compiled = [(number, program) for number, program in enumerate(programs) if program.source]
+    saved = [program.inductor.current_callable for _, program in compiled]
+    try:
+        for number, program in compiled:
+            wrapper = load_wrapper(program, instrument(program.source))
+            vars(wrapper)["kernelopt_probe"] = functools.partial(probe, number)
+            install(program, wrapper)
+        yield
+    finally:
+        for (_, program), original in zip(compiled, saved, strict=True):
+            program.inductor.current_callable = original
+
+
+def _region(aten: GraphModule, edit: GraphEdit, site: Site) -> Region:
+    original = extract(aten, site)
+    graph = torch.fx.Graph()
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    graph.graph_copy(aten.graph, copies)
+    nodes = {node.name: node for node in copies}
+    names = input_names(aten, site)
+    graph.output([copies[nodes[name]] for name in names])
+    before = GraphModule(aten, graph)
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    before.recompile()
+    return Region(edit, site, original, before, [nodes[name].meta["val"] for name in names])

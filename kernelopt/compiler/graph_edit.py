@@ -1,0 +1,198 @@
+"""Graph edits: cutting a region out of an ATen graph and putting a function in its place."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import GraphModule, Node
+
+from kernelopt.compiler.capture import has_effect, tensor_type, trace
+from kernelopt.compiler.edit_source import load_source, uses_triton
+from kernelopt.compiler.launch_tape import taped
+from kernelopt.ir.graph import TensorType
+from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.record import digest
+
+_LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
+_SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
+
+
+class EditError(Exception):
+    """An edit does not fit the code that it is applied to."""
+
+
+def replacement(edit: GraphEdit, site: Site) -> Callable[..., tuple[Any, ...]]:
+    entry = functools.partial(getattr(load_source(edit.source), edit.entry), **site.constants)
+
+    def call(*inputs: Any) -> tuple[Any, ...]:
+        result = entry(*inputs)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    return call
+
+
+def extract(module: GraphModule, site: Site) -> GraphModule:
+    """The region alone, as a function from the site's inputs to its outputs."""
+    inputs, region, outputs = _locate(module, site)
+    graph = torch.fx.Graph()
+    arguments = [graph.placeholder(f"input{index}") for index in range(len(inputs))]
+    copies = dict(zip(inputs, arguments, strict=True))
+    for node in region:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return GraphModule(module, graph)
+
+
+def splice(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
+    """Gives the name of the opaque op, where the replacement becomes one."""
+    inputs, region, outputs = _locate(module, site)
+    function = replacement(edit, site)
+    wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
+    name = None
+    if uses_triton(edit.source):
+        name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, len(inputs))}"
+        function = _opaque(function, name, len(inputs), wanted, edit.origin == "rule")
+    # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
+    body = trace(lambda *values: _conform(function(*values), wanted), [node.meta["val"] for node in inputs])
+    _copy_views_of_inputs(body)
+    with module.graph.inserting_after(region[-1]):
+        anchor = module.graph.call_function(operator.pos)
+    with module.graph.inserting_before(anchor):
+        results = _inline(module, body, inputs, prefix=f"e{digest(site.outputs)[:6]}_")
+    for old, new in zip(outputs, results, strict=True):
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user not in region)
+        module.meta.setdefault(_SUCCESSORS, {})[old.name] = new.name
+    for node in (anchor, *reversed(region)):
+        module.graph.erase_node(node)
+    stable_topological_sort(module.graph)
+    module.graph.eliminate_dead_code(has_effect)
+    module.recompile()
+    return name and f"kernelopt.{name}"
+
+
+def input_names(module: GraphModule, site: Site) -> list[str]:
+    """What the site's inputs are called now: an earlier splice may have replaced the ops that gave them."""
+    successors = module.meta.get(_SUCCESSORS, {})
+
+    def current(name: str) -> str:
+        return current(successors[name]) if name in successors else name
+
+    return [current(name) for name in site.inputs]
+
+
+def _locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], list[Node]]:
+    nodes, reads = {node.name: node for node in module.graph.nodes}, input_names(module, site)
+    if missing := [name for name in (*site.ops, *reads, *site.outputs) if name not in nodes]:
+        raise EditError(f"the graph has no op named {', '.join(missing)}")
+    if not site.outputs:
+        raise EditError("the region has no outputs")
+    if foreign := [name for name in site.outputs if name not in site.ops]:
+        raise EditError(f"{', '.join(foreign)} is among the outputs, but not in the region")
+    region = [node for name, node in nodes.items() if name in site.ops]
+    inputs, outputs = [nodes[name] for name in reads], [nodes[name] for name in site.outputs]
+    inside = set(region)
+    for node in region:
+        if node.op != "call_function" or has_effect(node):
+            raise EditError(f"{node.name} cannot be replaced: it is an input, is random, or writes in place")
+        if unlisted := [read.name for read in node.all_input_nodes if read not in (*region, *inputs)]:
+            raise EditError(f"the region reads {', '.join(unlisted)}, which is not among its inputs")
+        if node not in outputs and not inside.issuperset(node.users):
+            raise EditError(f"{node.name} is read outside the region, but is not among its outputs")
+    if odd := [node.name for node in (*inputs, *outputs) if not torch.is_tensor(node.meta.get("val"))]:
+        raise EditError(f"{', '.join(odd)} is not a tensor: take its getitem ops into the region too")
+    reached = set(region)
+    for node in nodes.values():
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    if cyclic := [node.name for node in inputs if node in reached]:
+        raise EditError(f"the input {', '.join(cyclic)} depends on the region itself")
+    return inputs, region, outputs
+
+
+def _conform(results: Sequence[Any], wanted: Sequence[TensorType]) -> tuple[torch.Tensor, ...]:
+    """Check shapes and types, and give each result the strides that later views rely on."""
+    if len(results) != len(wanted):
+        raise EditError(f"the replacement returns {len(results)} values, not {len(wanted)}")
+    conformed = []
+    for result, expected in zip(results, wanted, strict=True):
+        if not isinstance(result, torch.Tensor):
+            raise EditError(f"the replacement returns a {type(result).__name__}, not a tensor")
+        if result.shape != expected.shape or result.dtype != getattr(torch, expected.dtype):
+            raise EditError(f"the replacement returns {tensor_type(result)}, not {expected}")
+        conformed.append(in_order(result, expected))
+    return tuple(conformed)
+
+
+def in_order(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
+    """The tensor, dense, with its dimensions laid out in the order of `like`."""
+    if tensor.stride() == like.strides and tensor.is_contiguous():
+        return tensor
+    order = sorted(range(tensor.ndim), key=lambda dim: -like.strides[dim])
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.ndim)])
+
+
+def _opaque(
+    function: Callable[..., tuple[Any, ...]], name: str, arity: int, wanted: Sequence[TensorType], is_ours: bool
+) -> Callable[..., Any]:
+    """Register the function as an op that the compiler calls but never looks into.
+
+    Only our own kernels are known to keep no state on the host, and so only they run from a tape.
+    """
+
+    def fake(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            in_order(inputs[0].new_empty(like.shape, dtype=getattr(torch, like.dtype)), like) for like in wanted
+        )
+
+    def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        # The schema promises fresh results, and so Inductor feels free to overwrite them.
+        tensors = list(inputs)
+        with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
+            results = _conform(function(*inputs), wanted)
+        for result in results:
+            shared = any(result.untyped_storage() is other.untyped_storage() for other in tensors)
+            tensors.append(result.clone() if shared else result)
+        return tensors[arity:]
+
+    if not hasattr(torch.ops.kernelopt, name):
+        arguments = ", ".join(f"Tensor input{index}" for index in range(arity))
+        _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
+        _LIBRARY.impl(name, taped(run) if is_ours else run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.kernelopt, name).default
+
+
+def _copy_views_of_inputs(body: GraphModule) -> None:
+    """A later write to an input, or by the caller to a result, must not reach the other."""
+    output = body.graph.output_node()
+    results = list(output.args[0])
+    for index, result in enumerate(results):
+        base = result
+        while base.target is operator.getitem or getattr(base.target, "is_view", False):
+            base = base.args[0]
+        if base.op == "placeholder":
+            with body.graph.inserting_before(output):
+                results[index] = body.graph.call_function(torch.ops.aten.clone.default, (result,))
+            results[index].meta["val"] = result.meta["val"].clone()
+    output.args = (results,)
+
+
+def _inline(module: GraphModule, body: GraphModule, inputs: Sequence[Node], prefix: str) -> list[Node]:
+    """Names carry a prefix of the site, so that they do not depend on which other edits were applied."""
+    copies = dict(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in body.graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        if has_effect(node):
+            raise EditError("the replacement writes to one of its inputs, or draws random numbers")
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        target = node.target
+        if node.op == "get_attr":
+            target = prefix + node.target
+            module.register_buffer(target, getattr(body, node.target))
+        copies[node] = module.graph.create_node(node.op, target, args, kwargs, name=prefix + node.name)
+        copies[node].meta = dict(node.meta)
+    return [copies[node] for node in body.graph.output_node().args[0]]

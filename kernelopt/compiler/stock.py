@@ -1,0 +1,46 @@
+"""The stock modes, as baselines and as the path for calls that were not verified."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.compile_fx import compile_fx
+
+from kernelopt.compiler.code_watch import CodeWatch
+from kernelopt.compiler.tracing import traced
+from kernelopt.ir.recipe import Mode
+
+
+def stock_module(model: torch.nn.Module, mode: Mode, random: bool, frozen: bool = False) -> Callable[..., Any]:
+    """A baseline, exactly as a user would make it. A random model keeps eager's random numbers."""
+    if mode == "eager":
+        return model
+    options = dict(torch._inductor.list_mode_options(mode)) | ({"fallback_random": True} if random else {})
+    if not frozen:
+        return torch.compile(model, options=options, dynamic=False)
+    # A backend of its own, or Dynamo would take code that was frozen on other weights for this one's.
+    compiled = torch.compile(model, backend=functools.partial(compile_fx, config_patches=options), dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before, torch._inductor.config.freezing = torch._inductor.config.freezing, True  # Dynamo reads it too
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            torch._inductor.config.freezing = before
+
+    return call
+
+
+def compiled_for_any_inputs(function: Callable[..., Any], watch: CodeWatch) -> Callable[..., Any]:
+    """The default mode. It shares no code with an earlier one, which may have been compiled under other flags."""
+    return traced(function, functools.partial(_inductor_or_eager), dynamic=None, watch=watch)
+
+
+def _inductor_or_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """No one has tried these inputs on Inductor, which fails on some that the model itself takes."""
+    try:
+        return compile_fx(graph, inputs, config_patches={"fallback_random": True})
+    except BackendCompilerFailed:
+        return graph.forward

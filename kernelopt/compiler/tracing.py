@@ -1,0 +1,64 @@
+"""Running a function under Dynamo, with stricter guards than its defaults, and clear of its recompile limit.
+
+Dynamo keeps its entries on a function's code, for all models and backends together. At the ninth it stops
+compiling that code for the rest of the process, and runs it eagerly.
+"""
+
+import contextlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import trace_rules
+
+from kernelopt.compiler.code_watch import CodeWatch
+
+Settings = Callable[[], contextlib.AbstractContextManager[Any]]
+_LIMIT = 4096
+
+
+def room_to_compile() -> contextlib.AbstractContextManager[None]:
+    """Lifts the limit. For first calls only: a model that recompiles on every call needs it in order to settle."""
+    return torch._dynamo.config.patch(recompile_limit=_LIMIT, accumulated_recompile_limit=_LIMIT)
+
+
+def traced(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    dynamic: bool | None = False,
+    settings: Settings = contextlib.nullcontext,
+    watch: CodeWatch | None = None,
+) -> Callable[..., Any]:
+    """As `torch.compile`, but a hook that is added later is noticed.
+
+    Some releases share the compilers' configuration between threads. So ours, and `settings`, are in force only
+    while a frame is compiled, when Dynamo's lock keeps every other compile out.
+    """
+    context = torch._dynamo.optimize(
+        watch.around(backend) if watch else backend, dynamic=dynamic, guard_filter_fn=watch and watch.learn
+    )
+    if not hasattr(context, "callback"):  # the environment has turned Dynamo off
+        return function
+    convert = context.callback._torchdynamo_orig_backend
+
+    def convert_strictly(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), settings():
+            return convert(*args, **kwargs)
+
+    vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart
+    context.callback._torchdynamo_orig_backend = convert_strictly
+    return context(_private_copy(function))
+
+
+def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with code of its own, so that its entries neither count against others nor are counted against."""
+
+    def framed(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo starts at no code of torch's own, such as Sequential.forward, and would add a frame that all share.
+    top: Any = framed if trace_rules.check(function) else function
+    private = types.FunctionType(top.__code__.replace(), top.__globals__, None, top.__defaults__, top.__closure__)
+    private.__kwdefaults__ = top.__kwdefaults__
+    return private

@@ -1,1 +1,0 @@
-"""Capture of the compiled program, the dispatch map and stitching: all use of torch's private API."""

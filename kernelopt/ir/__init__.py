@@ -1,0 +1,1 @@
+"""Graphs, patterns, recipes and the dispatch map, as plain data with no torch."""

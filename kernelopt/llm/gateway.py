@@ -1,0 +1,140 @@
+"""The one way to a language model: stored replies first, then the budget, the shared limit and retries."""
+
+import asyncio
+import functools
+import random
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import structlog
+
+from kernelopt.errors import AwaitingRelay, InputError
+from kernelopt.llm import relay
+from kernelopt.llm.budget import Purse
+from kernelopt.llm.exchange import FINAL, Prompt, Reply, Role, Usage
+from kernelopt.llm.transcript import Entry, Transcript
+from kernelopt.settings import Settings
+
+if TYPE_CHECKING:
+    from kernelopt.llm.claude import Claude, Try
+
+log = structlog.get_logger()
+ROLES: tuple[Role, ...] = ("planner", "executor", "summarizer")
+_LEAST_TOKENS = 1000  # no useful reply is shorter
+_LONGEST_WAIT = 60.0
+
+
+class Gateway:
+    """Every problem of a run shares one, and with it the limit on concurrent calls."""
+
+    def __init__(self, settings: Settings, total: Purse | None = None) -> None:
+        self.settings, self.llm = settings, settings.llm
+        self._total = total or Purse(None)
+        self._purses: dict[Path, Purse] = {}
+        self._slots = asyncio.Semaphore(self.llm.concurrency)
+        self._cached: dict[Role, asyncio.Event] = {}
+        self._flying: dict[tuple[Path, str], asyncio.Task[Reply]] = {}
+        self._checked: asyncio.Task[None] | None = None
+        self._spend_limit: Reply | None = None
+
+    @functools.cached_property
+    def _claude(self) -> "Claude":
+        from kernelopt.llm.claude import Claude  # the SDK takes a second to import
+
+        return Claude(self.llm)
+
+    async def check(self) -> None:
+        """Raise InputError if no call could succeed, or be held to the budget."""
+        if self.llm.provider not in ("builtin", "relay"):
+            self._checked = self._checked or asyncio.create_task(self._check())
+            await asyncio.shield(self._checked)
+
+    async def _check(self) -> None:
+        for model in dict.fromkeys(map(self.llm.model_for, ROLES)):
+            if self.llm.price_of(model) is None and (self.settings.budget_usd or self._total.limit < float("inf")):
+                raise InputError(f"A dollar budget needs the price of {model}. Give it under [llm.prices] in --config.")
+            await self._claude.check(model)
+
+    async def ask(self, run: Path, prompt: Prompt) -> Reply:
+        """A call goes on even if its asker is cancelled or dies, since it is paid for."""
+        key = (run, prompt.id)
+        if key not in self._flying:
+            self._flying[key] = asyncio.create_task(self._answer(run, prompt))
+            self._flying[key].add_done_callback(lambda _: self._flying.pop(key))
+        return await asyncio.shield(self._flying[key])
+
+    async def _answer(self, run: Path, prompt: Prompt) -> Reply:
+        transcript = Transcript(run)
+        entry = transcript.get(prompt.id) or Entry(prompt)
+        if entry.reply and entry.reply.failure in FINAL:
+            return entry.reply
+        if self.llm.provider == "relay":
+            return await self._relay(run, entry)
+        if run not in self._purses:
+            self._purses[run] = Purse(self.settings.budget_usd, sum(old.usage.dollars for old in transcript.entries()))
+        for attempt in range(1, self.llm.tries + 1):
+            tried = await self._try(self._purses[run], prompt)
+            entry = Entry(prompt, tried.reply, entry.usage + tried.usage)
+            transcript.put(entry)
+            log.info(
+                "llm",
+                id=prompt.id,
+                role=prompt.role,
+                failure=tried.reply.failure,
+                detail=tried.reply.detail,
+                dollars=tried.usage.dollars,
+            )
+            if tried.reply.failure != "unavailable" or attempt == self.llm.tries:
+                break
+            backoff = self.llm.retry_seconds * 2 ** (attempt - 1) * random.uniform(0.5, 1)
+            await asyncio.sleep(min(max(backoff, tried.retry_after), _LONGEST_WAIT))
+        return tried.reply
+
+    async def _try(self, purse: Purse, prompt: Prompt) -> "Try":
+        from kernelopt.llm.claude import CACHE_WRITE, CHARACTERS_PER_TOKEN, Try
+
+        price_in, price_out = (price / 1e6 for price in self.llm.price_of(self.llm.model_for(prompt.role)) or (0, 0))
+        reading = len(msgspec.json.encode(prompt)) / CHARACTERS_PER_TOKEN * CACHE_WRITE * price_in
+        worst = reading + self.llm.max_tokens * price_out
+        async with purse.reserve(worst) as own, self._total.reserve(own) as granted:
+            max_tokens = self.llm.max_tokens if granted == worst else int((granted - reading) / (price_out or 1))
+            if max_tokens < min(_LEAST_TOKENS, self.llm.max_tokens):
+                return Try(Reply(failure="budget", detail="the dollar budget is spent"), Usage())
+            # Parallel first requests would all miss the prompt cache, which is written as a reply begins.
+            if prompt.role in self._cached:
+                await self._cached[prompt.role].wait()
+            cached = self._cached.setdefault(prompt.role, asyncio.Event())
+            try:
+                async with self._slots:
+                    if self._spend_limit:
+                        return Try(self._spend_limit, Usage())
+                    tried = await self._claude.send(prompt, max_tokens, cached.set)
+            finally:
+                cached.set()
+            purse.spent += tried.usage.dollars
+            self._total.spent += tried.usage.dollars
+        if tried.reply.failure == "spend_limit":
+            self._spend_limit = tried.reply
+        if tried.reply.failure == "cut_off" and max_tokens < self.llm.max_tokens:
+            return Try(Reply(failure="budget", detail="the dollar budget cut the reply off"), tried.usage)
+        return tried
+
+    async def _relay(self, run: Path, entry: Entry) -> Reply:
+        transcript, prompt = Transcript(run), entry.prompt
+        if not relay.request_path(run, prompt).exists():
+            transcript.put(entry)
+            relay.write_request(run, prompt)
+            log.info("relay_request", path=str(relay.request_path(run, prompt)))
+        deadline = time.monotonic() + self.llm.relay_wait * 60
+        while True:
+            entry = transcript.get(prompt.id) or entry  # `kernelopt relay` stores its replies here
+            if entry.reply and entry.reply.failure in FINAL:
+                return entry.reply
+            if reply := await asyncio.to_thread(relay.read_answer, run, prompt):
+                transcript.put(Entry(prompt, reply, entry.usage + Usage(calls=1)))
+                return reply
+            if time.monotonic() >= deadline:
+                raise AwaitingRelay.in_folder(run / "relay")
+            await asyncio.sleep(1)

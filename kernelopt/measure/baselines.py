@@ -1,0 +1,103 @@
+"""Finding the fastest correct stock mode."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterable
+
+import structlog
+
+from kernelopt.errors import InputError
+from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode
+from kernelopt.measure.speed import Speed, fastest, typical_ms
+from kernelopt.record import Record
+from kernelopt.settings import Timing
+from kernelopt.waiting import together
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Handle, Setup, WorkerFailed, bytes_needed
+
+log = structlog.get_logger()
+_HEAD_START = 1 / 3  # of the compile deadline, at most
+_DISTURBED = 1.5  # a CPU's timings drift by a fifth with nothing wrong
+
+
+class Baselines(Record, frozen=True):
+    ms: dict[Mode, float]
+    missing: dict[Mode, str]  # and why
+    device_seconds: float
+
+    @property
+    def best(self) -> Mode:
+        return min(self.ms, key=self.ms.__getitem__)
+
+
+async def survey(client: Client, setup: Setup) -> Baselines:
+    """Modes are timed in alternating rounds, as many together as the device's memory holds."""
+    stock = [mode for mode in Timing().modes if setup.hardware.kind == "cuda" or mode not in WITHOUT_CUDA_GRAPHS]
+    asked = {mode if mode in stock else WITHOUT_CUDA_GRAPHS[mode] for mode in setup.settings.timing.modes}
+    if setup.workload.language != "torch":  # the baseline is the user's own kernel, called as it is
+        stock, asked = ["eager"], {"eager"}
+    missing = {mode: "left out by the effort or the settings" for mode in stock if mode not in asked}
+    modes = [mode for mode in stock if mode in asked]
+    size = max(
+        (
+            count
+            for count in range(1, len(modes) + 1)
+            if bytes_needed(count, setup.facts) <= setup.hardware.memory_bytes
+        ),
+        default=1,
+    )
+    outcomes: dict[Mode, float | WorkerFailed] = {}
+    for group in await together(
+        *(_race(client, setup, modes[start : start + size]) for start in range(0, len(modes), size))
+    ):
+        outcomes |= group
+    for mode, outcome in outcomes.items():
+        if isinstance(outcome, WorkerFailed) and outcome.blame == "memory":
+            client.whole_device = True
+            outcomes |= await _race(client, setup, [mode])
+    ms = {mode: outcome for mode in modes if isinstance(outcome := outcomes[mode], float)}
+    missing |= {mode: str(outcomes[mode]).splitlines()[0][:300] for mode in modes if mode not in ms}
+    if not ms:
+        raise InputError(f"No stock mode could be timed. {modes[0]}: {missing[modes[0]]}")
+    return Baselines(ms, missing, client.device_seconds)
+
+
+async def corrected(
+    first: Baselines, later: Iterable[Speed | None], survey_again: Callable[[], Awaitable[Baselines]]
+) -> Baselines:
+    """A survey whose best mode has since run much faster may have ranked the modes wrongly, and is taken again."""
+    since = [speed.baseline_ms for speed in later if speed and not speed.is_by_outside_clock]
+    if len(first.ms) == 1 or first.ms[first.best] <= _DISTURBED * min(since, default=math.inf):
+        return first
+    log.info("survey_disturbed", mode=first.best, ms=first.ms[first.best], since=min(since))
+    second = await survey_again()
+    return second if second.ms.get(first.best, math.inf) < first.ms[first.best] else first
+
+
+async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, float | WorkerFailed]:
+    failures: dict[Mode, WorkerFailed] = {}
+    rounds: dict[Mode, list[tuple[float, ...]]] = {mode: [] for mode in modes}
+
+    async def build(mode: Mode, worker: Handle) -> None:
+        if mode == "max-autotune" and (twin := builds.get(WITHOUT_CUDA_GRAPHS[mode])):
+            # Both compile and time the same candidate kernels, and the later finds them in the cache.
+            await asyncio.wait([twin], timeout=_HEAD_START * setup.settings.limits.compile_seconds)
+        try:
+            await worker.ask(p.Build(p.Stock(mode)), p.Done)
+            log.info("stock_compiled", mode=mode)
+        except WorkerFailed as failure:
+            failures[mode] = failure
+
+    async with client.workers_for(len(modes), setup) as handles:
+        workers = dict(zip(modes, handles, strict=True))
+        builds = {mode: asyncio.create_task(build(mode, worker)) for mode, worker in workers.items()}
+        await asyncio.gather(*builds.values())
+        for index in range(setup.settings.timing.rounds):
+            for mode in (mode for mode in modes[:: -1 if index % 2 else 1] if mode not in failures):
+                check: Mode | None = "eager" if index == 0 and mode != "eager" else None
+                try:
+                    rounds[mode].append((await workers[mode].ask(p.TimeRound(index, check), p.Timed)).ms)
+                except WorkerFailed as failure:
+                    failures[mode] = failure
+    # A disturbed round must not hand the title to a slower mode.
+    return {mode: failures.get(mode) or typical_ms(fastest(own, len(own) // 2 + 1)) for mode, own in rounds.items()}

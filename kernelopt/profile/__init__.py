@@ -1,1 +1,0 @@
-"""Where the time goes: per-call timings and the roofline."""

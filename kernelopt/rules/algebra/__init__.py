@@ -1,0 +1,1 @@
+"""Rules that rewrite a graph into an equal one with less work."""

@@ -1,0 +1,95 @@
+"""cat(x[t], h) @ W + b = (x[t] @ W_x + b) + h @ W_h, and the first term of all steps is one product.
+
+The loop is `h = activation(cat(x[t], h) @ W + b)`, with the two parts in either order, and no x[t] may depend on
+it. It is replaced whole, because a site cannot read what it computes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.recipe import Site
+from kernelopt.rules.matching.products import Product
+from kernelopt.rules.matching.savings import Match, arithmetic_ms, launch_ms, measured_ms, offer, pass_ms
+from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
+from kernelopt.rules.proposal import Proposal, Scene
+
+_ACTIVATIONS = ("tanh", "relu", "sigmoid")
+_LEAST_STEPS = 3
+
+
+@dataclass(frozen=True)
+class _Step:
+    product: Product
+    parts: list[Op]
+    state: Op
+
+
+def propose(scene: Scene) -> Iterator[Proposal]:
+    matches = (match for graph in scene.dispatch.graphs for match in _matches(scene, graph))
+    evidence = "a recurrence projects its inputs one step at a time"
+    return offer(scene, "hoist recurrence", "hoisted_products.recurrence", "algebra", evidence, matches)
+
+
+def _matches(scene: Scene, graph: Graph) -> Iterator[Match]:
+    if not (layers := repeated_layers(graph)):
+        return
+    dependencies = Dependencies(graph)
+    for layer, uses in layers.items():
+        steps = [step for product in uses if (step := _step(graph, product))]
+        for side in (0, 1):
+            for loop in _loops(steps, side):
+                site, saving = _site(graph, layer, loop, side), _saving_ms(scene, loop, side)
+                distinct = len(set(site.inputs)) == len(site.inputs)
+                if distinct and saving > 0 and dependencies.merge([step.product for step in loop], site.inputs):
+                    yield site, saving
+
+
+def _step(graph: Graph, product: Product) -> _Step | None:
+    joined, state = product.a, graph.sole_user(product.op)
+    if joined.kind != "cat" or joined.args["dim"] not in (1, -1) or not graph.sole_user(joined):
+        return None
+    parts = [graph.by_name[name] for name in joined.operands]
+    plain = len(parts) == 2 and all(part.tensor.numel and part.tensor.dtype == joined.tensor.dtype for part in parts)
+    return _Step(product, parts, state) if plain and state and state.kind in _ACTIVATIONS else None
+
+
+def _loops(steps: list[_Step], side: int) -> list[list[_Step]]:
+    """Runs of steps in which part `side` of each is the state of the one before."""
+    loops: dict[str, list[_Step]] = {}  # by their last state
+    for step in steps:
+        previous = step.parts[side]
+        loop = loops.pop(previous.name, []) if previous.kind == step.state.kind else []
+        loop.append(step)
+        loops[step.state.name] = loop
+    return [loop for loop in loops.values() if len(loop) >= _LEAST_STEPS]
+
+
+def _site(graph: Graph, layer: Layer, loop: list[_Step], side: int) -> Site:
+    ops = [op for step in loop for op in (step.product.a, *layer.ops(step.product), step.state)]
+    parts = [step.parts[1 - side] for step in loop]
+    source = stacked_source(graph, parts)
+    names = dict.fromkeys(op.name for op in (*ops, *(parts if source else ())))
+    read = [index for index, step in enumerate(loop) if any(user.name not in names for user in graph.users(step.state))]
+    inputs = (*layer.inputs, loop[0].parts[side].name, *([source[0]] if source else (part.name for part in parts)))
+    constants = {
+        "transposed": layer.transposed,
+        "biased": bool(layer.bias),
+        "dim": source and source[1],
+        "state_first": side == 0,
+        "activation": loop[0].state.kind,
+        "read": read,
+    }
+    return Site(graph.fingerprint, tuple(names), inputs, tuple(loop[index].state.name for index in read), constants)
+
+
+def _saving_ms(scene: Scene, loop: list[_Step], side: int) -> float:
+    """Each step loses its concatenation, and its product the share of the depth that is hoisted."""
+    product = loop[0].product
+    share = loop[0].parts[1 - side].tensor.numel / product.a.tensor.numel
+    arithmetic = arithmetic_ms(scene, product.op, product.flops)
+    step_ms = max(measured_ms(scene, product.a, product.b), arithmetic)
+    saved = 2 * pass_ms(scene, product.a) + share * (step_ms - arithmetic) - 2 * pass_ms(scene, product.op)
+    # Inductor adds the hoisted term in the activation's kernel. Eager addmm copies it, with a launch of its own.
+    launches = -1 if scene.recipe.mode == "eager" else len(loop) - 2
+    return len(loop) * saved + launches * launch_ms(scene)

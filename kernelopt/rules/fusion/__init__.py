@@ -1,0 +1,1 @@
+"""Rules that replace ops by one of our kernels."""

@@ -1,0 +1,140 @@
+"""A convolution, its pointwise ops and a pool or reduction after them, as one product on tensor cores.
+
+It wins where cuDNN copies layouts, has too few channels for its tensor-core kernels, or stores an output that is
+then reduced. fp32 runs as TF32 only where stock PyTorch was seen to, or the user allows it, and else at fp32 accuracy.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.rules.matching.convolution_site import (
+    LAUNCH_MS,
+    MEMORY_SHARE,
+    Convolution,
+    Replacement,
+    convolutions,
+    edit_of,
+    l1_ms,
+    saving_ms,
+    size_in_bytes,
+)
+from kernelopt.rules.matching.epilogue import first_result
+from kernelopt.rules.proposal import Proposal, Scene
+
+_TILE = 128  # rows, and the most output channels
+_TENSOR_CORE_SHARE = 0.7
+_EXPOSED_SHARE = 0.3  # of the two lesser of gathers, products and memory traffic, which overlap only in part
+_STEP_MS = 0.0005  # the latency of one program for each 32 of depth, which bounds a small grid
+_MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
+# For each arithmetic: its products, and a gathered element's passes through the L1 cache, fitted to an H100's times.
+_COSTS = {"tf32": (1, 4), "three_tf32": (3, 5)}
+_POOLS = {
+    **{f"max_pool{rank}d_with_indices": "max" for rank in (2, 3)},
+    **{f"avg_pool{rank}d": "mean" for rank in (2, 3)},
+}
+_REDUCTIONS = {"max": "max", "amax": "max", "min": "min", "amin": "min", "sum": "sum", "mean": "mean"}
+
+
+def propose(scene: Scene) -> Iterator[Proposal]:
+    if (scene.hardware.capability or (0, 0)) < (8, 0):
+        return
+    replacements = []
+    for found in convolutions(scene):
+        if not found.is_depthwise:
+            best = max(_replacements(scene, found), key=lambda replacement: replacement.saving_ms)
+            replacements += [best] if best.saving_ms > 0 else []
+    if replacements:
+        edit = edit_of("implicit-GEMM convolution", "implicit_gemm", replacements)
+        evidence = f"{len(replacements)} convolutions lose time to layout copies, few channels or stored outputs"
+        yield Proposal(edit, "replace_vendor_call", evidence, sum(each.saving_ms for each in replacements))
+
+
+def _replacements(scene: Scene, found: Convolution) -> Iterator[Replacement]:
+    settings = {name: found.op.args[name] for name in ("groups", "transposed")}
+    settings["output_padding"] = found.setting("output_padding")
+    settings["arithmetic"] = _arithmetic(scene, found)
+    unpooled = _kernel_ms(scene, found, found.op, 1)
+    op = found.graph.sole_user(found.epilogue.ops[-1])
+    if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := _with_result(found.graph, op)):
+        # Inductor applies the epilogue as it reads for the pool, so there is one read and no second store.
+        read = scene.hardware.memory_ms(size_in_bytes(found.op.tensor))
+        before = found.ms + (-read if found.epilogue.body else read)
+        pooled = _kernel_ms(scene, found, ops[-1], math.prod(pool.get("window", ())))
+        yield Replacement(found, ops, settings | pool, saving_ms(before, pooled))
+        yield Replacement(found, (), settings, saving_ms(before, unpooled + read))
+    else:
+        yield Replacement(found, (), settings, saving_ms(found.ms, unpooled))
+
+
+def _arithmetic(scene: Scene, found: Convolution) -> str:
+    return "three_tf32" if scene.forbids_tf32(found.graph, found.op) else "tf32"
+
+
+def _with_result(graph: Graph, op: Op) -> tuple[Op, ...]:
+    if op.type:
+        return (op,)
+    values = first_result(graph, op)
+    return (op, values) if values else ()
+
+
+def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
+    """A pool whose windows tile the output, with any remainder dropped."""
+    sizes = found.op.tensor.shape[2:]
+    if op.kind not in _POOLS or f"{len(sizes)}d" not in op.kind:
+        return None
+    window, stride = (
+        list(given) * (len(sizes) // len(given))
+        for given in (op.args["kernel_size"], op.args["stride"] or op.args["kernel_size"])
+    )
+    partial = op.args["ceil_mode"] and any(size % width for size, width in zip(sizes, window, strict=True))
+    dense = set(op.args.get("dilation", [1])) == {1} and not any(op.args["padding"])
+    if window != stride or partial or not dense or op.args.get("divisor_override") or window[-1] > _MAX_WINDOW_WIDTH:
+        return None
+    return {"reduction": _POOLS[op.kind], "window": window}
+
+
+def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
+    """Over the channels, or over spatial dimensions other than the last."""
+    shape, dim = found.op.tensor.shape, op.args.get("dim")
+    if op.kind not in _REDUCTIONS or dim in (None, []) or op.args.get("dtype"):
+        return None
+    dims = {each % len(shape) for each in (dim if isinstance(dim, list | tuple) else [dim])}
+    if dims == {1} and shape[1] <= _TILE and found.op.args["groups"] == 1:
+        return {"reduction": _REDUCTIONS[op.kind], "over_channels": True}
+    if dims.isdisjoint({0, 1, len(shape) - 1}):
+        window = [shape[each] if each in dims else 1 for each in range(2, len(shape))]
+        return {"reduction": _REDUCTIONS[op.kind], "window": window}
+    return None
+
+
+def _kernel_ms(scene: Scene, found: Convolution, result: Op, members: int) -> float:
+    hardware, x, out, groups = scene.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
+    inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
+    depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)
+    products, passes = _COSTS[_arithmetic(scene, found)]
+    held = 1 + (members > 1) + (products > 1)  # accumulators for each output
+    if found.op.args["transposed"]:
+        *strides, last = found.setting("stride")
+        depth /= math.prod(strides) * (2 if last == 2 else 1)
+        held += last == 2 and members == 1
+    widest = _TILE // _power_of_two(held)
+    blocks = -(-outputs // widest)
+    columns = blocks * min(widest, max(16, _power_of_two(outputs)))
+    peak = hardware.flops_per_ms["tf32" if x.dtype == "float32" else "half"]
+    times = (
+        l1_ms(scene, rows * depth * blocks * passes),
+        2 * products * rows * depth * columns / (peak * _TENSOR_CORE_SHARE),
+        hardware.memory_ms(size_in_bytes(x) + size_in_bytes(result.tensor)) / MEMORY_SHARE,
+    )
+    busy = max(times) + _EXPOSED_SHARE * (sum(times) - max(times))
+    return 2 * LAUNCH_MS + max(busy, members * math.ceil(depth / 32) * _STEP_MS)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _padded(size: int, block: int) -> int:
+    return -(-size // block) * block

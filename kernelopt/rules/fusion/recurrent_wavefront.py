@@ -1,0 +1,43 @@
+"""Layer l at step t needs only itself at t - 1 and layer l - 1 at t, so stacked recurrent layers can run together."""
+
+import math
+from collections.abc import Iterator
+
+from kernelopt.ir.dispatch_map import RecurrentCall
+from kernelopt.ir.recipe import RECURRENT, KernelEdit
+from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+
+_DTYPES = ("float32", "float16", "bfloat16")
+_MOST_HIDDEN = 64  # an LSTM's two matrices then take half of a multiprocessor's registers
+_MOST_LAYERS = 32  # each adds four of the kernel's arguments
+_MOST_TURNS = 2  # programs to a multiprocessor: beyond, no layer finds idle ones to run on
+# Estimates. A launch loads the weights, and a call also projects the input and copies in and out of its CUDA graph.
+_STEP_MS, _LAUNCH_MS, _CALL_MS = 0.0004, 0.004, 0.015
+
+
+def propose(scene: Scene) -> Iterator[Proposal]:
+    if scene.recipe.recurrent:
+        return
+    savings = [(call, _saving_ms(scene, call)) for call in scene.dispatch.recurrent_calls if _fits(call)]
+    if gains := [(call, saving) for call, saving in savings if saving > 0]:
+        names = sorted({call.name for call, _ in gains})
+        edit = KernelEdit("recurrent wavefront", "rule", kernel_source("recurrent_wavefront"), (RECURRENT, *names))
+        evidence = f"small stacked recurrent layers take {sum(call.ms * call.count for call, _ in gains):.3g} ms"
+        yield Proposal(edit, "parallelism", evidence, sum(saving * call.count for call, saving in gains))
+
+
+def _fits(call: RecurrentCall) -> bool:
+    x = call.inputs[0]
+    is_small_stack = 2 <= call.num_layers <= _MOST_LAYERS and call.hidden_size <= _MOST_HIDDEN
+    is_usual = x.device == "cuda" and x.dtype in _DTYPES and x.numel > 0
+    return is_small_stack and is_usual and not call.bidirectional and not call.proj_size
+
+
+def _saving_ms(scene: Scene, call: RecurrentCall) -> float:
+    steps, batch = call.steps_and_batch
+    turns = math.ceil(call.num_layers * batch / scene.hardware.multiprocessors)
+    if turns > _MOST_TURNS:
+        return 0.0
+    chunks = max(1, round(math.sqrt(steps * (call.num_layers - 1) * _STEP_MS / _LAUNCH_MS)))  # as in the kernel
+    wave_ms = _LAUNCH_MS + math.ceil(steps / chunks) * _STEP_MS
+    return call.ms - _CALL_MS - turns * (chunks + call.num_layers - 1) * wave_ms

@@ -1,0 +1,1 @@
+"""Rules that edit Inductor's own Triton kernels."""

@@ -1,0 +1,122 @@
+"""The pointwise ops after a convolution or a product, and their composition into one Triton function."""
+
+import ast
+import copy
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.rules.proposal import kernel_source
+
+_MAX_STEPS = 16
+# Arguments that change no value at inference.
+_IGNORED = frozenset({"memory_format", "momentum", "exponential_average_factor", "training"})
+_SYNONYMS = {"self": "x", "input": "x", "epsilon": "eps"}
+_INFINITIES = {"inf": math.inf, "-inf": -math.inf}
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    ops: tuple[Op, ...]  # the source of its values first; only the last is read by the rest of the graph
+    operands: tuple[Op, ...]  # tensors of one value, or of one for each channel
+    body: tuple[ast.stmt, ...]
+
+
+def epilogue_of(graph: Graph, source: Op, channel_dim: int) -> Epilogue:
+    """The longest one. A value may be read many times within it, as in `y * sigmoid(y)`."""
+    best = grown = Epilogue((source,), (), ())
+    values = {source.name: "y"}
+    for op in graph.ops:
+        if values.keys().isdisjoint(op.operands) or op.name in values:
+            continue
+        if len(grown.body) == _MAX_STEPS or (longer := _extended(graph, grown, values, op, channel_dim)) is None:
+            break
+        grown = longer
+        values[grown.ops[-1].name] = f"y{len(grown.body)}"
+        if all(user in grown.ops for inner in grown.ops[:-1] for user in graph.users(inner)):
+            best = grown
+    return best
+
+
+def compose(kernel: str, entry: str, epilogues: Sequence[Epilogue]) -> tuple[str, list[str]]:
+    """The source of a kernel family with these epilogues and an entry appended, and the name of each epilogue."""
+    library = _library()
+    functions: dict[str, ast.FunctionDef] = {}
+    names = []
+    for epilogue in epilogues:
+        function = copy.deepcopy(library["_epilogue"])
+        if epilogue.body:
+            function.body = [*epilogue.body, ast.Return(ast.Name(f"y{len(epilogue.body)}"))]
+        key = ast.dump(function)
+        function.name = f"_epilogue_{len(functions)}"
+        names.append(functions.setdefault(key, function).name)
+    needed = [library[entry], *functions.values()]
+    for function in needed:
+        called = dict.fromkeys(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
+        needed.extend(library[name] for name in called if name in library and library[name] not in needed)
+    texts = [ast.unparse(ast.fix_missing_locations(function)) for function in reversed(needed)]
+    return "\n\n\n".join([kernel_source(kernel).rstrip(), *texts]) + "\n", names
+
+
+def first_result(graph: Graph, op: Op) -> Op | None:
+    """The first of an op's many results, if nothing reads the others."""
+    item = graph.sole_user(op)
+    return item if item and item.kind == "getitem" and item.args["1"] == 0 else None
+
+
+@functools.cache
+def _library() -> dict[str, ast.FunctionDef]:
+    tree = ast.parse(kernel_source("epilogue_ops"))
+    return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+
+
+def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, channel_dim: int) -> Epilogue | None:
+    like, is_norm = epilogue.ops[0].tensor, "batch_norm" in op.kind
+    function = _library().get("_aten_batch_norm" if is_norm else f"_aten_{op.kind.lstrip('_')}")
+    result = first_result(graph, op) if is_norm else op
+    if not (function and result and result.type and op.target.startswith("aten.")) or op.args.get("training"):
+        return None
+    arguments = {_SYNONYMS.get(name, name): value for name, value in op.args.items() if name not in _IGNORED}
+    parameters = [parameter.arg for parameter in function.args.args]
+    if (result.type.shape, result.type.dtype) != (like.shape, like.dtype) or set(arguments) != set(parameters):
+        return None
+    operands = list(epilogue.operands)
+    passed: list[ast.expr] = []
+    for value in map(arguments.get, parameters):
+        if not isinstance(value, dict):
+            if (constant := _constant(value)) is None:
+                return None
+            passed.append(constant)
+        elif value["ref"] in values:
+            passed.append(ast.Name(values[value["ref"]]))
+        else:
+            operand = graph.by_name[value["ref"]]
+            if (loader := _loader(operand.type, like, channel_dim, is_norm)) is None:
+                return None
+            operands += [] if operand in operands else [operand]
+            index = ast.Constant(operands.index(operand))
+            passed.append(ast.Call(ast.Name(loader), [ast.Name("operands"), index, ast.Name("channel")], []))
+    step = ast.Assign([ast.Name(f"y{len(epilogue.body) + 1}")], ast.Call(ast.Name(function.name), passed, []))
+    return Epilogue((*epilogue.ops, op, *[result] * is_norm), tuple(operands), (*epilogue.body, step))
+
+
+def _constant(value: Any) -> ast.Constant | None:
+    if isinstance(value, int | float):
+        # Triton would take a number outside fp32's normal range for fp64.
+        return ast.Constant(float(value)) if value == 0 or 2.0**-126 <= abs(value) < 2.0**127 else None
+    if value in (None, "none", "tanh", *_INFINITIES):
+        return ast.Constant(_INFINITIES.get(value, value))
+    return None
+
+
+def _loader(operand: TensorType | None, like: TensorType, channel_dim: int, is_norm: bool) -> str | None:
+    if operand is None or operand.device != like.device or "float" not in operand.dtype:
+        return None
+    if operand.numel == 1:
+        return "_shared"
+    aligned = (1,) * (len(like.shape) - len(operand.shape)) + operand.shape
+    along_channels = channel_dim == 1 if is_norm else aligned[channel_dim] == operand.numel
+    return "_per_channel" if along_channels and operand.numel == like.shape[channel_dim] else None

@@ -1,0 +1,66 @@
+"""What graph rewrites save, estimated from the measured calls and the device's ceilings."""
+
+from collections.abc import Iterable, Iterator
+
+from kernelopt.ir.graph import Op, TensorType
+from kernelopt.ir.plan import Direction
+from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+
+KERNEL_MS = 0.002  # the least that one more kernel adds on the device
+_LEAST_SHARE = 0.02
+_WIDTHS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+Match = tuple[Site, float]  # with the milliseconds that it saves
+
+
+def is_real(op: Op) -> bool:
+    """A tensor of a usual floating type, and not empty."""
+    return op.type is not None and op.type.dtype in _WIDTHS and op.type.numel > 0
+
+
+def pass_ms(scene: Scene, *ops: Op) -> float:
+    """To read, or to write, each op's value once."""
+    return scene.hardware.memory_ms(sum(op.tensor.numel * _WIDTHS[op.tensor.dtype] for op in ops))
+
+
+def arithmetic_ms(scene: Scene, op: Op, flops: float) -> float:
+    """For `flops` on the units that the product or convolution `op` may use."""
+    ceilings = scene.hardware.flops_per_ms
+    tf32 = scene.precision == "tf32" or op.kind == "convolution"
+    unit = "half" if "16" in op.tensor.dtype else "tf32" if tf32 else "float32"
+    return flops / ceilings.get(unit, ceilings["float32"])
+
+
+def measured_ms(scene: Scene, *operands: Op) -> float:
+    """The fastest vendor call on operands of these shapes, or 0 where there is none."""
+    wanted = {op.tensor.shape for op in operands}
+    times = (
+        call.ms
+        for call in scene.dispatch.calls
+        if call.kind == "vendor" and wanted <= {kind.shape for kind in call.arguments if isinstance(kind, TensorType)}
+    )
+    return min(times, default=0.0)
+
+
+def launch_ms(scene: Scene) -> float:
+    """What one more small kernel costs, with its share of the time in which the device waits for the host."""
+    calls = scene.dispatch.calls
+    return KERNEL_MS + (max(scene.ms - scene.dispatch.ms, 0) / len(calls) if calls else 0)
+
+
+def offer(
+    scene: Scene, name: str, entry: str, direction: Direction, evidence: str, matches: Iterable[Match | None]
+) -> Iterator[Proposal]:
+    """One edit for all the sites that gain, if together they gain enough. `entry` is "module.function" of a kernel."""
+    sites, saving, claimed = [], 0.0, set[tuple[str, str]]()
+    for site, saved in filter(None, matches):
+        claims = {(site.graph, op) for op in site.ops}
+        if saved > 0 and claimed.isdisjoint(claims):
+            sites.append(site)
+            saving += saved
+            claimed |= claims
+    if sites and saving >= _LEAST_SHARE * scene.ms:
+        module, function = entry.split(".")
+        edit = GraphEdit(name, "rule", kernel_source(module), function, tuple(sites))
+        yield Proposal(edit, direction, f"{evidence} (sites: {len(sites)})", saving)

@@ -1,0 +1,1 @@
+"""Rules that change how the same ops are dispatched or launched."""

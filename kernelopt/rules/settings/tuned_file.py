@@ -1,0 +1,14 @@
+"""A Triton or Helion file computes the same with the launch settings that profiling it found faster."""
+
+from collections.abc import Iterator
+
+from kernelopt.ir.recipe import WHOLE_FILE, KernelEdit
+from kernelopt.rules.proposal import Proposal, Scene
+
+
+def propose(scene: Scene) -> Iterator[Proposal]:
+    file = scene.dispatch.file
+    if file and file.tuned and file.tuned_ms:
+        evidence = f"it ran in {file.tuned_ms:.3g} ms with other settings, against {scene.dispatch.ms:.3g} ms"
+        saving = scene.ms * (1 - file.tuned_ms / scene.dispatch.ms)
+        yield Proposal(KernelEdit(file.changes, "rule", file.tuned, WHOLE_FILE), "launch_settings", evidence, saving)

@@ -1,0 +1,261 @@
+"""The module that a user gets: a second handle on the model, with a guarded `forward` that replays a recipe."""
+
+import contextlib
+import dataclasses
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+from kernelopt.compiler import flags
+from kernelopt.compiler.backend import Backend
+from kernelopt.compiler.code_watch import CodeWatch
+from kernelopt.compiler.stock import compiled_for_any_inputs
+from kernelopt.compiler.tracing import room_to_compile, traced
+from kernelopt.errors import KernelOptWarning, StaleEditError, describe
+from kernelopt.ir.recipe import PROCESS_WIDE, Recipe
+from kernelopt.runtime.handle import model_behind, second_handle
+from kernelopt.runtime.recurrent import RecordedLayers, has_recurrent_layer
+from kernelopt.runtime.signature import key_of, signature_of
+
+_MOST_ROUTES = 4096  # scalar arguments and shapes can take new values for ever
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What a recipe was verified under."""
+
+    signatures: frozenset[str] | None  # of the inputs; None while nothing is verified
+    flags: flags.Changed | None  # None for whichever are set
+    strict: bool
+    frozen: bool
+    edits_by_inputs: Mapping[str, frozenset[str]]  # by signature, the ids that ran
+
+
+def optimized_module(
+    model: torch.nn.Module,
+    recipe: Recipe,
+    signatures: Iterable[str] | None = None,
+    strict: bool = False,
+    frozen: bool = False,
+    edits_by_inputs: Mapping[str, frozenset[str]] | None = None,
+    verified_flags: flags.Changed | None = None,
+) -> torch.nn.Module:
+    """A second handle on `model`: the same attributes, weights and methods, with another `forward`."""
+    model = model_behind(model)
+    if left_out := [edit for edit in map(recipe.dispatch, PROCESS_WIDE) if edit]:
+        names = " and ".join(f"'{edit.name}'" for edit in left_out)
+        warnings.warn(
+            f"KernelOpt leaves out {names}, which would change a flag for every thread. Optimize the model again.",
+            KernelOptWarning,
+            stacklevel=4,
+        )
+        recipe = replace(recipe, edits=tuple(edit for edit in recipe.edits if edit not in left_out))
+    verified = None if signatures is None else frozenset(signatures)
+    terms = Terms(verified, verified_flags, strict, frozen, edits_by_inputs or {})
+    return second_handle(model, Forward(model, recipe, terms))
+
+
+def _own_forward(model: torch.nn.Module) -> Callable[..., Any]:
+    """The model's bound forward, even after `model.forward = fast.forward`."""
+    return model.forward.__wrapped__ if isinstance(model.forward, Forward) else model.forward
+
+
+def _unbound(forward: Callable[..., Any], model: torch.nn.Module) -> Callable[..., Any]:
+    """The forward as a function of the model.
+
+    Where it can be, it is the class's own function and no wrapper of it: Dynamo cannot inline
+    code from a module that is not in sys.modules, as when a model is loaded by its path.
+    """
+    if getattr(forward, "__self__", None) is model and isinstance(
+        getattr(forward, "__func__", None), types.FunctionType
+    ):
+        return forward.__func__  # type: ignore[attr-defined]
+    return lambda module, *args, **kwargs: forward(*args, **kwargs)
+
+
+class Forward:
+    """Runs the recipe on the calls that it was verified for, and the stock model on all others."""
+
+    def __init__(self, model: torch.nn.Module, recipe: Recipe, terms: Terms) -> None:
+        self.model, self.recipe, self.terms = model, recipe, terms
+        self._lock = threading.RLock()  # first calls take turns
+        self._is_first_call = False
+        self._warned: set[str] = set()
+        self._start()
+
+    def _start(self) -> None:
+        """Forget all that was compiled."""
+        model, recipe = self.model, self.recipe
+        self.__wrapped__ = _own_forward(model)  # by this name for inspect.signature
+        self._stock, self._code = _unbound(self.__wrapped__, model), CodeWatch(model)
+        self.__code__ = self._stock.__code__  # torch.export reads it
+        self.backend = Backend(recipe, self.terms.frozen, self.terms.signatures is not None and not recipe.edits)
+        self._compiled = self._untraced = self._stock
+        if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
+            self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings, watch=self._code)
+        if (recipe.wants_cuda_graph or recipe.recurrent) and has_recurrent_layer(model):
+            layers = RecordedLayers(self.backend)
+            self._compiled, self._untraced = layers.around(self._compiled), layers.around(self._stock)
+        self._routes: dict[Any, Callable[..., Any]] = {}
+        self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
+        self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
+        self._dropped: set[str] = set()
+
+    def _compiler_settings(self) -> contextlib.AbstractContextManager[None]:
+        return room_to_compile() if self._is_first_call else contextlib.nullcontext()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles afresh, for the copied weights."""
+        return Forward, (self.model, self.recipe, self.terms)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        if torch.compiler.is_compiling() or torch._C._is_tracing():
+            return _own_forward(model)(*args, **kwargs)
+        flat = not kwargs and not any(type(arg) in pytree.SUPPORTED_NODES or isinstance(arg, tuple) for arg in args)
+        leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
+        if reason := self._unsupported(leaves):
+            self._warn(reason)
+            return _own_forward(model)(*args, **kwargs)
+        if self._code.has_changed():
+            self._start()
+        key = (
+            spec,
+            torch.is_inference_mode_enabled(),
+            torch.is_grad_enabled(),
+            flags.numerical(),
+            *map(key_of, leaves),
+        )
+        if (route := self._routes.get(key)) is None:
+            return self._first_call(key, leaves, args, kwargs)
+        backend = self.backend
+        programs, since = len(backend.programs), backend.runs
+        result = route(model, *args, **kwargs)
+        if backend.failure and (route is self._compiled or backend.runs > since):
+            self._give_up()
+        elif len(backend.programs) > programs and route is self._compiled:
+            self._check_recompiled(signature_of(args, kwargs), since, stacklevel=7)
+        return result
+
+    def call_unrecorded(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the compiled program itself, never a CUDA graph of it."""
+        self.backend.cuda_graphs.paused = True
+        try:
+            result = self._compiled(self.model, *args, **kwargs)
+        finally:
+            self.backend.cuda_graphs.paused = False
+        if self.backend.failure:
+            raise self.backend.failure
+        return result
+
+    @property
+    def graph_failure(self) -> str:
+        return self.backend.cuda_graphs.failure
+
+    def edits_that_ran(self, since: int = 0) -> set[str]:
+        graph = self.recipe.dispatch("cuda_graph")
+        recorded = {graph.id} if graph and self.backend.cuda_graphs.any_recorded else set()
+        return self.backend.edits_that_ran(since) | recorded
+
+    def _unsupported(self, leaves: list[Any]) -> str | None:
+        if self.model.training:
+            return "the model is in training mode (call .eval())"
+        if torch.is_grad_enabled():
+            tensors = (*self.model.parameters(), *filter(torch.is_tensor, leaves))
+            if any(tensor.requires_grad for tensor in tensors):
+                return "gradients are on (call it under torch.no_grad())"
+        # Dynamo would drop a tangent, and would give up on the code for good under the other two.
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or _len_torch_dispatch_stack():
+            return "a function transform or a dispatch mode is active"
+        return "autocast is on" if torch._C._is_any_autocast_enabled() else None
+
+    def _unverified(self, signature: str, leaves: list[Any]) -> str | None:
+        terms = self.terms
+        if terms.signatures is not None and signature not in terms.signatures:
+            return "these inputs differ in shape, type or layout from those that were verified"
+        devices = {tensor.device.type for tensor in (*self.model.parameters(), *filter(torch.is_tensor, leaves))}
+        if terms.flags is not None and (differences := flags.differences(terms.flags, devices)):
+            return f"torch's flags differ from those that it was verified under ({'; '.join(differences)})"
+        return None
+
+    def _stock_route(self) -> Callable[..., Any]:
+        if self.recipe.mode == "eager":
+            return self._stock
+        if (now := flags.numerical()) not in self._stock_by_flags:
+            self._stock_by_flags[now] = compiled_for_any_inputs(self._stock, self._code)
+        return self._stock_by_flags[now]
+
+    def _first_call(self, key: Any, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(self._routes) >= _MOST_ROUTES:
+            self._routes = {old: route for old, route in self._routes.copy().items() if route is self._compiled}
+        signature = signature_of(args, kwargs)
+        if reason := self._unverified(signature, leaves):
+            self._warn(reason, stacklevel=7)
+        if reason or (self.backend.failure and not self.terms.strict):
+            self._routes[key] = route = self._stock_route()
+            return route(self.model, *args, **kwargs)
+        with self._lock:
+            since, self._is_first_call = self.backend.runs, True
+            try:
+                result = self._compiled(self.model, *args, **kwargs)
+            finally:
+                self._is_first_call = False
+            if self.backend.failure:
+                self._give_up()
+                return result
+            if self.terms.signatures is not None:
+                self._check_applied(signature, since)
+                self._check_recompiled(signature, since, stacklevel=8)
+            # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
+            ran_graph = any(program.last_run > since for program in self.backend.programs)
+            is_traced = ran_graph or not self.backend.cuda_graphs.any_recorded
+            self._routes[key] = self._compiled if is_traced else self._untraced
+        return result
+
+    def _check_applied(self, signature: str, since: int) -> None:
+        """An edit may be for some cases only."""
+        ran = self.edits_by_inputs.setdefault(signature, set())
+        ran |= self.edits_that_ran(since)
+        missing = set(self.terms.edits_by_inputs.get(signature, ())) - ran
+        if missing - self._dropped:
+            self._drop(missing, "the code that they change is not in this model, on this device and torch")
+
+    def _check_recompiled(self, signature: str, since: int, stacklevel: int) -> None:
+        """No error even if strict: the data alone may have taken the model down another branch."""
+        if lost := self.edits_by_inputs.get(signature, set()) - self.edits_that_ran(since):
+            reason = f"a change to the model or its path left out these edits: {self._names(lost)}"
+            self._warn(reason, stacklevel)
+
+    def _give_up(self) -> None:
+        """After an edit has failed, every later call takes the stock path."""
+        assert self.backend.failure is not None
+        if self.terms.signatures is None:
+            raise self.backend.failure
+        self._routes = {}
+        if edits := {edit.id for edit in self.recipe.edits} - self._dropped:
+            self._drop(edits, describe(self.backend.failure, 1000))
+
+    def _names(self, edits: set[str]) -> str:
+        return ", ".join(edit.name for edit in self.recipe.edits if edit.id in edits)
+
+    def _drop(self, edits: set[str], why: str) -> None:
+        message = f"These edits do not apply: {self._names(edits)}; {why}. Optimize the model again here."
+        if self.terms.strict:
+            self._routes = {}
+            raise StaleEditError(message) from self.backend.failure
+        self._dropped |= edits
+        warnings.warn(message, KernelOptWarning, stacklevel=2)
+
+    def _warn(self, reason: str, stacklevel: int = 6) -> None:
+        """`stacklevel` reaches past `Module.__call__`, to the user's line."""
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=stacklevel)

@@ -1,0 +1,112 @@
+"""Which recipes go through which gates, and what their verdicts mean for the tree."""
+
+from collections.abc import Callable
+from itertools import islice
+
+import structlog
+from msgspec.structs import replace
+
+from kernelopt.ir.recipe import Recipe
+from kernelopt.measure.speed import MARGIN
+from kernelopt.rules.settings import cuda_graph
+from kernelopt.search.plan_execution import announce
+from kernelopt.search.stored_steps import OutOfBudget, Steps
+from kernelopt.search.tree import Node, Tree
+from kernelopt.verify.gates import Verdict
+from kernelopt.verify.static import vendor_objection
+from kernelopt.waiting import settled
+
+log = structlog.get_logger()
+FINALISTS = 3
+_UNSTEADY_WIDTH = MARGIN**2  # the margin, each way
+
+
+class Examiner:
+    def __init__(self, steps: Steps, tree: Tree) -> None:
+        self.steps, self.tree = steps, tree
+        self.verdicts: dict[str, Verdict] = {}
+        self.finals: list[tuple[Recipe, Verdict]] = []
+
+    def record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
+        self.verdicts.setdefault(recipe.id, verdict)  # an earlier one may hold gate 3's finding
+        if verdict.failed_gate or not verdict.speed:
+            return self.tree.add(Node(recipe, parent))
+        return self.tree.add(Node(recipe, parent, verdict.speed.speedup, verdict.speed.interval[0]))
+
+    async def _attempt(self, parent: Node, recipe: Recipe) -> Node:
+        verdict = await self.steps.examine(recipe, "search", None)
+        announce("candidate", recipe, verdict)
+        return self.record(parent, recipe, verdict)
+
+    async def settle_leader(self, bar: float, allowed: Callable[[Recipe], bool]) -> None:
+        """Combine the wins, and put the one candidate that would become the new best through gate 3.
+
+        If it fails, any unchecked edit may be at fault, so all that beat the old best are checked, and combined anew.
+        """
+        while True:
+            if combination := self.tree.combination(allowed):
+                await self._attempt(*combination)
+            unchecked = [node for node in self.tree.viable() if node.score > bar and not self._is_checked(node)]
+            if (leader := self.tree.best()) not in unchecked or await self._check(leader):
+                return
+            await settled(*(self._check(node) for node in unchecked if node is not leader))
+
+    def _is_checked(self, node: Node) -> bool:
+        return self.verdicts[node.recipe.id].model_checked
+
+    async def _check(self, node: Node) -> bool:
+        timed, checked = self.verdicts[node.recipe.id], await self.steps.examine(node.recipe, "none", 0.0)
+        seconds = timed.device_seconds + checked.device_seconds
+        self.verdicts[node.recipe.id] = replace(checked, speed=timed.speed, device_seconds=seconds)
+        if checked.failed_gate:
+            announce("candidate", node.recipe, checked)
+            node.speedup = None
+        return not checked.failed_gate
+
+    async def verify_finalists(self) -> None:
+        """All four gates again in fresh workers, so that picking the best does not inflate its figure."""
+        await self.steps.team.abandon()
+        await self._hold_finals()
+        if await self.steps.correct_survey([*self.verdicts.values(), *(verdict for _, verdict in self.finals)]):
+            self.finals = [(recipe, verdict) for recipe, verdict in self.finals if verdict.failed_gate]
+            await self._hold_finals()
+
+    async def _hold_finals(self) -> None:
+        gates = self.steps.settings.gates
+        worth_it = 1 / MARGIN if gates.performance else 0.0
+        ranked = [node for node in self.tree.finalists() if not self._has_final(node)]
+        waiting, reserves = ranked[:FINALISTS], iter(ranked[FINALISTS:])
+        while waiting:
+            node = waiting.pop(0)
+            if node.score < worth_it or self._has_final(node):
+                continue
+            log.info("verifying", recipe=node.recipe.label)
+            verdict = await self.steps.examine(node.recipe, "final", 0.0)
+            announce("final", node.recipe, verdict)
+            self.finals.append((node.recipe, verdict))
+            if verdict.failed_gate and not verdict.our_fault and not self._is_checked(node):
+                waiting += islice(reserves, 1)  # it was never a true finalist, as when a budget cut the checks short
+            if verdict.speed and not verdict.failed_gate:
+                if not gates.performance:
+                    break
+                if verdict.speed.wins_by(gates.least_speedup):
+                    # The outside clock can cut a gain to below a runner-up's, as when the host is the limit.
+                    worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
+                elif verdict.speed.passes:
+                    worth_it = max(worth_it, gates.least_speedup)
+                if verdict.speed.is_by_outside_clock or verdict.speed.width > _UNSTEADY_WIDTH:
+                    waiting[:0] = await self._under_cuda_graph(node)
+
+    def _has_final(self, node: Node) -> bool:
+        return any(recipe.id == node.recipe.id for recipe, _ in self.finals)
+
+    async def _under_cuda_graph(self, node: Node) -> list[Node]:
+        """The search can miss that the host is the limit, or that it is so only in its slower moments."""
+        setup, recipe = self.steps.setup, node.recipe.extended(cuda_graph.EDIT)
+        allowed = setup.settings.rules and not vendor_objection(cuda_graph.EDIT, (), setup.settings.vendor)
+        if not (allowed and setup.workload.language == "torch" and cuda_graph.could_help(node.recipe, setup.hardware)):
+            return []
+        try:
+            return [self.tree.nodes.get(recipe.id) or await self._attempt(node, recipe)]
+        except OutOfBudget:
+            return []

@@ -1,0 +1,59 @@
+"""What a search knows from its own attempts, and from earlier runs."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from kernelopt.agents.summarizer import Attempt
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.search.lessons import Lesson, is_instructive, retain
+from kernelopt.search.stored_steps import OutOfBudget, Steps
+from kernelopt.settings import cache_root
+from kernelopt.store import experience
+from kernelopt.waiting import settled
+
+_HISTORY = 24
+_BOOKKEEPING = {"input", "weight", "output", "constant", "getitem", "view", "_unsafe_view", "t", "clone", "expand"}
+
+
+class Learning:
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.mode = steps, steps.settings.memory
+        self.history: tuple[str, ...] = ()
+        self._own: tuple[Lesson, ...] = ()
+        self._unlearnt: list[Attempt] = []
+        self._recalled: tuple[Lesson, ...] = ()
+        self._pattern: set[str] | None = None
+        # Only an LLM reads lessons, so without one none is kept beyond the run.
+        lasting = steps.settings.llm.is_on and self.mode not in ("off", "run")
+        self._folder = Path(self.mode or cache_root(steps.settings.cache_dir) / "memory") if lasting else None
+
+    @property
+    def lessons(self) -> tuple[Lesson, ...]:
+        return tuple(dict.fromkeys((*self._recalled, *self._own)))
+
+    async def recall(self, stock: DispatchMap) -> None:
+        if self._folder and self._pattern is None:
+            self._pattern = {op.kind for graph in stock.graphs for op in graph.ops} - _BOOKKEEPING
+            arguments = (self._folder, self.steps.setup.hardware.name, self._pattern)
+            # A step of its own, so that a resumed run is not changed by what other runs have learnt since.
+            self._recalled = await self.steps.once(
+                "recall", tuple[Lesson, ...], lambda: asyncio.to_thread(experience.recall, *arguments), budgeted=False
+            )
+
+    def note(self, attempt: Attempt) -> None:
+        if self.mode != "off":
+            self.history = (*self.history, attempt.line)[-_HISTORY:]
+            self._unlearnt += [attempt] if is_instructive(attempt.gain) and not attempt.noisy else []
+
+    async def learn(self) -> None:
+        attempts, self._unlearnt = self._unlearnt, []
+        lessons = await settled(*(self.steps.within_budget(self.steps.team.summarize(attempt)) for attempt in attempts))
+        self._own = retain([*self._own, *lessons])
+
+    async def conclude(self) -> None:
+        """Once the search is over, a lesson is worth its price only if it outlives the run."""
+        if self._folder and self._pattern:
+            with contextlib.suppress(OutOfBudget):
+                await self.learn()
+            experience.remember(self._folder, self.steps.setup.hardware.name, self._pattern, self._own)

@@ -1,0 +1,225 @@
+"""The Coordinator: one problem's search, from its baselines to a verified result."""
+
+from collections import Counter
+from itertools import cycle, islice
+from typing import Literal
+
+import structlog
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.profiler import Profile
+from kernelopt.agents.summarizer import Attempt
+from kernelopt.ir.plan import Direction, Plan
+from kernelopt.ir.recipe import Recipe
+from kernelopt.llm.exchange import OUT_OF_MONEY
+from kernelopt.measure.speed import MARGIN
+from kernelopt.result import Result
+from kernelopt.rules.settings.idle_settings import has_idle_setting
+from kernelopt.search import beam, meltdown
+from kernelopt.search.gating import Examiner
+from kernelopt.search.learning import Learning
+from kernelopt.search.log import Chronicle, Entry
+from kernelopt.search.outcome import Findings, conclude
+from kernelopt.search.plan_execution import Try, pursue
+from kernelopt.search.stored_steps import OutOfBudget, Steps
+from kernelopt.search.tree import Node, Tree
+from kernelopt.verify.gates import Verdict, why_unverifiable
+from kernelopt.waiting import settled
+
+log = structlog.get_logger()
+Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget", "unverifiable"]
+Situations = dict[Node, Situation]
+Plans = list[tuple[Node, Plan]]
+PATIENCE = 2  # iterations without a gain
+
+
+class Coordinator:
+    chronicle: Chronicle  # once the search is done
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.team, self.settings = steps, steps.team, steps.settings
+        self.tree = Tree()
+        self.learning = Learning(steps)
+        self.examiner = Examiner(steps, self.tree)
+        self.contracts: dict[str, str] = {}
+        self.plans: dict[Node, Plan] = {}
+        self.studies: dict[Node, tuple[Profile, Analysis]] = {}
+        self.directions: list[Direction] = []
+        self.refused: set[object] = set()  # recipes and targets; what a model refused is not put to it again
+        self.out_of_money = False
+
+    async def optimize(self) -> tuple[Result, Recipe]:
+        await self.steps.begin()
+        await self.steps.survey()
+        root = self._plant()
+        try:
+            stop: Stop = "unverifiable" if why_unverifiable(self.steps.setup) else await self._search()
+        except OutOfBudget:
+            stop = "budget"
+        log.info("search_ended", why=stop, tried=len(self.examiner.verdicts))
+        await settled(self.learning.conclude(), self.examiner.verify_finalists())
+        profile, analysis = await self._profile(root, counters=False, budgeted=False)
+        searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.examiner.verdicts.items()]
+        findings = Findings(searched, self.examiner.finals, profile, analysis, stop == "budget" or self.out_of_money)
+        if (delivered := conclude(self.steps, findings)[1]).edits:
+            await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
+        self.chronicle = self._chronicle(
+            {recipe.id: verdict for recipe, verdict in self.examiner.finals}, delivered, stop
+        )
+        return conclude(self.steps, findings)
+
+    async def _profile(self, node: Node, counters: bool, budgeted: bool = True) -> tuple[Profile, Analysis]:
+        self.studies[node] = await self.steps.study(node.recipe, self._ms(node), counters, budgeted)
+        return self.studies[node]
+
+    def _chronicle(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> Chronicle:
+        entries = []
+        for key, node in self.tree.nodes.items():
+            parent, verdicts = (
+                node.parent.recipe.id if node.parent else None,
+                (self.examiner.verdicts.get(key), finals.get(key)),
+            )
+            entries.append(
+                Entry(
+                    key,
+                    parent,
+                    node.recipe,
+                    node.speedup,
+                    self.plans.get(node),
+                    *verdicts,
+                    *self.studies.get(node, (None, None)),
+                )
+            )
+        return Chronicle(tuple(entries), delivered.id, stop, self.learning.lessons)
+
+    def _plant(self) -> Node:
+        """The default mode compiles soonest, so a faster mode is a second root only if clearly faster."""
+        ms, best = self.steps.baselines.ms, self.steps.baselines.best
+        modes = [best] if "default" not in ms or ms["default"] > MARGIN * ms[best] else []
+        modes += ["default"] if "default" in ms else []
+        roots = [self.tree.add(Node(Recipe(mode), None, ms[best] / ms[mode])) for mode in modes]
+        return roots[0]
+
+    def _ms(self, node: Node) -> float:
+        return self.steps.baselines.ms[self.steps.baselines.best] / node.score
+
+    async def _search(self) -> Stop:
+        stalled = 0
+        for iteration in range(1, self.settings.search.iterations + 1):
+            best = self.tree.best()
+            log.info("iteration", number=iteration, best=best.score)
+            situations = await self._study(beam.select(self.tree, self.settings.search.beam), iteration)
+            if best in situations and situations[best].analysis.at_roofline:
+                return "roofline"
+            by_rules, by_llm = await settled(self._rule_plans(situations, best), self._llm_plans(situations))
+            plans = by_rules + by_llm
+            log.debug("planning_ended", plans=len(plans))
+            if not plans and not next(iter(situations.values())).barred:
+                return "no plans"
+            await self._grow(plans, situations, max(best.score, 1.0))
+            stalled = 0 if self.tree.best().gains_on(best) else stalled + 1
+            if stalled == PATIENCE:
+                return "no gain"
+        return "iterations"
+
+    async def _study(self, nodes: list[Node], iteration: int) -> Situations:
+        if barred := meltdown.barred(self.directions):
+            log.info("meltdown", barred=barred)
+            self.directions.clear()  # a bar lasts one iteration
+        # Only an LLM reads counters, and only for the recipes that it gets to plan on.
+        counted = self.settings.search.plans if self.settings.llm.is_on else 0
+        # The last iteration's lessons are written meanwhile, so that neither waits for the other.
+        profiles = [self._profile(node, rank < counted) for rank, node in enumerate(nodes)]
+        await settled(self.learning.learn(), *profiles)
+        studies = [self.studies[node] for node in nodes]
+        await self.learning.recall(studies[0][0].dispatch)
+        log.debug("planning_began", beam=len(nodes))
+        return {
+            node: Situation(
+                self.steps.setup,
+                node.recipe,
+                self._ms(node),
+                profile,
+                analysis,
+                self.learning.lessons,
+                barred,
+                iteration,
+                self.learning.history,
+                {edit.id: self.contracts[edit.id] for edit in node.recipe.edits if edit.id in self.contracts},
+            )
+            for node, (profile, analysis) in zip(nodes, studies, strict=True)
+        }
+
+    async def _rule_plans(self, situations: Situations, best: Node) -> Plans:
+        """The most promising over the whole beam, of those that could give a new best."""
+        offers = await settled(*map(self.team.plan, situations.values())) if self.settings.rules else []
+        tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
+        fresh = {
+            plan.recipe: (node, plan)
+            for node, plans in reversed(list(zip(situations, offers, strict=False)))
+            for plan in plans
+            if plan.recipe not in self.tree.nodes and node.score * plan.predicted_gain > best.score
+            # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
+            if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
+        }
+        ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
+        return ranked[: self.settings.search.plans]
+
+    async def _llm_plans(self, situations: Situations) -> Plans:
+        """The iteration's plans are dealt round the beam, with one call for each recipe."""
+        if not self.settings.llm.is_on or self.out_of_money:
+            return []
+        quotas = Counter(
+            islice(cycle(node for node in situations if node not in self.refused), self.settings.search.plans)
+        )
+        advice = await settled(
+            *(self.steps.within_budget(self.team.advise(situations[node], count)) for node, count in quotas.items())
+        )
+        self.out_of_money |= any(item.failure in OUT_OF_MONEY for item in advice)
+        self.refused |= {node for node, item in zip(quotas, advice, strict=True) if item.failure == "refusal"}
+        plans = [(node, plan) for node, item in zip(quotas, advice, strict=True) for plan in item.plans]
+        return [(node, plan) for node, plan in plans if (plan.graph, plan.target) not in self.refused]
+
+    async def _grow(self, plans: Plans, situations: Situations, bar: float) -> None:
+        for node, plan in plans:
+            node.expansions += 1
+            self.directions.append(plan.direction)
+            log.info("plan", name=plan.name, on=node.recipe.label, direction=plan.direction, evidence=plan.evidence)
+        pursuits: list[tuple[Node, Plan, list[Try]]] = [(node, plan, []) for node, plan in plans]
+        try:
+            try:
+                await settled(*(pursue(self.steps, situations[node], plan, bar, own) for node, plan, own in pursuits))
+            finally:
+                # Results join the tree in the order of their plans, so that a resumed run decides alike.
+                for pursuit in pursuits:
+                    self._adopt(*pursuit)
+            await self.examiner.settle_leader(bar, self._makes_sense)
+        finally:
+            for node, plan, own in pursuits:
+                self._learn_from(node, plan, own, situations[node].iteration)
+
+    def _adopt(self, parent: Node, plan: Plan, tries: list[Try]) -> None:
+        for tried in tries:
+            self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
+            if tried.execution.failure == "refusal":
+                self.refused.add((plan.graph, plan.target))
+            if (edit := tried.execution.edit) and tried.verdict:
+                self.plans.setdefault(self.examiner.record(parent, parent.recipe.extended(edit), tried.verdict), plan)
+                self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
+
+    def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:
+        """Where no model answered, nothing is known about the plan."""
+        if not (answered := [tried.execution for tried in tries if not tried.execution.failure]):
+            return
+        last, verdict, gain, noisy = answered[-1], None, None, False
+        if last.edit:
+            verdict = self.examiner.verdicts[parent.recipe.extended(last.edit).id]
+            if verdict.speed and not verdict.failed_gate and parent.score:
+                gain = verdict.speed.speedup / parent.score
+                noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
+        self.learning.note(Attempt(plan, last.edit, gain, Try(last, verdict).problem, iteration, last.contract, noisy))
+
+    def _makes_sense(self, recipe: Recipe) -> bool:
+        stock_profile, _ = next(iter(self.studies.values()))
+        return not has_idle_setting(recipe, stock_profile.dispatch.graphs)

@@ -1,0 +1,52 @@
+"""A team with no device, for taking a relayed run as far as its stored measurements allow."""
+
+from pathlib import Path
+from typing import NoReturn
+
+from kernelopt.agents import analyst, executor, planner, summarizer
+from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.profiler import Profile
+from kernelopt.errors import Paused
+from kernelopt.ir.plan import Plan
+from kernelopt.llm.exchange import Correction, Prompt, Reply
+from kernelopt.llm.gateway import Gateway
+from kernelopt.measure.roofline import Hardware
+from kernelopt.search.lessons import Lesson
+from kernelopt.workers.client import Setup
+
+
+class NeedsDevice(Paused):
+    pass
+
+
+class OfflineTeam:
+    def __init__(self, run: Path, gateway: Gateway, hardware: Hardware | None) -> None:
+        self._run, self._gateway, self._hardware = run, gateway, hardware
+
+    async def _ask(self, prompt: Prompt) -> Reply:
+        return await self._gateway.ask(self._run, prompt)
+
+    async def _measure(self, *_: object) -> NoReturn:
+        raise NeedsDevice("The next step needs the device.")
+
+    prepare = survey = examine = profile = abandon = _measure
+
+    async def hardware(self) -> Hardware:
+        return self._hardware or await self._measure()
+
+    async def analyze(self, setup: Setup, profile: Profile, ms: float) -> analyst.Analysis:
+        return analyst.analyze(setup, profile, ms)
+
+    async def plan(self, situation: Situation) -> tuple[Plan, ...]:
+        return planner.plan_from_rules(situation)
+
+    async def advise(self, situation: Situation, count: int) -> planner.Advice:
+        return await planner.plan_with_llm(self._ask, situation, count)
+
+    async def execute(
+        self, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]
+    ) -> executor.Execution:
+        return await executor.execute(self._ask, situation, plan, corrections)
+
+    async def summarize(self, attempt: summarizer.Attempt) -> Lesson:
+        return await summarizer.summarize(self._ask, attempt)

@@ -1,0 +1,192 @@
+"""From what a search found to its outcome, and the measured cause where there is no gain."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.profiler import Profile
+from kernelopt.errors import KernelOptError
+from kernelopt.ir.recipe import Recipe
+from kernelopt.llm.accounts import usage_of
+from kernelopt.measure.speed import MARGIN, Speed
+from kernelopt.result import CaseResult, Cause, EditSummary, LlmUsage, Outcome, Result
+from kernelopt.search.stored_steps import Steps
+from kernelopt.settings import DeviceKind, Gates, Settings
+from kernelopt.verify.gates import Verdict, why_unverifiable
+
+_DOMINANT = 0.5
+_WORTH_TIMING_AGAIN = 1.1  # a smaller speedup that noise hides is not the main finding
+
+
+@dataclass(frozen=True)
+class Findings:
+    searched: list[tuple[Recipe, Verdict]]
+    finals: list[tuple[Recipe, Verdict]]
+    profile: Profile  # of the stock model
+    analysis: Analysis
+    out_of_budget: bool
+
+
+def _sound(verdicts: list[tuple[Recipe, Verdict]]) -> list[tuple[Recipe, Verdict, Speed]]:
+    """Those that failed no gate, the best first."""
+    timed = [
+        (recipe, verdict, verdict.speed) for recipe, verdict in verdicts if verdict.speed and not verdict.failed_gate
+    ]
+    return sorted(timed, key=lambda entry: (not entry[2].wins, not entry[2].passes, -entry[2].speedup))
+
+
+def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
+    """The result, and the recipe to deliver."""
+    setup, baselines = steps.setup, steps.baselines
+    finals = _sound(findings.finals)
+    retimed = {recipe.id for recipe, _ in findings.finals}
+    sound = finals or _sound([entry for entry in findings.searched if entry[0].id not in retimed])
+    best, verdict, speed = sound[0] if sound else (None, Verdict(), None)
+    gates = setup.settings.gates
+    outcome: Outcome = "fallback"
+    if finals and speed and (speed.passes or not gates.performance):
+        outcome = "optimized" if speed.wins_by(gates.least_speedup) else "matched"
+    faults = [verdict.reason for _, verdict in (*findings.finals, *findings.searched) if verdict.our_fault]
+    if faults and outcome != "optimized" and not _judged(findings):
+        raise KernelOptError(faults[0])
+    # The paper delivers, and counts, whatever passes its gates.
+    as_in_paper = outcome == "matched" and gates != Gates()
+    won = speed if outcome == "optimized" or as_in_paper else None
+    usage = usage_of(steps.snapshot.path.parent, setup.settings.llm)
+    delivered = (
+        msgspec.structs.replace(best, configurations=verdict.configurations) if won and best else Recipe(baselines.best)
+    )
+    speedup = won.speedup if won else 1.0
+    baseline_ms = won.baseline_ms if won else baselines.ms[baselines.best]
+    cause, reason = (
+        (None, f"{delivered.label} passed the gates.") if outcome == "optimized" else _cause(findings, speed)
+    )
+    if blindness := why_unverifiable(setup):
+        cause, reason = "unverifiable", f"No candidate could be verified, so none was tried. {blindness}"
+    reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage, faults))
+    if cause == "no_plan" and not setup.settings.llm.is_on:
+        reason += " Where no built-in rule applies, an LLM may find one (--llm)."
+    signatures = setup.facts.signatures
+    if won:
+        cases = [
+            CaseResult(name, case.baseline_ms, case.ms, case.baseline_ms / case.ms)
+            for name, case in zip(signatures, won.cases, strict=True)
+        ]
+    else:
+        ms = baseline_ms if len(signatures) == 1 else None
+        cases = [CaseResult(name, ms, ms, 1.0) for name in signatures]
+    result = Result(
+        problem=setup.workload.name,
+        language=setup.workload.language,
+        outcome=outcome,
+        verified=gates.performance,
+        cause=cause,
+        reason=reason,
+        speedup=speedup,
+        measured_speedup=speed.speedup if speed else None,
+        speedup_interval=speed.interval if speed else None,
+        batch_speedup=speed.batch_speedup if speed else None,
+        speedup_vs={mode: speedup * ms / baselines.ms[baselines.best] for mode, ms in baselines.ms.items()},
+        missing_modes=baselines.missing,
+        baseline_mode=baselines.best,
+        baseline_ms=baseline_ms,
+        optimized_ms=baseline_ms / speedup,
+        floor_ms=findings.analysis.floor_ms,
+        error_ratio=verdict.error_ratio,
+        eager_error_ratio=verdict.eager_error_ratio,
+        degenerate=setup.trials.degenerate,
+        dropped_draws=verdict.dropped or setup.trials.dropped,
+        mode=delivered.mode,
+        edits=tuple(EditSummary(edit.kind, edit.name, edit.origin) for edit in delivered.edits),
+        cases=tuple(cases),
+        edits_by_case=verdict.edits_by_case if won else (),
+        candidates=len(findings.searched),
+        device=setup.hardware.name,
+        versions=setup.hardware.versions,
+        settings=_published(setup.settings, setup.hardware.kind),
+        flags=setup.facts.flags,
+        source_hash=setup.workload.hash,
+        gpu_seconds=steps.device_seconds if setup.hardware.kind == "cuda" else None,
+        wall_seconds=steps.snapshot.wall_seconds,
+        llm=usage,
+    )
+    return result, delivered
+
+
+def _judged(findings: Findings) -> bool:
+    """Whether "no gain" is a finding, and not the effect of our own faults."""
+    if any(verdict.our_fault for _, verdict in findings.finals):
+        return False
+    return not all(verdict.our_fault for _, verdict in findings.searched)
+
+
+def _published(settings: Settings, device: DeviceKind) -> dict[str, Any]:
+    """A result is passed round, so it names no path, and of a URL, which can hold a password, only the host."""
+    memory = settings.memory if settings.memory in ("off", "run") else "lasting"
+    host = settings.llm.base_url and urlsplit(settings.llm.base_url).netloc.rpartition("@")[2]
+    plain = msgspec.to_builtins(settings)
+    return dict(plain, device=device, cache_dir=None, memory=memory, llm=plain["llm"] | {"base_url": host})
+
+
+def _caveats(gates: Gates, usage: LlmUsage, faults: list[str]) -> Iterator[str]:
+    if faults:
+        yield f"{len(faults)} of the candidates could not be judged. {faults[0]}"
+    if gates.accuracy == "paper":
+        yield "Accuracy was checked as in the paper, which lets lower precision through."
+    if not gates.performance:
+        yield "The performance gate was off, so the result is unverified."
+    if usage.failures:
+        counts = ", ".join(f"{kind} {count}" for kind, count in usage.failures.items())
+        yield f"Some LLM requests got no usable reply: {counts}."
+
+
+def _lost_in_model(searched: list[tuple[Recipe, Verdict]]) -> str:
+    for _, verdict, speed in _sound(searched):
+        for name, alone in verdict.alone.items():
+            if alone > MARGIN and not speed.wins:
+                return f" '{name}' ran at {alone:.2f}x alone, but the model with it at {speed.speedup:.2f}x."
+    return ""
+
+
+def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
+    analysis = findings.analysis
+    tried = f" The best of {len(findings.searched)} candidates measured {best.speedup:.2f}x." if best else ""
+    tried += _lost_in_model(findings.searched)
+    examined = (*findings.finals, *findings.searched)
+    failed = [(recipe, verdict) for recipe, verdict in examined if verdict.failed_gate and not verdict.our_fault]
+    promising = [entry for entry in failed if entry[1].speed and entry[1].speed.speedup > MARGIN]
+    if analysis.at_roofline:
+        return ("at_roofline", f"The model already runs at the memory roofline of {analysis.floor_ms:.3g} ms.{tried}")
+    if findings.out_of_budget:
+        return "budget", f"The budget ran out before a gain was found.{tried}"
+    if promising or (failed and not best) or any(verdict.failed_gate for _, verdict in findings.finals):
+        recipe, verdict = (promising or failed)[0]
+        return "correctness", f"{recipe.label} failed gate {verdict.failed_gate}. {verdict.reason}"
+    if best and best.speedup > _WORTH_TIMING_AGAIN and best.interval[0] <= 1:
+        figures = f"{best.speedup:.2f}x, with an interval of {best.interval[0]:.2f}x to {best.interval[1]:.2f}x"
+        advice = "Try again on an idle machine, or raise timing.final_rounds."
+        return "performance_gate", f"The best candidate measured {figures}: too noisy to prove a gain. {advice}"
+    for recipe, verdict in findings.finals:
+        first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
+        if first and first.wins and verdict.speed:
+            figures = f"{first.speedup:.2f}x in the search, but {verdict.speed.speedup:.2f}x when timed again"
+            return "performance_gate", f"{recipe.label} measured {figures}, which proves no gain."
+    if analysis.gemm_share > _DOMINANT:
+        return "gemm_dominant", f"Vendor matrix products take {analysis.gemm_share:.0%} of the time.{tried}"
+    if analysis.convolution_share > _DOMINANT:
+        return ("conv_dominant", f"Vendor convolutions take {analysis.convolution_share:.0%} of the time.{tried}")
+    if best:
+        return "performance_gate", f"No candidate was clearly faster.{tried}"
+    if findings.profile.dispatch.file:
+        return "no_plan", "No other launch settings were faster."
+    if not findings.profile.dispatch.kernel_sources:
+        why = f" ({findings.profile.problem.splitlines()[0]})" if findings.profile.problem else ""
+        return (
+            "no_triton_kernels",
+            f"The compiled model has no Triton kernel to edit{why}, and no graph rule applies.",
+        )
+    return "no_plan", "No plan led to an edit."

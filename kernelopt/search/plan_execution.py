@@ -1,0 +1,62 @@
+"""One plan, from the executor's first answer to its last verdict."""
+
+from dataclasses import dataclass
+
+import structlog
+
+from kernelopt.agents.executor import Execution
+from kernelopt.agents.planning_context import Situation
+from kernelopt.ir.plan import Plan
+from kernelopt.ir.recipe import Recipe
+from kernelopt.llm.exchange import Correction
+from kernelopt.search.stored_steps import Steps
+from kernelopt.verify.gates import GATE_NAMES, Verdict
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Try:
+    execution: Execution
+    verdict: Verdict | None = None  # where there was an edit to examine
+
+    @property
+    def problem(self) -> str:
+        if self.verdict and (gate := self.verdict.failed_gate):
+            return f"It failed gate {gate} ({GATE_NAMES[gate]}). {self.verdict.reason}"
+        return self.execution.problem
+
+
+async def pursue(steps: Steps, situation: Situation, plan: Plan, bar: float, tries: list[Try]) -> None:
+    """What went wrong goes back into the same conversation. `tries` keeps its entries if a budget ends this."""
+    corrections: tuple[Correction, ...] = ()
+    while True:
+        execution = await steps.within_budget(steps.team.execute(situation, plan, corrections))
+        verdict = None
+        if execution.edit:
+            recipe = situation.recipe.extended(execution.edit)
+            # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
+            verdict = await steps.examine(recipe, "search", None if execution.reply is None else bar)
+            announce("candidate", recipe, verdict)
+        else:
+            log.info("no_edit", plan=plan.name, why=execution.problem)
+        tries.append(latest := Try(execution, verdict))
+        hopeless = execution.reply is None or (verdict and verdict.our_fault)
+        if not latest.problem or hopeless or len(corrections) == steps.settings.search.retries:
+            return
+        assert execution.reply is not None
+        corrections += (
+            Correction(execution.reply, f"{latest.problem}\n\nAnswer again, with the whole corrected module."),
+        )
+
+
+def announce(event: str, recipe: Recipe, verdict: Verdict) -> None:
+    speedup = verdict.speed.speedup if verdict.speed else None
+    log.info(
+        event,
+        recipe=recipe.label,
+        id=recipe.id,
+        speedup=speedup,
+        failed_gate=verdict.failed_gate,
+        reason=verdict.reason,
+    )

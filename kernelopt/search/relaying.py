@@ -1,0 +1,73 @@
+"""`kernelopt relay`: answering a run's requests away from its device."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from kernelopt.errors import Paused, RunBusy
+from kernelopt.llm import relay
+from kernelopt.llm.exchange import FINAL, Prompt
+from kernelopt.llm.gateway import Gateway
+from kernelopt.llm.transcript import Transcript
+from kernelopt.measure.roofline import Hardware
+from kernelopt.search.loop import Coordinator
+from kernelopt.search.offline_team import OfflineTeam
+from kernelopt.search.stored_steps import LATEST_HARDWARE, Steps
+from kernelopt.settings import Settings
+from kernelopt.store.files import write_bytes
+from kernelopt.store.run import RunDirectory, locked
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.waiting import together
+
+
+@dataclass(frozen=True)
+class Relayed:
+    answered: int
+    waiting: list[Path]
+    why: str  # the service gave no answer, if it did not
+
+
+def waiting(run: RunDirectory) -> list[Prompt]:
+    entries = (entry for entry in Transcript(run.path).entries() if not entry.reply or entry.reply.failure not in FINAL)
+    return [entry.prompt for entry in entries if relay.read_answer(run.path, entry.prompt) is None]
+
+
+async def answer_requests(runs: Sequence[RunDirectory], gateway: Gateway) -> Relayed:
+    await gateway.check()
+    parts = await together(*(_answer_run(run, gateway) for run in runs))
+    paths = [relay.request_path(run.path, prompt) for run in runs for prompt in waiting(run)]
+    return Relayed(sum(count for count, _ in parts), paths, next((why for _, why in parts if why), ""))
+
+
+async def _answer_run(run: RunDirectory, gateway: Gateway) -> tuple[int, str]:
+    """An answer often leads to more requests, as a plan does to its code. Those are answered too."""
+    answered = 0
+    while True:
+        await _advance(run)
+        prompts = waiting(run)
+        if not prompts or gateway.llm.provider == "relay":
+            return answered, ""
+        replies = await together(*(gateway.ask(run.path, prompt) for prompt in prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            path = relay.answer_path(run.path, prompt)
+            if reply.failure is None and not os.path.lexists(path):  # someone may have begun to write one
+                write_bytes(path, reply.text.encode())
+        answered += sum(reply.failure in FINAL for reply in replies)
+        if failed := [reply for reply in replies if reply.failure not in FINAL]:
+            return answered, failed[0].detail
+
+
+async def _advance(run: RunDirectory) -> None:
+    """Go through the search on stored steps alone. A run that is polling for answers does so itself."""
+    order = run.read_order()
+    settings: Settings = msgspec.structs.replace(
+        order.settings, llm=msgspec.structs.replace(order.settings.llm, relay_wait=0)
+    )
+    with contextlib.suppress(RunBusy, Paused), locked(run.path, patient=False):
+        snapshot = Snapshot(run.snapshot)
+        team = OfflineTeam(run.path, Gateway(settings), snapshot.get(LATEST_HARDWARE, Hardware))
+        await Coordinator(Steps(team, snapshot, order.workload, settings)).optimize()

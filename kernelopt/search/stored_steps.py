@@ -1,0 +1,152 @@
+"""The Coordinator's dealings with the device, each done once and kept in the snapshot.
+
+A run resumes by going through the search again: every step that the snapshot holds returns
+at once, so the same decisions follow, up to the first step that it does not hold.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import structlog
+
+from kernelopt.agents.analyst import Analysis
+from kernelopt.agents.profiler import Profile, mappable
+from kernelopt.errors import Paused
+from kernelopt.ir.recipe import Recipe
+from kernelopt.measure.baselines import Baselines, corrected
+from kernelopt.record import digest
+from kernelopt.search.team import Team
+from kernelopt.settings import Settings
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.calibration import Prepared
+from kernelopt.verify.gates import STRICTNESS, Examination, Verdict
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Setup
+from kernelopt.workload.spec import Workload
+
+log = structlog.get_logger()
+T = TypeVar("T")
+LATEST_HARDWARE = "hardware"
+_REPLAY_SECONDS = 5.0
+
+
+class OutOfBudget(Paused):
+    """The time budget is spent."""
+
+
+class Steps:
+    setup: Setup
+    baselines: Baselines
+
+    def __init__(self, team: Team, snapshot: Snapshot, workload: Workload, settings: Settings) -> None:
+        self.team, self.snapshot, self.workload, self.settings = team, snapshot, workload, settings
+        self.device_seconds = 0.0
+        self._scope = ""
+        self._against = ""  # ends the names of verdicts, once the baseline has changed
+        self._has_counters = True
+        self._known: p.KnownErrors = {}
+        self._running: dict[str, asyncio.Task[Any]] = {}
+
+    async def begin(self) -> None:
+        hardware = await self.team.hardware()
+        self.snapshot.put(LATEST_HARDWARE, hardware)
+        # Measurements hold for one model of device and one compiler. Elsewhere they are taken again.
+        self._scope = digest(hardware.name, hardware.versions["torch"], hardware.versions["triton"])
+        hardware = await self.once("hardware", type(hardware), lambda: asyncio.sleep(0, hardware), budgeted=False)
+        log.info("started")
+        prepared = await self.once(
+            "prepare", Prepared, lambda: self.team.prepare(self.workload, self.settings), budgeted=False
+        )
+        self.setup = Setup(self.workload, self.settings, hardware, prepared.facts, prepared.trials)
+        log.info(
+            "prepared",
+            problem=self.workload.name,
+            device=hardware.name,
+            draws=len(prepared.trials.draws),
+            dropped=prepared.trials.dropped,
+            degenerate=prepared.trials.degenerate,
+        )
+
+    async def survey(self) -> None:
+        self.baselines = await self._survey("baselines")
+
+    async def correct_survey(self, verdicts: Iterable[Verdict]) -> bool:
+        """Whether another stock mode has become the baseline."""
+        first, speeds = self.baselines, [verdict.speed for verdict in verdicts]
+        self.baselines = await corrected(first, speeds, lambda: self._survey("baselines again"))
+        if self.baselines.best != first.best:
+            self._against = f"/{self.baselines.best}"
+        return bool(self._against)
+
+    async def _survey(self, name: str) -> Baselines:
+        baselines = await self.once(name, Baselines, lambda: self.team.survey(self.setup), budgeted=False)
+        log.info("baselines", ms=baselines.ms, best=baselines.best, missing=baselines.missing)
+        return baselines
+
+    async def study(
+        self, recipe: Recipe, ms: float | None, counters: bool, budgeted: bool = True
+    ) -> tuple[Profile, Analysis]:
+        """With no time for the whole call, the sum of its calls stands in."""
+        mapped, counters = mappable(recipe), counters and self.settings.search.ncu and self._has_counters
+        profile = await self.once(
+            f"profile/{mapped.id}", Profile, lambda: self.team.profile(self.setup, mapped, counters), budgeted
+        )
+        if profile.no_counters and self._has_counters:  # said once, and not tried again
+            self._has_counters = False
+            log.warning("no_counters", why=profile.no_counters)
+        return profile, await self.team.analyze(self.setup, profile, ms or profile.dispatch.ms)
+
+    async def examine(
+        self, recipe: Recipe, timing: Literal["none", "search", "final"], model_gate_above: float | None
+    ) -> Verdict:
+        def work() -> Awaitable[Verdict]:
+            contender = p.Edited(recipe, self.settings.vendor)
+            modes = tuple(self.baselines.ms)
+            examination = Examination(contender, self.baselines.best, timing, model_gate_above, self._known, modes)
+            return self.team.examine(self.setup, examination)
+
+        verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
+        self._known = self._known | verdict.known
+        return verdict
+
+    async def once(self, name: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool = True) -> T:
+        """Equal steps are done once, even when they are asked for together."""
+        # What weaker gates found is not taken for a finding of these. Timings and profiles still hold.
+        scope = digest(self._scope, STRICTNESS) if kind in (Prepared, Verdict) else self._scope
+        key = f"{scope}/{name}"
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(self._do(key, kind, work, budgeted))
+        try:
+            result: T = await self._running[key]
+        except OutOfBudget:
+            self._running.pop(key, None)
+            raise
+        return result
+
+    async def _do(self, key: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool) -> T:
+        result = self.snapshot.get(key, kind)
+        if result is None:
+            if budgeted and self._seconds_left() <= 0:
+                raise OutOfBudget
+            result = await (self.within_budget(work()) if budgeted else work())
+            if not getattr(result, "our_fault", False):  # a resumed run tries that again
+                self.snapshot.put(key, result)
+                log.debug("step", key=key)
+        self.device_seconds += getattr(result, "device_seconds", 0.0)
+        return result
+
+    def _seconds_left(self) -> float:
+        return (self.settings.budget_minutes or math.inf) * 60 - self.snapshot.wall_seconds
+
+    async def within_budget(self, work: Awaitable[T]) -> T:
+        """With no time left there is still a moment for what is stored, which a resumed run must see again."""
+        left = self._seconds_left()
+        try:
+            async with asyncio.timeout(None if left == math.inf else left if left > 0 else _REPLAY_SECONDS) as limit:
+                return await work
+        except TimeoutError:
+            if limit.expired():
+                raise OutOfBudget from None
+            raise

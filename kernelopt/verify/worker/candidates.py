@@ -1,0 +1,182 @@
+"""Gate 1 in the worker: building what is to be judged, and seeing it through a first call."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+from kernelopt.compiler import capture
+from kernelopt.compiler.stock import stock_module
+from kernelopt.compiler.tracing import room_to_compile
+from kernelopt.errors import InputError, StaleEditError
+from kernelopt.runtime.module import Forward, optimized_module
+from kernelopt.verify.static import vendor_objection
+from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.reference import restored
+from kernelopt.verify.worker.side_effects import candidate_code
+from kernelopt.verify.worker.tensors import Rejected
+from kernelopt.workers.protocol import Contender, Draw, Edited, Foreign, Stock
+from kernelopt.workload.problem import KernelModule, Problem, explain, import_source, placement
+from kernelopt.workload.source import check_siblings
+from kernelopt.workload.spec import SourceFile
+from kernelopt.workload.state import Weights, state_of
+from kernelopt.workload.weights import elements_of, stored_weights
+
+WARM_CALLS = 3  # stock CUDA graph modes record on the second call
+
+
+def build(contender: Contender, judge: Judge, frozen: bool) -> Entrant:
+    model, facts = judge.problem.model, judge.facts
+    if isinstance(model, KernelModule):
+        entrant = _kernel(contender, judge.problem, model)
+    elif isinstance(contender, Stock):
+        entrant = Entrant(stock_module(model, contender.mode, facts.random, frozen), model)
+    elif isinstance(contender, Edited):
+        # The weights are shared, and a frozen module must notice their redraws itself.
+        module = optimized_module(model, contender.recipe, facts.signatures, True, frozen)
+        entrant = Entrant(module, module)
+    else:
+        entrant = _foreign(contender, judge)
+    with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
+        for case in range(len(facts.signatures)):
+            _dry_run(entrant, judge, case)
+    if isinstance(contender, Edited) and not contender.recipe.file:
+        _check_applied(entrant.module.forward)
+        _check_vendor_calls(entrant.module.forward, contender)
+    return entrant
+
+
+def _kernel(contender: Contender, problem: Problem, own: KernelModule) -> Entrant:
+    if isinstance(contender, Stock):
+        return Entrant(own.run, own)
+    if isinstance(contender, Edited):
+        return kernel_entrant(problem, contender.recipe.file or "")
+    assert contender.source is not None  # `verify` asks for a second file
+    return _imported_kernel(contender.source)
+
+
+def kernel_entrant(problem: Problem, text: str) -> Entrant:
+    """The problem's Triton or Helion file with another text, beside the same sibling files."""
+    assert problem.source is not None
+    return _imported_kernel(SourceFile(problem.source.path, problem.source.texts | {problem.source.name: text}))
+
+
+def _imported_kernel(source: SourceFile) -> Entrant:
+    with candidate_code(f"Importing {source.name}"):
+        run = vars(import_source(source, f"kernelopt_candidate_{source.hash}"))["run"]
+    return Entrant(run, KernelModule(run))
+
+
+def _dry_run(entrant: Entrant, judge: Judge, case: int) -> None:
+    args, kwargs = judge.samples.inputs(Draw("as given"), case, 0)
+    forward = entrant.module.forward
+    with restored(entrant.module, judge.facts.changed_state), candidate_code("The first call"):
+        try:
+            for _ in range(WARM_CALLS):
+                entrant.call(*args, **kwargs)
+        except StaleEditError:
+            if isinstance(forward, Forward) and forward.backend.failure:
+                raise Rejected(f"Compiling or launching raised {explain(forward.backend.failure)}") from None
+            raise
+
+
+def _check_applied(forward: Forward) -> None:
+    ran = forward.edits_that_ran()
+    if names := ", ".join(f"'{edit.name}'" for edit in forward.recipe.edits if edit.id not in ran):
+        why = forward.graph_failure or "what it changes is not in the compiled model"
+        raise Rejected(f"The edit {names} never ran: {why}.")
+
+
+def _check_vendor_calls(forward: Forward, contender: Edited) -> None:
+    for edit in contender.recipe.edits:
+        if refusal := vendor_objection(edit, (), contender.vendor):
+            raise Rejected(refusal)
+    for program in forward.backend.programs if contender.vendor != "replace" else ():
+        for region in program.regions:
+            if frozen := [op.kind for op in capture.describe(region.original).ops if op.is_vendor]:
+                raise Rejected(
+                    f"The edit '{region.edit.name}' replaces {frozen[0]}, which --vendor {contender.vendor} forbids."
+                )
+
+
+def _foreign(contender: Foreign, judge: Judge) -> Entrant:
+    problem, facts = judge.problem, judge.facts
+    namespace = problem.namespace
+    if contender.source:
+        if problem.source:
+            check_siblings(problem.source, contender.source)
+        with candidate_code(f"Importing {contender.source.name}"), placement(problem.device):
+            namespace = import_source(contender.source, "kernelopt_candidate")
+    if not hasattr(namespace, "ModelNew") or problem.build is None:
+        raise InputError("The candidate's file does not define `ModelNew`.")
+    with candidate_code("ModelNew(*get_init_inputs())"):
+        module = problem.build(vars(namespace)["ModelNew"])
+    places = _places(stored_weights(problem.model), stored_weights(module))
+    varied = {*facts.weights, *facts.tables}
+    held = {name: value for name, value in state_of(problem.model).items() if name in varied}
+    loose = _loose_places({name: value for name, value in held.items() if name not in places}, module, places)
+    take_weights = _weight_loader(problem.model, module, places, loose)
+    take_weights()
+    own = (
+        frozenset(state_of(module).keys() - {*places.values(), *loose.values()})
+        - dict(module.named_parameters()).keys()
+    )
+    unplaced = tuple(name for name in held if name not in places and name not in loose)
+    return Entrant(module, module, take_weights, own, unplaced)
+
+
+def _places(ours: Weights, theirs: Weights) -> dict[str, str]:
+    """Weights go by name, or else to the next unclaimed tensor of their shape, dimensions of size 1 aside."""
+    names = {name: name for name in ours if name in theirs}
+    spare = [name for name in theirs if name not in ours]
+    for name in (name for name in ours if name not in theirs):
+        weight = ours[name].squeeze()
+        fitting = [other for other in spare if theirs[other].squeeze().shape == weight.shape]
+        # Both were built from one seed, so equal values mark the same weight under another name.
+        same = [other for other in fitting if torch.equal(theirs[other].squeeze(), weight.to(theirs[other].dtype))]
+        if fitting:
+            names[name] = (same or fitting)[0]
+            spare.remove(names[name])
+    return names
+
+
+def _loose_places(ours: Weights, module: torch.nn.Module, places: dict[str, str]) -> dict[str, str]:
+    """What no checkpoint carries goes by name, or else by equal values: a mere shape may be a workspace's."""
+    claimed = {id(tensor) for name, tensor in stored_weights(module).items() if name in places.values()}
+    spare = {name: value for name, value in state_of(module).items() if id(value) not in claimed}
+    names = {name: name for name in ours if name in spare and _fits(ours[name], spare[name])}
+    for name, weight in ours.items():
+        for other, value in () if name in names else spare.items():
+            is_free = other not in names.values() and _fits(weight, value) and value.layout == torch.strided
+            if is_free and torch.equal(value.squeeze(), weight.squeeze().to(value.device, value.dtype)):
+                names[name] = other
+                break
+    return names
+
+
+def _fits(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    sizes = ([size for size in elements_of(tensor).shape if size != 1] for tensor in (ours, theirs))
+    return ours.layout == theirs.layout and operator.eq(*sizes)
+
+
+def _weight_loader(
+    reference: torch.nn.Module, module: torch.nn.Module, places: dict[str, str], loose: dict[str, str]
+) -> Callable[[], None]:
+    theirs = stored_weights(module)
+
+    def shaped(weight: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        differs = weight.shape != like.shape and weight.squeeze().shape == like.squeeze().shape
+        return weight.detach().reshape(like.shape) if differs else weight.detach()
+
+    def take_weights() -> None:
+        weights, held, own = stored_weights(reference), state_of(reference), state_of(module)
+        with candidate_code("Loading the reference's weights into ModelNew"):
+            for name, other in loose.items():  # first, so that a hook which folds weights on loading sees them
+                if name in held and other in own:
+                    target = elements_of(own[other])
+                    target.copy_(elements_of(held[name]).reshape(target.shape))
+            module.load_state_dict(
+                {other: shaped(weights[name], theirs[other]) for name, other in places.items()}, strict=False
+            )
+
+    return take_weights

@@ -1,0 +1,131 @@
+"""Using a device from outside: booking workers, and asking them things."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from kernelopt.errors import DeviceLost, StorageError
+from kernelopt.measure.roofline import Hardware
+from kernelopt.record import Record
+from kernelopt.settings import Settings
+from kernelopt.waiting import together
+from kernelopt.workers import protocol as p
+from kernelopt.workers.scheduler import Answer, Ask, Book, Describe, Operation, Release
+from kernelopt.workload.spec import Workload
+
+R = TypeVar("R")
+_WORKER_BYTES = 2 * 2**30  # a CUDA context, library workspaces and the L2 flush buffer
+_PEAK_MULTIPLE = 4  # a float64 run, beside the inputs and a result in the model's own type
+_DEADLINE_CALLS = 50  # a slow reference extends the run deadline by this many of its own calls
+
+
+class Setup(Record, frozen=True):
+    """All that a worker needs to know about a problem."""
+
+    workload: Workload
+    settings: Settings
+    hardware: Hardware
+    facts: p.Facts
+    trials: p.Trials
+
+
+class WorkerFailed(Exception):
+    def __init__(self, failure: p.Failed) -> None:
+        super().__init__(failure.reason)
+        self.blame, self.error_ratio = failure.blame, failure.error_ratio
+
+
+@dataclass
+class Client:
+    """One piece of work on one device, with the device time that it has used."""
+
+    perform: Callable[[Operation], Awaitable[Answer]]
+    owner: str
+    device_seconds: float = 0.0
+    whole_device: bool = False
+
+    async def hardware(self) -> Hardware:
+        reply = (await self.perform(Describe())).reply
+        assert isinstance(reply, p.Measured)
+        return reply.hardware
+
+    @contextlib.asynccontextmanager
+    async def workers(
+        self, count: int, workload: Workload, settings: Settings, hardware: Hardware, facts: p.Facts | None
+    ) -> AsyncIterator[list["Handle"]]:
+        """Workers that have loaded the problem. They end with the block."""
+        needed = bytes_needed(count, facts) if facts else first_guess(hardware)
+        reserved = hardware.memory_bytes if self.whole_device else min(needed, hardware.memory_bytes)
+        run_seconds = settings.limits.run_seconds + (round(_DEADLINE_CALLS * facts.eager_ms / 1000) if facts else 0)
+        limits = msgspec.structs.replace(settings.limits, run_seconds=run_seconds)
+        load = p.Load(
+            workload,
+            hardware.kind,
+            settings.seed,
+            settings.precision,
+            reserved / hardware.memory_bytes,
+            facts,
+            settings.freeze_weights,
+            settings.gates.accuracy == "paper",
+        )
+        booking = uuid.uuid4().hex
+        try:
+            await self.perform(Book(booking, self.owner, count, reserved, limits))
+            handles = [Handle(self, booking, index) for index in range(count)]
+            await together(*(handle.ask(load, p.Done) for handle in handles))
+            yield handles
+        finally:
+            with contextlib.suppress(DeviceLost):
+                await asyncio.shield(self.perform(Release(booking)))
+
+    def workers_for(self, count: int, setup: Setup) -> contextlib.AbstractAsyncContextManager[list["Handle"]]:
+        return self.workers(count, setup.workload, setup.settings, setup.hardware, setup.facts)
+
+    async def with_room(self, work: Callable[[], Awaitable[R]]) -> R:
+        """Bookings rest on an estimate. Work that runs out of memory gets the whole device before it fails."""
+        try:
+            return await work()
+        except WorkerFailed as failure:
+            if failure.blame != "memory" or self.whole_device:
+                raise
+        self.whole_device = True
+        return await work()
+
+
+def first_guess(hardware: Hardware) -> int:
+    """What to book for a model that has not run yet."""
+    return hardware.memory_bytes // 4
+
+
+def bytes_needed(workers: int, facts: p.Facts) -> int:
+    """One worker at a time checks results. Each other holds its inputs, or a CUDA graph's copies."""
+    return workers * _WORKER_BYTES + (_PEAK_MULTIPLE + workers - 1) * facts.peak_bytes
+
+
+@dataclass
+class Handle:
+    client: Client
+    booking: str
+    index: int
+    clock: tuple[float, ...] = ()  # the device owner's readings during the latest command
+
+    async def ask(self, command: p.Command, expected: type[R]) -> R:
+        answer = await self.client.perform(Ask(self.booking, self.index, command))
+        self.client.device_seconds += answer.device_seconds
+        self.clock = answer.clock
+        if isinstance(answer.reply, p.Failed):
+            if os.strerror(errno.ENOSPC) in answer.reply.reason:
+                raise StorageError(
+                    "The disk of the compile cache or of temporary files is full. Free some space, and resume."
+                )
+            raise WorkerFailed(answer.reply)
+        if not isinstance(answer.reply, expected):
+            raise WorkerFailed(p.Failed("lost", "The process answered out of turn."))
+        return answer.reply

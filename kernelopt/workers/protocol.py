@@ -1,0 +1,279 @@
+"""What a worker can be asked, and what it answers."""
+
+import math
+from typing import Any, Literal
+
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.recipe import Mode, Precision, Recipe
+from kernelopt.measure.ncu import Counters
+from kernelopt.measure.roofline import Hardware
+from kernelopt.record import Record, Tagged
+from kernelopt.settings import DeviceKind, Vendor
+from kernelopt.workload.spec import SourceFile, Workload
+
+LeaseMode = Literal["none", "shared", "exclusive"]
+WeightSet = Literal["given", "redrawn", "rescaled", "calibrated"]
+Integers = Literal["given", "shuffled", "varied", "left-padded"]
+NonFinite = Literal["a NaN", "infinities", "NaN where it is ignored"]
+INPUT_DRAWS = ("as given", "signed", "negative", "x0.01", "x100", "offset by 100", "rounded")
+LARGE_INPUT_BYTES = 2**30
+
+
+class Draw(Record, frozen=True):
+    inputs: str
+    weights: WeightSet = "given"
+    positive: bool = False  # for a reference that is undefined on signed data
+    integers: Integers = "given"  # what is done to integer and bool inputs
+    tables: bool = False  # whether the integers and masks that the model holds are varied
+    nonfinite: NonFinite | None = None
+    edges: tuple[tuple[str, int | None], ...] = ()  # inputs, each with a special integer or None for empty rows
+    kept: tuple[str, ...] = ()  # inputs and weights left as given, for a reference that is undefined otherwise
+
+    def __str__(self) -> str:
+        is_notable = self.integers != "given" and (self.integers != "shuffled" or self.inputs == "as given")
+        inputs = f"inputs {self.inputs}{' (positive only)' * self.positive}"
+        inputs += f" with {self.integers} integers" if is_notable else ""
+        inputs += f" with {self.nonfinite}" if self.nonfinite else ""
+        edges = dict.fromkeys("empty rows" if value is None else f"{value} in {name}" for name, value in self.edges)
+        inputs += f" with {' and '.join(edges)}" if edges else ""
+        return f"{inputs}, {self.weights} weights{' and varied tables' * self.tables}"
+
+
+class Facts(Record, frozen=True):
+    """What running the reference shows about it."""
+
+    signatures: tuple[str, ...]  # one for each case
+    input_bytes: int
+    least_bytes: int  # inputs, weights and outputs: what any implementation must move
+    peak_bytes: int
+    eager_ms: float
+    changed_inputs: tuple[int, ...]  # positions among the input tensors
+    changed_state: tuple[str, ...]
+    has_weights: bool
+    finite: bool  # its results on the sample are; a model that masks with -inf is not undefined for that
+    random: bool
+    narrow: bool  # some of its arithmetic has a 16-bit type
+    all_narrow: bool  # and none of its inputs or parameters is wider
+    tf32: bool  # the flags let some of its ops round to TF32
+    products: bool = False  # it has matrix products or convolutions
+    reinterprets: bool = False  # it reads the bits of a tensor as another type
+    integer_inputs: tuple[str, ...] = ()  # the integer and bool inputs that may be varied
+    edges: tuple[tuple[str, int | None], ...] = ()  # those that a draw may have, if the reference tolerates them
+    # What it holds before its first call. Whatever a call adds is a cache, and is left alone.
+    weights: tuple[str, ...] = ()  # real and complex tensors
+    tables: tuple[str, ...] = ()  # integers and masks
+    flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that are not at their defaults)
+
+
+class Trials(Record, frozen=True):
+    """The draws that a candidate must pass."""
+
+    draws: tuple[Draw, ...]
+    dropped: tuple[str, ...] = ()
+    degenerate: bool = False  # no output depends on the input
+    blind: tuple[str, ...] = ()  # the outputs that do, and for which a wrong answer would still pass
+
+
+class Error(Record, frozen=True):
+    """A distance from the truth, in a form that can be pooled."""
+
+    largest: float = 0.0
+    squares: float = 0.0
+    count: int = 0
+
+    def __add__(self, other: "Error") -> "Error":
+        return Error(max(self.largest, other.largest), self.squares + other.squares, self.count + other.count)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.squares)
+
+    @property
+    def rms(self) -> float:
+        return (self.squares / max(self.count, 1)) ** 0.5
+
+
+# The errors of the TF32 emulation and of the stock modes, by sample and then by output.
+KnownErrors = dict[str, dict[str, Error]]
+
+
+class Stock(Tagged, frozen=True):
+    mode: Mode
+
+
+class Edited(Tagged, frozen=True):
+    recipe: Recipe
+    vendor: Vendor
+
+
+class Foreign(Tagged, frozen=True):
+    """Anyone's ModelNew. With no source, it is in the reference's file."""
+
+    source: SourceFile | None
+
+
+Contender = Stock | Edited | Foreign
+
+
+class Done(Tagged, frozen=True):
+    pass
+
+
+class Measured(Tagged, frozen=True):
+    hardware: Hardware
+
+
+class Inspected(Tagged, frozen=True):
+    facts: Facts
+
+
+class Answered(Tagged, frozen=True):
+    yes: bool
+
+
+class SelfTested(Tagged, frozen=True):
+    """Each output, by what the self-test found."""
+
+    proven: tuple[str, ...] = ()  # wrong answers fail
+    blind: tuple[str, ...] = ()  # it depends on the input, and yet a wrong answer passes
+    constant: tuple[str, ...] = ()
+
+
+class Passed(Tagged, frozen=True):
+    error_ratio: float
+    dropped: tuple[str, ...]
+    known: KnownErrors
+    alone: dict[str, float] = {}  # noqa: RUF012 (each kernel edit's speedup on its own, by name)
+    edits_by_case: tuple[tuple[int, ...], ...] = ()
+    eager_error_ratio: float | None = None
+    configurations: dict[str, Any] | None = None
+
+
+class Timed(Tagged, frozen=True):
+    ms: tuple[float, ...]  # for each case
+
+
+class Batched(Tagged, frozen=True):
+    calls: tuple[int, ...]  # for each case; the host has the clock readings
+
+
+class Mapped(Tagged, frozen=True):
+    dispatch: DispatchMap
+
+
+class Counted(Tagged, frozen=True):
+    counters: tuple[Counters, ...]
+    problem: str | None  # why there are none
+
+
+class Failed(Tagged, frozen=True):
+    """`lost` is a worker that died or was killed: it cannot say whose fault that was."""
+
+    blame: Literal["candidate", "input", "ours", "memory", "lost"]
+    reason: str
+    error_ratio: float | None = None
+
+
+Reply = Done | Measured | Inspected | Answered | SelfTested | Passed | Timed | Batched | Mapped | Counted | Failed
+
+
+class Measure(Tagged, frozen=True):
+    device: DeviceKind
+
+
+class Load(Tagged, frozen=True):
+    workload: Workload
+    device: DeviceKind
+    seed: int
+    precision: Precision
+    memory_fraction: float
+    facts: Facts | None = None
+    frozen: bool = False  # weight-derived values may be kept between calls
+    paper: bool = False  # use the paper's accuracy checks in place of ours
+
+
+class Inspect(Tagged, frozen=True):
+    pass
+
+
+class IsDefined(Tagged, frozen=True):
+    """Does the reference give an answer on this draw?"""
+
+    draw: Draw
+    seeds: int = 1  # the first must give one; the others are run to see that the process survives them
+
+
+class SelfTest(Tagged, frozen=True):
+    """With these weights, do zeros and the answer to the other draws fail the check, for each output?"""
+
+    draws: tuple[Draw, ...]
+
+
+class Build(Tagged, frozen=True):
+    """Gate 1."""
+
+    contender: Contender
+    stock_modes: tuple[Mode, ...] = ()  # those whose errors count in the gates that follow, beside the baseline's
+
+
+class CheckRegions(Tagged, frozen=True):
+    """Gate 2."""
+
+    draw: Draw
+
+
+class CheckModel(Tagged, frozen=True):
+    """Gate 3."""
+
+    draws: tuple[Draw, ...]
+    baseline: Mode
+    known: KnownErrors
+
+
+class TimeRound(Tagged, frozen=True):
+    seed: int
+    check_against: Mode | None = None  # the baseline, where the timed output is to be checked
+
+
+class TimeBatch(Tagged, frozen=True):
+    seed: int
+
+
+class MapDispatch(Tagged, frozen=True):
+    recipe: Recipe
+    tune_seconds: float = 0  # for a Triton or Helion file's launch settings
+
+
+class Count(Tagged, frozen=True):
+    """Hardware counters for some calls of the dispatch map."""
+
+    recipe: Recipe
+    calls: tuple[int, ...]
+    watched: bool = False  # this worker is the one that ncu started
+
+
+Command = (
+    Measure
+    | Load
+    | Inspect
+    | IsDefined
+    | SelfTest
+    | Build
+    | CheckRegions
+    | CheckModel
+    | TimeRound
+    | TimeBatch
+    | MapDispatch
+    | Count
+)
+
+
+class Hold(Tagged, frozen=True):
+    """From a worker, in the middle of a command: exchange my lease for this one."""
+
+    mode: LeaseMode
+    purpose: str
+
+
+class Tick(Tagged, frozen=True):
+    """From a worker, in the middle of a command: read your clock."""

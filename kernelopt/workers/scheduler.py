@@ -1,0 +1,234 @@
+"""The owner of one device: it admits workers by memory, grants their leases, and keeps its own clock."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+
+import structlog
+
+from kernelopt.errors import DeviceLost, InputError, KernelOptError
+from kernelopt.measure.roofline import Hardware
+from kernelopt.record import Record, Tagged
+from kernelopt.settings import DeviceKind, Limits
+from kernelopt.workers import devices, host_lock
+from kernelopt.workers.admission import Turnstile
+from kernelopt.workers.environment import usable_cores, worker_environment
+from kernelopt.workers.process import Lost, Nursery, Worker
+from kernelopt.workers.protocol import Build, Command, Failed, Hold, Measure, Measured, Reply, Stock, Tick
+
+log = structlog.get_logger()
+_CORES_FOR_TIMING = 2
+_START = Hold("none", "")  # where every command begins, without asking
+
+
+class Describe(Tagged, frozen=True):
+    pass
+
+
+class Book(Tagged, frozen=True):
+    """Start workers together, once the device has room for all of them."""
+
+    booking: str
+    owner: str
+    workers: int
+    bytes: int
+    limits: Limits
+
+
+class Ask(Tagged, frozen=True):
+    booking: str
+    worker: int
+    command: Command
+
+
+class Release(Tagged, frozen=True):
+    """End one booking, or all of an owner's."""
+
+    booking: str | None = None
+    owner: str | None = None
+
+
+Operation = Describe | Book | Ask | Release
+
+
+class Answer(Record, frozen=True):
+    reply: Reply | None = None
+    device_seconds: float = 0.0  # for which a lease was held
+    clock: tuple[float, ...] = ()  # this process's own readings, one at each of the worker's ticks
+
+
+@dataclass
+class _Booking:
+    owner: str
+    workers: list[Worker] = field(default_factory=list)
+    idle: int = 0
+
+
+class Bench:
+    def __init__(
+        self,
+        name: str,
+        kind: DeviceKind,
+        environment: Mapping[str, str],
+        cache_dir: str | None,
+        cores: int | None = None,
+    ) -> None:
+        self.name, self.kind = name, kind
+        self._environment = worker_environment(environment, kind, cache_dir)
+        self._nursery = self.start_nursery()
+        self._gpu = devices.gpu_identity() if kind == "cuda" else None
+        # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
+        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf))
+        self._room = Turnstile(
+            (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
+        )  # busy workers, bytes
+        self._bookings: dict[str, _Booking] = {}
+        self._measuring: Worker | None = None
+        self._hardware: asyncio.Task[Hardware] | None = None
+
+    def start_nursery(self) -> Nursery:
+        return Nursery(self._environment)
+
+    async def perform(self, operation: Operation) -> Answer:
+        match operation:
+            case Describe():
+                self._hardware = self._hardware or asyncio.create_task(self._measure())
+                return Answer(Measured(await asyncio.shield(self._hardware)))
+            case Book():
+                await self._book(operation)
+            case Ask(booking, index, command):
+                if booking not in self._bookings:
+                    raise DeviceLost(f"{self.name} no longer holds these workers")
+                held = self._bookings[booking]
+                answer = await self._ask(held.workers[index], command, held.owner)
+                if self.kind == "cuda" and _builds_stock(command):
+                    self._free_core(booking, held)
+                return answer
+            case Release(booking, owner):
+                names = [name for name, held in self._bookings.items() if name == booking or held.owner == owner]
+                await asyncio.gather(*map(self._release, names))
+        return Answer()
+
+    def close(self) -> None:
+        self._nursery.close()
+
+    async def _measure(self) -> Hardware:
+        await self._book(Book("ceilings", "", 1, 0, Limits()))
+        try:
+            reply = (await self.perform(Ask("ceilings", 0, Measure(self.kind)))).reply
+        finally:
+            await self._release("ceilings")
+        if isinstance(reply, Failed):
+            raise (InputError if reply.blame == "input" else KernelOptError)(
+                f"The device cannot be used: {reply.reason}"
+            )
+        assert isinstance(reply, Measured)
+        self._room.capacity = (self._room.capacity[0], reply.hardware.memory_bytes)
+        return reply.hardware
+
+    async def _book(self, book: Book) -> None:
+        booking = self._bookings[book.booking] = _Booking(book.owner)
+        await self._room.enter(book.booking, (book.workers, book.bytes))
+        if not self._nursery.alive:
+            self._nursery.close()
+            self._nursery = self.start_nursery()
+        for _ in range(book.workers):
+            booking.workers.append(await self._nursery.fork(book.limits))
+        if book.booking not in self._bookings:  # released while it waited
+            self._bookings[book.booking] = booking
+            await self._release(book.booking)
+        elif self._measuring and self.kind == "cpu":
+            self._pause_others(self._measuring)
+
+    def _free_core(self, name: str, booking: _Booking) -> None:
+        """A compiled baseline only waits to be timed, for minutes if another mode is slow to compile."""
+        if booking.idle < len(booking.workers) - 1:
+            booking.idle += 1
+            self._room.give_back(name, (1, 0))
+
+    async def _release(self, name: str) -> None:
+        if booking := self._bookings.pop(name, None):
+            await asyncio.gather(*(worker.close() for worker in booking.workers))
+            self._room.leave(name)
+
+    async def _ask(self, worker: Worker, command: Command, owner: str) -> Answer:
+        limits, clock, device_seconds = worker.limits, [], 0.0
+        compile_left = limits.compile_seconds
+        message: Reply | Hold | Tick = _START
+        worker.send(command)
+        try:
+            while isinstance(message, Hold):
+                hold = message
+                worker.allow(None)
+                async with self._lease(worker, hold, owner):
+                    began = time.monotonic()
+                    worker.allow(*_deadline(command, hold, limits, compile_left))
+                    if hold is not _START:
+                        worker.proceed()
+                    while isinstance(message := await worker.receive(), Tick):
+                        clock.append(time.perf_counter())
+                        worker.proceed()
+                    left = worker.allow(None)
+                    if hold.mode == "none":
+                        compile_left = left
+                    else:
+                        device_seconds += time.monotonic() - began
+        except Lost as lost:
+            message = Failed("lost", str(lost))
+        if isinstance(message, Failed) and message.blame == "ours":
+            log.error("worker_fault", run=owner, output=worker.output)
+        assert not isinstance(message, Hold | Tick)
+        return Answer(message, device_seconds, tuple(clock))
+
+    @contextlib.asynccontextmanager
+    async def _lease(self, worker: Worker, hold: Hold, owner: str) -> AsyncIterator[None]:
+        if hold.mode == "none":
+            yield
+            return
+        exclusive, asked = hold.mode == "exclusive", time.time()
+        async with contextlib.AsyncExitStack() as held:
+            await self._leases.enter(worker, (int(exclusive), 1))
+            held.callback(self._leases.leave, worker)
+            await held.enter_async_context(host_lock.holding(self._gpu, exclusive))
+            if exclusive:
+                self._pause_others(worker, hold.purpose)
+                held.callback(self._pause_others, None)
+            began = time.time()
+            try:
+                yield
+            except BaseException:
+                worker.kill()
+                await asyncio.wait([worker.ended], timeout=60)  # its kernels run until it has gone
+                raise
+            finally:
+                span = {"asked": asked, "start": began, "end": time.time()}
+                log.debug("lease", run=owner, device=self.name, mode=hold.mode, purpose=hold.purpose, **span)
+
+    def _pause_others(self, measuring: Worker | None, purpose: str = "") -> None:
+        """Where the CPU is the device, even compiling would disturb a measurement.
+
+        On a GPU only a timed worker's rivals are paused, in case one has left a thread running.
+        """
+        self._measuring = measuring
+        for booking in self._bookings.values():
+            affected = self.kind == "cpu" or (purpose == "timing" and measuring in booking.workers)
+            for worker in booking.workers:
+                worker.pause(affected and measuring not in (None, worker))
+
+
+def _builds_stock(command: Command) -> bool:
+    return isinstance(command, Build) and isinstance(command.contender, Stock)
+
+
+def _deadline(command: Command, hold: Hold, limits: Limits, compile_left: float) -> tuple[float, str]:
+    """The seconds that a worker has until its next message, and what is said of one that takes longer."""
+    overrun = f"after {limits.compile_seconds:g} s (limits.compile_seconds), and was killed"
+    if hold.mode == "none":
+        return compile_left, f"was still compiling {overrun}"
+    # Killing a stock mode weakens the baseline. A candidate's first launch is in its autotuner, and may hang.
+    if _builds_stock(command) and hold.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
+        return limits.compile_seconds, f"was still autotuning {overrun}"
+    return limits.run_seconds, f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed"

@@ -1,0 +1,75 @@
+"""Replay through Inductor. The CPU has no Triton kernels, so a C++ kernel is given a hash and stands in."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from kernelopt.ir.recipe import GraphEdit, KernelEdit
+from kernelopt.ir.wrapper import Kernel, Wrapper
+from kernelopt.measure.call_times import dispatch_map
+from tests.compiler.replay import Function, edit_of, graphs_of, loaded, site_of
+
+
+@pytest.fixture
+def stitchable_cpp(monkeypatch):
+    parse = Wrapper._launch
+
+    def with_hash(*args):
+        launch = parse(*args)
+        if launch and launch.kind == "cpp":
+            return dataclasses.replace(launch, kernel=Kernel(launch.name, "", ("in_ptr0", "out_ptr0"), "cpp"))
+        return launch
+
+    monkeypatch.setattr(Wrapper, "_launch", with_hash)
+
+
+def scaling(factor):
+    source = "def launch(source, target, factor):\n    target.copy_(source * factor)\n"
+    return KernelEdit(f"times {factor}", "llm", source, ("cpp",), {"factor": factor})
+
+
+@pytest.mark.usefixtures("stitchable_cpp")
+@pytest.mark.parametrize("stock_first", [False, True])
+def test_stitched_recipes_and_stock_share_one_compile_cache(stock_first):
+    model, x = Function(torch.sin), torch.randn(8)
+    if stock_first:
+        assert_close(torch.compile(model)(x), x.sin())
+    recipes = [([scaling(2)], x * 2), ([scaling(3)], x * 3), ([], x.sin())]
+    for edits, expected in recipes:
+        torch._dynamo.reset()
+        assert_close(loaded(model, edits, x, mode="default")(x), expected)
+    torch._dynamo.reset()
+    assert_close(torch.compile(model)(x), x.sin())
+
+
+@pytest.mark.usefixtures("stitchable_cpp")
+def test_live_recipes_with_the_same_stitched_text_keep_their_own_edits():
+    model, x = Function(torch.sin), torch.randn(8)
+    modules = [loaded(model, edits, x, mode="default") for edits in ([scaling(2)], [scaling(3)], [])]
+    for _ in range(2):
+        assert_close([module(x) for module in modules], [x * 2, x * 3, x.sin()])
+
+
+@pytest.mark.usefixtures("stitchable_cpp")
+def test_the_dispatch_map_calls_edits_by_their_names():
+    model, x = Function(lambda x: x.sin().cos()), torch.randn(8)
+    source = "import triton\nentry = lambda x: x + 1\n"
+    opaque = GraphEdit("plus one", "llm", source, "entry", (site_of(graphs_of(model, x)[0], "sin"),))
+    module = loaded(model, [opaque], x, mode="default")
+    module(x)
+    calls = dispatch_map(module.forward.backend.programs, lambda: module(x), False, contextlib.nullcontext).calls
+    assert [call.name for call in calls if call.kind == "edit"] == ["plus one"]
+    module = loaded(model, [scaling(2)], x, mode="default")
+    module(x)
+    calls = dispatch_map(module.forward.backend.programs, lambda: module(x), False, contextlib.nullcontext).calls
+    assert [call.name for call in calls] == ["times 2"]
+
+
+def test_a_graph_edit_and_a_write_to_the_input_survive_inductor():
+    model, x = Function(lambda x: x.add_(1).sin()), torch.zeros(3)
+    edit = edit_of("lambda x: x * 5", site_of(graphs_of(model, x.clone())[0], "sin"))
+    assert loaded(model, [edit], x, mode="default")(x).tolist() == [5, 5, 5]
+    assert x.tolist() == [1, 1, 1]

@@ -1,0 +1,84 @@
+"""The order and number of timing rounds and compiles, on workers that follow a script."""
+
+import asyncio
+from collections import defaultdict
+
+import pytest
+
+from kernelopt.config import resolve
+from kernelopt.ir.recipe import Recipe
+from kernelopt.measure.baselines import survey
+from kernelopt.verify.gates import Examination, examine
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, Setup
+from kernelopt.workers.scheduler import Answer, Ask
+from kernelopt.workload.spec import FileWorkload, SourceFile
+from tests.rules.contexts import GPU
+
+
+class Workers:
+    """A baseline's rounds take 10 ms. The candidate's take the given times, and then the last of them."""
+
+    def __init__(self, *ms, stuck=None):
+        self.ms, self.stuck = list(ms), stuck
+        self.built, self.builds, self.rounds = {}, [], defaultdict(int)
+
+    async def perform(self, operation):
+        match operation:
+            case Ask(worker=worker, command=p.Build(contender)):
+                name = self.built[worker] = contender.mode if isinstance(contender, p.Stock) else "candidate"
+                self.builds.append(f"{name} began")
+                while name == self.stuck and "max-autotune began" not in self.builds:
+                    await asyncio.sleep(0.001)
+                await asyncio.sleep(0)
+                self.builds.append(f"{name} ended")
+            case Ask(command=p.CheckRegions()):
+                return Answer(p.Passed(1.0, (), {}))
+            case Ask(worker=worker, command=p.TimeRound() | p.TimeBatch() as command):
+                name = self.built[worker]
+                ms = self.ms[min(self.rounds[name], len(self.ms) - 1)] if name == "candidate" else 10.0
+                if isinstance(command, p.TimeBatch):
+                    return Answer(p.Batched((1000,)), clock=(0.0, ms))
+                self.rounds[name] += 1
+                return Answer(p.Timed((ms,)))
+        return Answer(p.Done())
+
+
+def setup(**settings):
+    flags = dict.fromkeys(("has_weights", "finite", "random", "narrow", "all_narrow", "tf32"), False)
+    workload = FileWorkload(SourceFile("net.py", {"net.py": ""}), ".")
+    facts = p.Facts(("x",), 1, 1, 1, 20.0, (), (), **flags)
+    return Setup(workload, resolve(**settings), GPU, facts, p.Trials((p.Draw("as given"),)))
+
+
+def race(workers, timing):
+    examination = Examination(p.Edited(Recipe("default"), "replace"), "default", timing, None)
+    return asyncio.run(examine(Client(workers.perform, "test"), setup(effort="quick"), examination)).speed
+
+
+@pytest.mark.parametrize(
+    ("ms", "rounds", "wins"),
+    [
+        ((2.0,), 3, True),
+        ((2.0, 9.0, 2.0), 4, True),
+        ((40.0, 50.0, 40.0), 3, False),  # no spare round could make this a gain
+        ((2.0, 9.0, 30.0), 6, False),
+    ],
+)
+def test_the_search_replaces_a_disturbed_round_that_could_hide_a_gain(ms, rounds, wins):
+    workers = Workers(*ms)
+    assert (race(workers, "search").wins, workers.rounds["candidate"]) == (wins, rounds)
+
+
+def test_the_final_verdict_counts_every_round():
+    workers = Workers(2.0, 128.0, 2.0)
+    assert (race(workers, "final").ms, workers.rounds["candidate"]) == (pytest.approx(4.0), 6)
+
+
+@pytest.mark.parametrize(("stuck", "seconds"), [(None, 600), ("max-autotune-no-cudagraphs", 0.03)])
+def test_max_autotune_waits_for_its_twins_kernels_but_not_for_ever(stuck, seconds):
+    workers = Workers(stuck=stuck)
+    found = asyncio.run(survey(Client(workers.perform, "test"), setup(limits={"compile_seconds": seconds})))
+    order = workers.builds.index
+    assert (order("max-autotune began") < order("max-autotune-no-cudagraphs ended")) == bool(stuck)
+    assert len(found.ms) == 5

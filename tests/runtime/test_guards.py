@@ -1,0 +1,326 @@
+"""The delivered module answers as the model would, whatever changes after its first call."""
+
+import copy
+import dataclasses
+import enum
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrizations
+from torch.testing import assert_close
+
+from kernelopt.compiler import flags
+from kernelopt.errors import KernelOptWarning, StaleEditError
+from kernelopt.ir.recipe import GraphEdit, Recipe
+from kernelopt.runtime.module import optimized_module
+from kernelopt.runtime.signature import signature_of
+from tests.compiler.replay import Function, edit_of, graphs_of, loaded, setting, site_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::kernelopt.errors.KernelOptWarning")
+SHIFT = 0.0
+
+
+class Gain(enum.Enum):
+    PLAIN = 1.0
+    DOUBLE = 2.0
+
+
+@dataclasses.dataclass
+class Options:
+    scale: float = 1.0
+
+    def factor(self):
+        return self.scale * int(os.getenv("READER_SIGN", "1"))
+
+
+class Reader(nn.Module):
+    """It reads Python state of every kind, on both sides of a layer that Dynamo does not trace."""
+
+    temperature = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.front, self.cells, self.back = nn.Linear(4, 4), nn.LSTM(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+        self.config, self.table = SimpleNamespace(scale=1.0), {"scale": 1.0}
+
+    def forward(self, x, gain, weight, options):
+        scale = self.config.scale * self.table["scale"] * self.temperature * gain.value * options.factor()
+        return self.back(self.recur(self.front(x) * scale)) * float(weight) + SHIFT
+
+    def recur(self, x):
+        return self.cells(x)[0]
+
+
+def doubled(module, args, output):
+    return output * 2
+
+
+CHANGES = {
+    "enum": lambda it: it.args.__setitem__(0, Gain.DOUBLE),
+    "numpy scalar": lambda it: it.args.__setitem__(1, np.float32(3)),
+    "dataclass": lambda it: setattr(it.args[2], "scale", 3.0),
+    "nested": lambda it: setattr(it.net.config, "scale", 3.0),
+    "dict": lambda it: it.net.table.update(scale=3.0),
+    "attribute": lambda it: setattr(it.net, "temperature", 3.0),
+    "class attribute": lambda it: it.patch.setattr(Reader, "temperature", 3.0),
+    "global": lambda it: it.patch.setitem(globals(), "SHIFT", 3.0),
+    "hook": lambda it: it.net.front.register_forward_hook(doubled),
+    "hook after the break": lambda it: it.net.back[0].register_forward_hook(doubled),
+    "hook on the untraced layer": lambda it: it.net.cells.register_forward_pre_hook(lambda _, args: args[0] * 2),
+    "hook on the root": lambda it: it.net.register_forward_hook(doubled),
+    "global hook": lambda it: it.undo.append(
+        nn.modules.module.register_module_forward_hook(lambda m, a, y: y * 2 if isinstance(m, nn.Linear) else None)
+    ),
+    "child": lambda it: setattr(it.net, "front", nn.Tanh()),
+    "child's forward": lambda it: setattr(it.net.front, "forward", torch.sin),
+    "child class's forward": lambda it: it.patch.setattr(nn.Linear, "forward", lambda self, x: x.sin()),
+    "class's forward": lambda it: it.patch.setattr(Reader, "forward", lambda self, x, *rest: x.sin()),
+    "method": lambda it: it.patch.setattr(nn.Sequential, "__iter__", lambda self: iter([torch.sin])),
+    "function": lambda it: it.patch.setattr(nn.functional, "dropout", lambda x, *rest: x * 2),
+    "helper's method": lambda it: it.patch.setattr(Options, "factor", lambda self: 3.0),
+    "reloaded code": lambda it: it.patch.setattr(Options.factor, "__code__", (lambda self: 3.0).__code__),
+    "environment": lambda it: it.patch.setenv("READER_SIGN", "-1"),
+    "hook that knows its module": lambda it: it.net.register_forward_hook(lambda m, a, y: y * (2 + (m is it.model))),
+    "new weights": lambda it: it.net.load_state_dict(Reader().to(it.device).state_dict()),
+    "other weights": lambda it: it.net.load_state_dict(Reader().to(it.device).state_dict(), assign=True),
+    "parametrization": lambda it: parametrizations.spectral_norm(it.net.front).eval(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_first_call_takes_effect(change, device, monkeypatch):
+    model, x, args = (
+        Reader().to(device).eval(),
+        torch.randn(3, 2, 4, device=device),
+        [Gain.PLAIN, np.float32(1), Options()],
+    )
+    module = optimized_module(
+        model, Recipe("eager", (setting("cuda_graph"),)), signatures=[signature_of((x, *args), {})]
+    )
+    before = [module(x, *args) for _ in range(2)][-1]
+    assert module.forward.backend.cuda_graphs.any_recorded == (device == "cuda"), module.forward.graph_failure
+    assert_close(before, model(x, *args))
+    net = module if list(CHANGES).index(change) % 2 else model
+    it = SimpleNamespace(net=net, model=model, args=args, patch=monkeypatch, undo=[], device=device)
+    CHANGES[change](it)
+    try:
+        assert not torch.allclose(model(x, *args), before)
+        assert_close([module(x, *args), module(x, *args)], [model(x, *args)] * 2)
+    finally:
+        for hook in it.undo:
+            hook.remove()
+
+
+def test_graph_edits_still_match_beside_a_recorded_layer(device):
+    model, args = Reader().to(device).eval(), (torch.randn(3, 2, 4, device=device), Gain.PLAIN, 1.0, Options())
+    sites = [site_of(graph, op.name) for graph in graphs_of(model, *args) for op in graph.of_kind("add")]
+    module = optimized_module(model, Recipe("eager", (edit_of("torch.neg", *sites), setting("cuda_graph"))))
+    assert_close([module(*args), module(*args)], [-model(*args)] * 2)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.past = nn.Linear(4, 3), None
+        self.eval()
+
+    def forward(self, x):
+        return self.linear(x).sin()
+
+
+class Stream(Net):
+    def forward(self, x):
+        self.past = super().forward(x) + (0 if self.past is None else self.past)
+        return self.past
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 4)
+
+
+def cosine(model, x):
+    return edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"), name="cosine")
+
+
+def test_a_hook_is_noticed_on_the_stock_path_too(x):
+    model, other = Net(), torch.randn(5, 4)
+    module = loaded(model, [], x, mode="default")
+    module(other)
+    model.linear.register_forward_hook(doubled)
+    assert_close(module(other), model(other))
+
+
+def test_the_last_word_on_the_mode_holds_whichever_handle_had_it(x):
+    model = Net()
+    module = loaded(model, [], x)
+    for first, second in ((model, module), (module, model)):
+        first.train()
+        assert second.training
+        second.eval()
+        module(x)
+        assert not (model.training or module.training)
+
+
+def test_state_is_one_for_both_handles(x):
+    model = Stream()
+    module, step = loaded(model, [setting("contiguous")], x, strict=False), model.linear(x).sin()
+    assert_close([module(x), model(x), module(x)], [step, 2 * step, 3 * step])
+    for cleared, called in ((model, module), (module, model)):
+        cleared.past = None
+        assert_close(called(x), step)
+
+
+def test_a_forward_set_on_the_handle_leaves_the_model_alone(x):
+    model = Net()
+    module = loaded(model, [cosine(model, x)], x)
+    inner = module.forward
+    module.forward = lambda x: inner(x) + 1
+    assert_close([module(x), model(x)], [model.linear(x).cos() + 1, model.linear(x).sin()])
+
+
+def test_the_handle_does_not_register_itself_as_a_subclass(x):
+    registry = []
+
+    class Base(Net):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    class Registered(Base):
+        pass
+
+    assert_close(loaded(model := Registered(), [], x)(x), model(x))
+    assert registry == [Registered]
+
+
+@pytest.mark.parametrize("through_the_handle", [True, False])
+def test_a_parametrization_of_the_root_reaches_both(x, through_the_handle):
+    model = nn.Linear(4, 3).eval()
+    module = loaded(model, [], x)
+    parametrizations.weight_norm(module if through_the_handle else model)
+    model.parametrizations.weight.original0.mul_(2)
+    assert_close([module(x), copy.deepcopy(module)(x), module.weight], [model(x), model(x), model.weight])
+
+
+def test_a_pickled_module_keeps_its_edit(x):
+    model = Net()
+    assert_close(pickle.loads(pickle.dumps(loaded(model, [cosine(model, x)], x)))(x), model.linear(x).cos())
+
+
+def test_an_outer_compile_and_an_export_answer_as_the_model(x):
+    model = Net()
+    module = loaded(model, [], x, mode="default")
+    assert_close(torch.compile(module, backend="eager")(x), model(x))
+    assert_close(torch.export.export(module, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.jit.trace, lambda net, x: torch.jit.script(net), lambda net, x: torch.fx.symbolic_trace(net)]
+)
+def test_older_tracers_get_the_model(x, convert):
+    model = nn.Sequential(nn.Linear(4, 3)).eval()
+    assert_close(convert(loaded(model, [], x, mode="default"), x)(-x), model(-x))
+
+
+def test_the_forward_may_be_given_to_the_model(x):
+    model = Net()
+    model.forward = loaded(model, [cosine(model, x)], x).forward
+    assert_close([model(x), model.train()(x)], [model.linear(x).cos(), model.linear(x).sin()])
+
+
+def test_transforms_get_the_model_and_cost_later_calls_nothing(x):
+    model = Net()
+    module = loaded(model, [cosine(model, x)], x)
+    assert_close(torch.vmap(module)(x[None]), model(x)[None])
+    with forward_ad.dual_level():
+        assert_close(*(forward_ad.unpack_dual(net(forward_ad.make_dual(x, x))).tangent for net in (module, model)))
+    assert_close(module(x), model.linear(x).cos())
+
+
+def test_gradients_reach_a_tensor_that_is_no_parameter(x):
+    scale = torch.ones(4, requires_grad=True)
+    model = Function(lambda x: (x * scale).sin())
+    module = loaded(model, [cosine(model, x)], x, strict=False)
+    with torch.enable_grad():
+        assert_close(*(torch.autograd.grad(net(x).sum(), scale) for net in (module, model)))
+
+
+def test_no_flag_is_changed_round_a_call(x):
+    seen, before = [], flags.current()
+    model = Function(torch.compiler.disable(lambda x: seen.append(flags.current()) or x))
+    recipe = Recipe("default", (setting("cudnn_benchmark"), setting("cublaslt")))
+    with pytest.warns(KernelOptWarning, match="leaves out 'cudnn_benchmark' and 'cublaslt'"):
+        module = optimized_module(model, recipe, [signature_of((x,), {})], strict=True)
+    module(x)
+    assert seen == [before]
+
+
+def test_other_flags_than_the_verified_ones_take_the_stock_path(x, monkeypatch):
+    model = Net()
+    recipe = Recipe("eager", (cosine(model, x),))
+    module = optimized_module(model, recipe, signatures=[signature_of((x,), {})], verified_flags={})
+    with torch.backends.cudnn.flags(enabled=False):  # of another device
+        assert_close(module(x), model.linear(x).cos())
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with pytest.warns(KernelOptWarning, match="mkldnn.enabled is False, not True"):
+        assert_close(module(x), model(x))
+    monkeypatch.undo()
+    assert_close(module(x), model.linear(x).cos())
+
+
+def test_torchs_defaults_are_no_change():
+    assert flags.changed() == {}
+
+
+class Counter(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        torch._dynamo.graph_break()
+        return super().forward(x.mul_(2))
+
+
+TOO_LARGE = """
+import triton
+def entry(x):
+    raise triton.OutOfResources(196608, 101376, "shared memory")
+"""
+
+
+@pytest.mark.parametrize("source", [TOO_LARGE, "entry = lambda x: x[0]"], ids=["at launch", "when compiled"])
+def test_an_edit_that_cannot_run_here_leaves_the_stock_answer_and_state(x, source):
+    model = Counter()
+    edit = GraphEdit("large", "llm", source, "entry", (site_of(graphs_of(model, x.clone())[1], "sin"),))
+    module, given = loaded(model, [edit], x, strict=False), [x.clone(), x.clone()]
+    with pytest.warns(KernelOptWarning, match="do not apply: large") as caught:
+        assert_close([module(each) for each in given], [model.linear(x * 2).sin()] * 2)
+    assert_close(given, [x * 2] * 2)
+    assert (len(caught), model.calls) == (1, 3)
+    with pytest.raises(StaleEditError, match="large"):
+        loaded(model, [edit], x)(x.clone())
+
+
+def test_threads_that_start_together_each_get_their_own_answer(device):
+    model = Reader().to(device).eval()
+    inputs, args = torch.randn(4, 16, 2, 4, device=device), (Gain.PLAIN, 1.0, Options())
+    module = optimized_module(model, Recipe("default" if device == "cuda" else "eager", (setting("cuda_graph"),)))
+
+    @torch.no_grad()
+    def serve(x):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            torch.randn(1, device=device)
+            answer = model(x, *args)
+            return sum(not torch.allclose(module(x, *args), answer, atol=1e-5) for _ in range(100))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(serve, inputs)) == [0] * 4

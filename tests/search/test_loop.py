@@ -1,0 +1,328 @@
+import asyncio
+from collections import namedtuple
+
+import msgspec
+import pytest
+from structlog.testing import capture_logs
+
+from kernelopt.config import resolve
+from kernelopt.errors import DeviceLost, KernelOptError
+from kernelopt.ir.recipe import Recipe
+from kernelopt.search.gating import Examiner
+from kernelopt.search.loop import Coordinator
+from kernelopt.search.stored_steps import Steps
+from kernelopt.search.tree import Tree
+from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.gates import Verdict
+from kernelopt.workload.spec import FileWorkload, SourceFile
+from tests.search.scripted_team import Idea, ScriptedTeam
+
+WORKLOAD = FileWorkload(SourceFile("net.py", {"net.py": ""}), ".")
+Run = namedtuple("Run", "result recipe stop")
+
+
+@pytest.fixture
+def search(tmp_path):
+    def search(team, snapshot="snapshot", budget_minutes=None, vendor=None, **sizes):
+        settings = resolve(budget_minutes=budget_minutes, vendor=vendor, search=sizes)
+        steps = Steps(team, Snapshot(tmp_path / snapshot), WORKLOAD, settings)
+        with capture_logs() as events:
+            result, recipe = asyncio.run(Coordinator(steps).optimize())
+        stop = next(event["why"] for event in events if event["event"] == "search_ended")
+        return Run(msgspec.structs.replace(result, wall_seconds=0), recipe, stop)
+
+    return search
+
+
+def steps_of(team, kind):
+    return [step.partition(" ")[2] for step in team.measured if step.startswith(kind)]
+
+
+def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
+    team = ScriptedTeam([Idea("a", 2.0), Idea("b", 1.5), Idea("slow", 0.5)])
+    result, recipe, _ = search(team, iterations=1)
+    assert (result.outcome, result.cause, recipe.label) == ("optimized", None, "default + a + b")
+    assert steps_of(team, "search") == ["a", "b", "slow", "a+b"]
+    assert steps_of(team, "final") == ["a+b"]
+    assert result.speedup_vs == pytest.approx({"default": 3.0, "eager": 6.0})
+    assert (result.baseline_ms, result.optimized_ms) == pytest.approx((10, 10 / 3))
+    assert (result.candidates, result.gpu_seconds) == (4, len(team.measured))
+
+
+def test_what_weaker_gates_stored_is_checked_again_and_timings_are_kept(search, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("kernelopt.search.stored_steps.STRICTNESS", 1)
+        first = search(ScriptedTeam([Idea("a", 2.0)])).result
+    assert (first.outcome, first.error_ratio, first.eager_error_ratio) == ("optimized", 1.5, 2.5)
+    team = ScriptedTeam([Idea("a", 2.0, fails_in="none")])
+    assert search(team).result.cause == "correctness"
+    assert team.measured == ["prepare", "search a", "none a"]
+
+
+def test_only_the_leader_of_an_iteration_goes_through_gate_3(search):
+    team = ScriptedTeam([Idea("a", 2.0, kernel="k"), Idea("b", 3.0, kernel="k"), Idea("c", 1.5)])
+    search(team)
+    assert steps_of(team, "none") == ["b+c"]
+
+
+def test_a_leader_that_fails_gate_3_is_not_built_on_nor_learnt_as_a_win(search):
+    ideas = [Idea("wrong", 3.0, kernel="k", fails_in="none"), Idea("right", 2.0, kernel="k"), Idea("more", 1.5)]
+    team = ScriptedTeam(ideas)
+    assert search(team, iterations=2).recipe.label == "default + right + more"
+    assert steps_of(team, "none") == ["wrong+more", "wrong", "right", "more", "right+more"]
+    assert not any("wrong" in situation.recipe.label for situation in team.situations)
+    assert "'wrong' failed: It failed gate 3" in team.situations[-1].lessons[0].text
+
+
+def test_a_wrong_edit_is_left_out_of_the_combination_that_it_spoilt(search):
+    team = ScriptedTeam([Idea("a", 3.0), Idea("b", 2.0), Idea("wrong", 1.5, fails_in="none")])
+    assert search(team, iterations=1).recipe.label == "default + a + b"
+
+
+def test_a_right_recipe_survives_a_budget_that_leaves_wrong_leaders_unchecked(search, monkeypatch):
+    monkeypatch.setattr(Snapshot, "wall_seconds", 59.0)
+    wrong = [Idea(name, 3.0, fails_in="final") for name in "xyz"]
+    team = ScriptedTeam([Idea("good", 2.0), *wrong, Idea("slow", 9.0, hangs=True)])
+    result, recipe, stop = search(team, budget_minutes=1, plans=5)
+    assert (stop, result.outcome, recipe.label) == ("budget", "optimized", "default + good")
+
+
+def test_a_gate_3_failure_stands_when_its_recipe_comes_up_again():
+    examiner, recipe = Examiner(None, Tree()), Recipe("default")
+    examiner.record(None, recipe, Verdict(3, "It is wrong."))
+    examiner.record(None, recipe, Verdict())
+    assert examiner.verdicts[recipe.id].failed_gate == 3
+
+
+def test_gains_that_noise_hides_are_still_tried_together(search):
+    team = ScriptedTeam([Idea("a", 2.0, noise=2), Idea("b", 1.8, noise=2)])
+    search(team, iterations=2)
+    assert "a+b" in steps_of(team, "search")
+
+
+def test_a_recipe_reached_by_several_routes_is_measured_once(search):
+    team = ScriptedTeam([Idea("a", 2.0), Idea("b", 1.5, direction="fusion"), Idea("c", 1.2, direction="algebra")])
+    search(team, plans=16, beam=8)
+    assert sorted(steps_of(team, "search")) == ["a", "a+b", "a+b+c", "a+c", "b", "b+c", "c"]
+
+
+def test_an_edit_that_changed_nothing_is_not_extended_with_those_already_tried(search):
+    team = ScriptedTeam([Idea("a", 2.0), Idea("same", 1.0, direction="fusion"), Idea("b", 1.0, direction="algebra")])
+    search(team, plans=16, beam=8, iterations=2)
+    assert sorted(steps_of(team, "search")) == ["a", "a+b", "a+same", "b", "same"]
+
+
+def test_the_claimed_speedup_is_the_second_timing_not_the_one_that_won(search):
+    assert search(ScriptedTeam([Idea("a", 2.0, final_gain=1.6)])).result.speedup == pytest.approx(1.6)
+
+
+@pytest.mark.parametrize(
+    "flaw", [{"fails_in": "final"}, {"final_gain": 0.8}, {"final_gain": 1.01}, {"final_gain": 1.7}]
+)
+def test_the_runner_up_is_delivered_when_the_best_fails_its_final(search, flaw):
+    team = ScriptedTeam([Idea("a", 3.0, kernel="k", **flaw), Idea("b", 2.0, kernel="k"), Idea("c", 1.5, kernel="k")])
+    result, recipe, _ = search(team)
+    assert (result.outcome, result.speedup, recipe.label) == ("optimized", pytest.approx(2.0), "default + b")
+    assert steps_of(team, "final") == ["a", "b"]
+
+
+def test_a_runner_up_that_does_no_better_in_its_own_final_is_not_delivered(search):
+    team = ScriptedTeam([Idea("a", 3.0, 1.7, kernel="k"), Idea("b", 2.0, 1.2, kernel="k"), Idea("c", 1.5, kernel="k")])
+    result, recipe, _ = search(team)
+    assert (result.speedup, recipe.label) == (pytest.approx(1.7), "default + a")
+    assert steps_of(team, "final") == ["a", "b"]
+
+
+def test_under_vendor_keep_no_finalist_is_tried_as_a_cuda_graph(search):
+    assert search(ScriptedTeam([Idea("a", 10.0)], host_ms=4.0), vendor="keep").recipe.label == "default + a"
+
+
+@pytest.mark.parametrize(("host_ms", "label"), [(0.0, "default + a"), (4.0, "default + a + CUDA graph")])
+def test_a_winner_that_the_host_holds_back_is_tried_as_a_cuda_graph(search, host_ms, label):
+    team = ScriptedTeam([Idea("a", 10.0, kernel="k"), Idea("b", 5.0, kernel="k")], host_ms=host_ms)
+    result, recipe, _ = search(team)
+    assert (recipe.label, result.speedup) == (label, pytest.approx(10.0))
+    assert "b" not in steps_of(team, "final")
+
+
+@pytest.mark.parametrize(("stall", "label"), [(1.01, "default + a"), (1.3, "default + a + CUDA graph")])
+def test_a_winner_whose_final_rounds_disagree_is_tried_as_a_cuda_graph(search, stall, label):
+    team = ScriptedTeam([Idea("a", 3.0)], host_stall=stall)
+    result, recipe, _ = search(team)
+    assert (recipe.label, result.speedup) == (label, pytest.approx(3.0, rel=0.01))
+    assert len(steps_of(team, "search")) == len(recipe.edits)
+
+
+def test_noise_that_a_cuda_graph_does_not_cure_costs_one_trial(search):
+    team = ScriptedTeam([Idea("a", 3.0, noise=1.05)])
+    assert search(team).recipe.label == "default + a"
+    assert (steps_of(team, "search"), steps_of(team, "final")) == (["a", "a"], ["a"])
+
+
+def test_beating_the_default_mode_is_no_win_when_eager_is_faster_still(search):
+    result, recipe, _ = search(ScriptedTeam([Idea("a", 1.5)], stock_ms={"eager": 5.0, "default": 10.0}))
+    assert (result.outcome, result.baseline_mode, recipe) == ("fallback", "eager", Recipe("eager"))
+    assert result.measured_speedup == pytest.approx(0.75)
+
+
+def test_a_disturbed_survey_does_not_inflate_the_speedups_against_other_modes(search):
+    team = ScriptedTeam([Idea("a", 2.0)], disturbed=[{"eager": 90.0, "default": 25.0}])
+    assert search(team).result.speedup_vs == pytest.approx({"default": 2.0, "eager": 4.0})
+    assert (team.measured.count("survey"), steps_of(team, "final")) == (2, ["a"])
+
+
+@pytest.mark.parametrize(("gain", "outcome", "speedup"), [(3.0, "optimized", 1.5), (1.5, "fallback", 0.75)])
+def test_a_disturbed_survey_does_not_leave_a_slower_mode_as_the_baseline(search, gain, outcome, speedup):
+    stock_ms = {"eager": 5.0, "default": 10.0}
+    run = search(ScriptedTeam([Idea("a", gain)], stock_ms, disturbed=[{"eager": 30.0, "default": 25.0}]))
+    assert (run.result.outcome, run.result.baseline_mode, run.result.baseline_ms) == (
+        outcome,
+        "eager",
+        pytest.approx(5),
+    )
+    assert run.result.measured_speedup == pytest.approx(speedup)
+    resumed = ScriptedTeam([Idea("a", gain)], stock_ms)
+    assert (search(resumed), resumed.measured) == (run, [])
+
+
+def test_a_new_baseline_gives_no_second_chance_to_a_finalist_that_failed(search):
+    ideas = [Idea("wrong", 9.0, kernel="k", fails_in="final"), Idea("right", 3.0, kernel="k")]
+    team = ScriptedTeam(ideas, {"eager": 5.0, "default": 10.0}, disturbed=[{"eager": 30.0, "default": 25.0}])
+    assert search(team).recipe.label == "default + right"
+    assert steps_of(team, "final") == ["wrong", "right", "right"]
+
+
+@pytest.mark.parametrize("second", [{"eager": 26.0, "default": 40.0}, {"eager": 20.0}])
+def test_a_second_survey_that_is_slower_still_or_lacks_the_baseline_changes_nothing(search, second):
+    team = ScriptedTeam([Idea("a", 2.0)], disturbed=[{"eager": 50.0, "default": 25.0}, second])
+    result = search(team).result
+    assert (result.baseline_mode, result.speedup, team.measured.count("survey")) == ("default", pytest.approx(2.0), 2)
+
+
+def test_a_survey_within_the_usual_drift_is_taken_once(search):
+    team = ScriptedTeam([Idea("a", 2.0)], disturbed=[{"eager": 24.0, "default": 12.0}])
+    search(team)
+    assert team.measured.count("survey") == 1
+
+
+@pytest.mark.parametrize(
+    ("team", "sizes", "stop", "candidates"),
+    [
+        (ScriptedTeam([Idea(name, 1.5) for name in "abcd"]), {"iterations": 3, "plans": 1}, "iterations", 3),
+        (ScriptedTeam([Idea(name, 1.0) for name in "abcd"]), {"plans": 1}, "no gain", 2),
+        (ScriptedTeam([Idea("a", 2.0)]), {}, "no plans", 1),
+        (ScriptedTeam([Idea("a", 2.0), Idea("b", 2.0)], floor_ms=5), {"plans": 1}, "roofline", 1),
+    ],
+)
+def test_the_search_stops_for_the_right_reason(search, team, sizes, stop, candidates):
+    run = search(team, **sizes)
+    assert (run.stop, run.result.candidates) == (stop, candidates)
+
+
+def test_a_budget_cuts_off_a_slow_candidate_and_still_verifies_the_best_so_far(search, monkeypatch):
+    monkeypatch.setattr(Snapshot, "wall_seconds", 59.0)  # each step has one second, however busy the machine
+    team = ScriptedTeam([Idea("a", 2.0), Idea("slow", 9.0, hangs=True)])
+    result, recipe, stop = search(team, budget_minutes=1)
+    assert (stop, result.outcome, recipe.label) == ("budget", "optimized", "default + a")
+    assert steps_of(team, "final") == ["a"]
+
+
+def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
+    team = ScriptedTeam([Idea("a", 2.0)])
+    result, _, stop = search(team, budget_minutes=1e-9)
+    assert (stop, result.outcome, result.cause, result.candidates) == ("budget", "fallback", "budget", 0)
+    assert search(team, budget_minutes=60).result.outcome == "optimized"
+    assert team.measured.count("survey") == 1
+
+
+@pytest.mark.parametrize(
+    ("team", "outcome", "cause", "words"),
+    [
+        (ScriptedTeam([Idea("a", 1.02)]), "matched", "performance_gate", "measured 1.02x"),
+        (ScriptedTeam([Idea("a", 0.8)]), "fallback", "performance_gate", "measured 0.80x"),
+        (ScriptedTeam([Idea("a", 2, final_gain=1)]), "matched", "performance_gate", "2.00x in the search, but 1.00x"),
+        (ScriptedTeam([Idea("a", 2, final_gain=0.5)]), "fallback", "performance_gate", "but 0.50x"),
+        (ScriptedTeam([Idea("a", 3, noise=4)], call=("vendor", "mm")), "matched", "performance_gate", "too noisy"),
+        (ScriptedTeam([Idea("a", 2, fails_in="search")]), "fallback", "correctness", "wrong on negative inputs"),
+        (ScriptedTeam([Idea("a", 2, fails_in="none")]), "fallback", "correctness", "wrong on negative inputs"),
+        (ScriptedTeam([Idea("a", 2, fails_in="final")]), "fallback", "correctness", "default + a failed gate 3"),
+        (ScriptedTeam([Idea("a", 2)], floor_ms=10), "fallback", "at_roofline", "roofline of 10 ms"),
+        (ScriptedTeam([], call=("vendor", "addmm")), "fallback", "gemm_dominant", "100% of the time"),
+        (ScriptedTeam([], call=("vendor", "convolution")), "fallback", "conv_dominant", "100% of the time"),
+        (ScriptedTeam([], call=("aten", "sort")), "fallback", "no_triton_kernels", "no Triton kernel"),
+        (ScriptedTeam([Idea("a", 2)], blind=("output[1]",)), "fallback", "unverifiable", "a wrong output[1]"),
+        (ScriptedTeam([]), "fallback", "no_plan", "no built-in rule"),
+    ],
+)
+def test_without_a_proven_gain_the_stock_mode_is_delivered_with_the_cause(search, team, outcome, cause, words):
+    result, recipe, _ = search(team)
+    assert (result.outcome, result.cause) == (outcome, cause)
+    assert words in result.reason
+    assert (recipe, result.edits, result.speedup, result.optimized_ms) == (Recipe("default"), (), 1.0, 10.0)
+
+
+def test_a_meltdown_bars_its_direction_for_one_iteration(search):
+    team = ScriptedTeam([Idea(name, 1.1) for name in "abcdefg"])
+    search(team, plans=6, beam=1, iterations=3)
+    assert [situation.barred for situation in team.situations] == [(), ("tiling",), ()]
+
+
+def test_the_planner_gets_the_lessons_of_earlier_iterations(search):
+    team = ScriptedTeam([Idea("fast", 2.0), Idea("same", 1.0), Idea("wrong", 2.0, fails_in="search")])
+    search(team, beam=1, iterations=2)
+    assert [lesson.text for lesson in team.situations[1].lessons] == [
+        "Where scripted, 'fast' made the model 2.00x faster",
+        "Where scripted, 'wrong' failed: It failed gate 3 (model level). It is wrong on negative inputs.",
+    ]
+
+
+def test_a_change_within_the_noise_is_told_as_such_and_teaches_nothing(search):
+    team = ScriptedTeam([Idea("lucky", 3.0, noise=4), Idea("unlucky", 0.5, noise=4)])
+    search(team, beam=1, iterations=2)
+    assert team.situations[1].lessons == ()
+    assert [line.partition(", which is within the noise")[0] for line in team.situations[1].history] == [
+        "'lucky' measured 3.00x faster",
+        "'unlucky' measured 2.00x slower",
+    ]
+
+
+def test_resuming_after_a_failure_at_any_request_repeats_no_step_and_ends_alike(search, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _descriptor: None)  # there are hundreds of snapshots
+    ideas = [Idea("a", 2.0), Idea("b", 1.5, fails_in="final"), Idea("c", 1.2, direction="fusion"), Idea("d", 0.7)]
+    sizes = {"plans": 2, "beam": 2, "iterations": 3}
+    whole = ScriptedTeam(ideas)
+    expected = search(whole, **sizes)
+    assert whole.requests > 30
+    for request in range(whole.requests):
+        first, second = ScriptedTeam(ideas, lost_at=request), ScriptedTeam(ideas)
+        with pytest.raises(DeviceLost):
+            search(first, f"lost-{request}", **sizes)
+        assert search(second, f"lost-{request}", **sizes) == expected
+        assert sorted(first.measured + second.measured) == sorted(whole.measured)
+
+
+def test_on_another_model_of_device_everything_is_measured_again(search):
+    here, there = ScriptedTeam([Idea("a", 2.0)]), ScriptedTeam([Idea("a", 1.5)], device="GPU B")
+    search(here)
+    result = search(there).result
+    assert (result.device, result.speedup, there.measured) == ("GPU B", pytest.approx(1.5), here.measured)
+
+
+def test_a_kernel_that_won_alone_and_lost_in_the_model_is_reported_with_both_figures(search):
+    result, _, _ = search(ScriptedTeam([Idea("tiled", 0.9, alone=1.4)]))
+    assert "'tiled' ran at 1.40x alone, but the model with it at 0.90x." in result.reason
+
+
+@pytest.mark.parametrize("stage", ["search", "none", "final"])
+def test_our_own_fault_is_no_finding_and_a_resumed_run_tries_again(search, stage):
+    with pytest.raises(KernelOptError, match="KernelOpt failed"):
+        search(ScriptedTeam([Idea("a", 2.0, fails_in=stage, our_fault=True)]))
+    assert search(ScriptedTeam([Idea("a", 2.0)])).result.outcome == "optimized"
+
+
+@pytest.mark.parametrize(("gain", "cause"), [(2.0, None), (0.5, "performance_gate")])
+def test_our_own_fault_on_one_candidate_is_told_beside_the_others_result(search, gain, cause):
+    team = ScriptedTeam([Idea("a", gain, kernel="k"), Idea("b", 3.0, fails_in="search", kernel="k", our_fault=True)])
+    result = search(team).result
+    assert result.cause == cause
+    assert "1 of the candidates could not be judged. KernelOpt failed." in result.reason
