@@ -50,8 +50,8 @@ class Planner(Actor):
 
     async def serve(self, request: m.MakePlans | m.Advise) -> object:
         if isinstance(request, m.Advise):
-            return await planner.plan_with_llm(llm_for(request), request.situation, request.count)
-        plans = planner.plan_from_rules(request.situation)
+            return await planner.plan_with_llm(llm_for(request), request.context, request.count)
+        plans = planner.plan_from_rules(request.context)
         log.debug("planned", plans=[plan.name for plan in plans])
         return plans
 
@@ -60,7 +60,7 @@ class Executor(Actor):
     accepts = m.Execute
 
     async def serve(self, request: m.Execute) -> object:
-        execution = await executor.execute(llm_for(request), request.situation, request.plan, request.corrections)
+        execution = await executor.execute(llm_for(request), request.context, request.plan, request.corrections)
         log.debug("executed", plan=request.plan.name, problem=execution.problem)
         return execution
 

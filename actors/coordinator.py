@@ -11,7 +11,7 @@ from actors.mailbox import Actor, ask
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.executor import Execution
 from kernelopt.agents.planner import Advice
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.errors import InputError
@@ -23,7 +23,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.search import loop
 from kernelopt.search.diagnosis import diagnose
 from kernelopt.search.lessons import Lesson
-from kernelopt.search.stored_steps import Steps
+from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.settings import Settings
 from kernelopt.store.artifact import write_artifact
 from kernelopt.store.files import write_json
@@ -41,8 +41,8 @@ class Coordinator(Actor):
 
     async def serve(self, request: m.Solve) -> None:
         run = RunDirectory(Path(request.directory))
-        order = run.read_order()
-        steps = Steps(RemoteTeam(request), Snapshot(run.snapshot), order.workload, order.settings)
+        order = run.read_request()
+        steps = StoredSteps(RemoteTeam(request), Snapshot(run.snapshot), order.workload, order.settings)
         try:
             if request.only_profile:
                 write_json(run.result, await diagnose(steps))
@@ -50,7 +50,7 @@ class Coordinator(Actor):
             search = loop.Coordinator(steps)
             result, recipe = await search.optimize()
             run.check_outputs()
-            write_json(run.search, search.chronicle)
+            write_json(run.search, search.search_log)
             file = order.workload if isinstance(order.workload, FileWorkload) else None
             kernels = file.source if file and file.language != "torch" else None
             write_artifact(run.artifact, result, recipe, kernels, bool(steps.setup.facts.changed_inputs))
@@ -86,14 +86,14 @@ class RemoteTeam:
     async def analyze(self, setup: Setup, profile: Profile, ms: float) -> Analysis:
         return await ask("StrategyAnalyst", m.Analyze(setup, profile, ms, **self._about), Analysis)
 
-    async def plan(self, situation: Situation) -> tuple[Plan, ...]:
-        return await ask("Planner", m.MakePlans(situation, **self._about), tuple[Plan, ...])
+    async def plan(self, context: PlanningContext) -> tuple[Plan, ...]:
+        return await ask("Planner", m.MakePlans(context, **self._about), tuple[Plan, ...])
 
-    async def advise(self, situation: Situation, count: int) -> Advice:
-        return await ask("Planner", m.Advise(situation, count, **self._about), Advice)
+    async def advise(self, context: PlanningContext, count: int) -> Advice:
+        return await ask("Planner", m.Advise(context, count, **self._about), Advice)
 
-    async def execute(self, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
-        return await ask("Executor", m.Execute(situation, plan, corrections, **self._about), Execution)
+    async def execute(self, context: PlanningContext, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
+        return await ask("Executor", m.Execute(context, plan, corrections, **self._about), Execution)
 
     async def summarize(self, attempt: Attempt) -> Lesson:
         return await ask("Summarizer", m.Summarize(attempt, **self._about), Lesson)

@@ -10,7 +10,7 @@ from actors.variables import on_node
 from kernelopt.settings import DeviceKind
 from kernelopt.workers.client import Client
 from kernelopt.workers.environment import usable_cores
-from kernelopt.workers.scheduler import Answer, Bench, Operation
+from kernelopt.workers.scheduler import Answer, DeviceScheduler, Operation
 
 
 class Device(Actor):
@@ -21,16 +21,16 @@ class Device(Actor):
     ) -> None:
         super().__init__()
         self._environment = on_node(variables, os.environ, joined)
-        self._bench = self.make_bench(name, kind, cache_dir)
+        self._scheduler = self.make_scheduler(name, kind, cache_dir)
 
-    def make_bench(self, name: str, kind: DeviceKind, cache_dir: str | None) -> Bench:
+    def make_scheduler(self, name: str, kind: DeviceKind, cache_dir: str | None) -> DeviceScheduler:
         """The GPUs of a node share its cores."""
         here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         sharers = max(int(here["Resources"].get("GPU", 1)), 1) if kind == "cuda" else 1
-        return Bench(name, kind, self._environment, cache_dir, cores=usable_cores() // sharers)
+        return DeviceScheduler(name, kind, self._environment, cache_dir, cores=usable_cores() // sharers)
 
     async def serve(self, request: UseDevice) -> Answer:
-        return await self._bench.perform(request.operation)
+        return await self._scheduler.perform(request.operation)
 
 
 def client_for(request: Request) -> Client:

@@ -10,7 +10,7 @@ from actors.mailbox import Actor, ask
 from actors.messages import CheckLlm, Complete, Request
 from kernelopt.llm import gateway
 from kernelopt.llm.accounts import usage_of
-from kernelopt.llm.budget import Purse
+from kernelopt.llm.budget import Budget
 from kernelopt.llm.exchange import Ask, Prompt, Reply
 from kernelopt.record import Record
 from kernelopt.settings import Settings
@@ -18,7 +18,7 @@ from kernelopt.settings import Settings
 _PROVIDERS = ("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
 
 
-class GatewayOrder(Record, frozen=True):
+class GatewayRequest(Record, frozen=True):
     settings: Settings
     variables: dict[str, str]
     total_budget_usd: float | None
@@ -35,10 +35,10 @@ class Gateway(Actor):
 
     def __init__(self, order_file: str) -> None:
         super().__init__()
-        order = msgspec.json.decode(Path(order_file).read_bytes(), type=GatewayOrder)
+        order = msgspec.json.decode(Path(order_file).read_bytes(), type=GatewayRequest)
         os.environ.update(order.variables)  # in a joined cluster, an actor has the node's environment
         stored = (usage_of(Path(run), order.settings.llm).dollars or 0 for run in order.runs if order.total_budget_usd)
-        self._gateway = gateway.Gateway(order.settings, Purse(order.total_budget_usd, order.spent_usd + sum(stored)))
+        self._gateway = gateway.Gateway(order.settings, Budget(order.total_budget_usd, order.spent_usd + sum(stored)))
 
     async def serve(self, request: CheckLlm | Complete) -> Reply | None:
         if isinstance(request, Complete):

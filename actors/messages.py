@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.errors import ActorLost, AwaitingRelay, DeviceLost, InputError, KernelOptError, StorageError
@@ -66,16 +66,16 @@ class Analyze(Request, frozen=True):
 
 
 class MakePlans(Request, frozen=True):
-    situation: Situation
+    context: PlanningContext
 
 
 class Advise(Request, frozen=True):
-    situation: Situation
+    context: PlanningContext
     count: int
 
 
 class Execute(Request, frozen=True):
-    situation: Situation
+    context: PlanningContext
     plan: Plan
     corrections: tuple[Correction, ...]
 

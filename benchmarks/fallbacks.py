@@ -26,13 +26,13 @@ from kernelopt.waiting import together
 from kernelopt.workers import devices
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client
-from kernelopt.workers.scheduler import Bench
+from kernelopt.workers.scheduler import DeviceScheduler
 from kernelopt.workload.discovery import Listing, discover
 from kernelopt.workload.source import read_workload
 
 
-async def compare(bench: Bench, settings: Settings, problem: Listing, mode: Mode) -> dict[str, Any]:
-    client = Client(bench.perform, problem.name)
+async def compare(scheduler: DeviceScheduler, settings: Settings, problem: Listing, mode: Mode) -> dict[str, Any]:
+    client = Client(scheduler.perform, problem.name)
     setup = await standalone.set_up(client, read_workload(problem.path), settings)
     verdict = await examine(client, setup, Examination(p.Edited(Recipe(mode), settings.vendor), mode, "final", None))
     row = {"problem": problem.name, "device": setup.hardware.name, "mode": mode}
@@ -53,11 +53,13 @@ async def compare_all(checkout: Path, results: list[Path]) -> list[dict[str, Any
     problems, settings = [problem for problem in discover([checkout]) if problem.name in modes], resolve()
     if absent := modes.keys() - {problem.name for problem in problems}:
         raise InputError(f"{checkout} has no problem named {min(absent)}. Name the folder that the results are for.")
-    bench = Bench("device", devices.choose(None), os.environ, None)
+    scheduler = DeviceScheduler("device", devices.choose(None), os.environ, None)
     try:
-        return list(await together(*(compare(bench, settings, problem, modes[problem.name]) for problem in problems)))
+        return list(
+            await together(*(compare(scheduler, settings, problem, modes[problem.name]) for problem in problems))
+        )
     finally:
-        bench.close()
+        scheduler.close()
 
 
 def main() -> None:

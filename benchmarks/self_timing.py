@@ -18,7 +18,7 @@ from kernelopt.verify.gates import Examination, examine
 from kernelopt.workers import devices
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client
-from kernelopt.workers.scheduler import Bench
+from kernelopt.workers.scheduler import DeviceScheduler
 from kernelopt.workload.source import read_workload
 
 
@@ -28,14 +28,14 @@ async def main(file: str = "examples/pooled_scorer.py", times: str = "20") -> No
         twice = Path(folder, "twice.py")
         twice.write_text(Path(file).read_text() + "\n\nModelNew = Model\n")
         workload = read_workload(twice)
-    bench = Bench("device", devices.choose(None), os.environ, None)
+    scheduler = DeviceScheduler("device", devices.choose(None), os.environ, None)
     try:
-        client = Client(bench.perform, "self")
+        client = Client(scheduler.perform, "self")
         setup = await standalone.set_up(client, workload, resolve(effort="quick"))
         final = Examination(p.Foreign(None), "eager", "final", None)
         verdicts = await asyncio.gather(*(examine(client, setup, final) for _ in range(int(times))))
     finally:
-        bench.close()
+        scheduler.close()
     speeds = [verdict.speed for verdict in verdicts if verdict.speed]
     report = {
         "device": setup.hardware.name,

@@ -21,7 +21,7 @@ from kernelopt.errors import KernelOptError
 from kernelopt.llm.gateway import Gateway
 from kernelopt.measure.roofline import Hardware
 from kernelopt.search.offline_team import OfflineTeam
-from kernelopt.search.stored_steps import LATEST_HARDWARE, Steps
+from kernelopt.search.stored_steps import LATEST_HARDWARE, StoredSteps
 from kernelopt.store.artifact import read_artifact
 from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.run import RunDirectory
@@ -29,9 +29,9 @@ from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Examination, examine
 from kernelopt.workers import devices
 from kernelopt.workers import protocol as p
-from kernelopt.workers.admission import Turnstile
+from kernelopt.workers.admission import AdmissionQueue
 from kernelopt.workers.client import Client
-from kernelopt.workers.scheduler import Answer, Ask, Bench, Operation
+from kernelopt.workers.scheduler import Answer, Ask, DeviceScheduler, Operation
 
 TOLERANCE = 0.03
 
@@ -39,32 +39,32 @@ TOLERANCE = 0.03
 class Soloist:
     """Problems compile side by side, but from its first timing to its end each has the whole machine."""
 
-    def __init__(self, bench: Bench, machine: Turnstile) -> None:
-        self.bench, self.machine, self.alone = bench, machine, False
+    def __init__(self, scheduler: DeviceScheduler, machine: AdmissionQueue) -> None:
+        self.scheduler, self.machine, self.alone = scheduler, machine, False
 
     async def perform(self, operation: Operation) -> Answer:
         if not self.alone and isinstance(operation, Ask) and isinstance(operation.command, p.TimeRound):
             await self.machine.enter(self, (1, 1))
             self.alone = True
         if self.alone or not isinstance(operation, Ask):
-            return await self.bench.perform(operation)
+            return await self.scheduler.perform(operation)
         await self.machine.enter(turn := object(), (0, 1))
         try:
-            return await self.bench.perform(operation)
+            return await self.scheduler.perform(operation)
         finally:
             self.machine.leave(turn)
 
 
 async def compare(name: str, run: RunDirectory, soloist: Soloist) -> dict[str, Any]:
-    order, result = run.read_order(), run.read_result()
+    order, result = run.read_request(), run.read_result()
     client, recipe = Client(soloist.perform, name), read_artifact(run.artifact)[1]
     # The model's sizes and draws come from the campaign's snapshot.
     snapshot = Snapshot(run.snapshot)
     team = OfflineTeam(run.path, Gateway(order.settings), snapshot.get(LATEST_HARDWARE, Hardware))
-    await (steps := Steps(team, snapshot, order.workload, order.settings)).begin()
+    await (steps := StoredSteps(team, snapshot, order.workload, order.settings)).begin()
     setup = msgspec.structs.replace(steps.setup, hardware=await client.hardware())
-    contender = p.Edited(recipe, order.settings.vendor)
-    verdict = await examine(client, setup, Examination(contender, result.baseline_mode, "final", None))
+    spec = p.Edited(recipe, order.settings.vendor)
+    verdict = await examine(client, setup, Examination(spec, result.baseline_mode, "final", None))
     soloist.machine.leave(soloist)
     if verdict.failed_gate or not verdict.speed:
         return {"problem": name, "error": verdict.reason, "gap": 1.0}
@@ -81,18 +81,18 @@ async def compare(name: str, run: RunDirectory, soloist: Soloist) -> dict[str, A
 
 async def time_all(campaign: CampaignDirectory) -> None:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    programme = campaign.read_programme()
-    bench = Bench("device", devices.choose(programme.settings.device), os.environ, None)
-    machine = Turnstile((0, math.inf))  # soloists, and all
+    request = campaign.read_campaign()
+    scheduler = DeviceScheduler("device", devices.choose(request.settings.device), os.environ, None)
+    machine = AdmissionQueue((0, math.inf))  # soloists, and all
     try:
         rows = await asyncio.gather(
             *(
-                compare(problem.name, campaign.run_of(problem), Soloist(bench, machine))
-                for problem in programme.problems
+                compare(problem.name, campaign.run_of(problem), Soloist(scheduler, machine))
+                for problem in request.problems
             )
         )
     finally:
-        bench.close()
+        scheduler.close()
     widest = max(row["gap"] for row in rows)
     print(json.dumps({"widest_gap": widest, "problems": rows}, indent=2))
     if widest > TOLERANCE:

@@ -18,7 +18,7 @@ import ray
 from actors import recorder
 from actors.agents import AGENTS
 from actors.device import Device
-from actors.gateway import Gateway, GatewayOrder, provider_variables
+from actors.gateway import Gateway, GatewayRequest, provider_variables
 from actors.mailbox import ask
 from actors.messages import CheckLlm
 from cluster import loopback
@@ -72,7 +72,7 @@ async def drive(handover: Handover, kind: DeviceKind, gateway_file: Path, device
     recorder.connect("driver")
     if job.settings.llm.is_on:
         # Credentials go by a file with no name, since the arguments of an actor are kept in Ray's own store.
-        order = GatewayOrder(
+        order = GatewayRequest(
             job.settings, provider_variables(os.environ), job.total_budget_usd, job.spent_usd, tuple(job.runs.values())
         )
         gateway_file.write_bytes(msgspec.json.encode(order))

@@ -111,7 +111,7 @@ def optimize(
 
 def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorkload:
     """A script that makes its weights afresh must be able to resume, so other weights are no error."""
-    first = run.read_order().workload if run.order.exists() else workload
+    first = run.read_request().workload if run.request.exists() else workload
     if not isinstance(first, LiveWorkload) or first.hash != workload.hash or first.weights == workload.weights:
         return workload
     warnings.warn(

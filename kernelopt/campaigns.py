@@ -21,9 +21,9 @@ from kernelopt.runs import (
     warn_of_withheld,
 )
 from kernelopt.settings import Settings
-from kernelopt.store.campaign import CampaignDirectory, Programme
+from kernelopt.store.campaign import CampaignDirectory, CampaignRequest
 from kernelopt.store.files import write_bytes, write_json
-from kernelopt.store.run import Failure, Order, RunDirectory, locked
+from kernelopt.store.run import Failure, RunDirectory, RunRequest, locked
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.discovery import Listing
 from kernelopt.workload.source import read_workload
@@ -31,19 +31,19 @@ from kernelopt.workload.spec import Workload
 
 
 def bench(
-    campaign: CampaignDirectory, programme: Programme, resume: bool, ray_address: str | None, listener: Listener
+    campaign: CampaignDirectory, request: CampaignRequest, resume: bool, ray_address: str | None, listener: Listener
 ) -> CampaignResult:
-    check_usable(campaign.path, campaign.programme)
+    check_usable(campaign.path, campaign.request)
     with locked(campaign.path) as lock:
-        if not (fresh := claim(campaign.path, campaign.programme, resume)):
-            before = campaign.read_programme()
-            _check_same_problems(campaign, before.problems, programme.problems)
-            check_same_settings(campaign, before.settings, programme.settings)
+        if not (fresh := claim(campaign.path, campaign.request, resume)):
+            before = campaign.read_campaign()
+            _check_same_problems(campaign, before.problems, request.problems)
+            check_same_settings(campaign, before.settings, request.settings)
             _check_clock(campaign)
             campaign.check_outputs()
-        campaign.write_programme(programme)
-        runs = {listing: campaign.run_of(listing) for listing in programme.problems}
-        settings = on_same_device(list(runs.values()), programme.settings)
+        campaign.write_campaign(request)
+        runs = {listing: campaign.run_of(listing) for listing in request.problems}
+        settings = on_same_device(list(runs.values()), request.settings)
         orders = {listing: _order(listing, run, settings) for listing, run in runs.items()}
         pending = {}
         for listing, order in orders.items():
@@ -54,7 +54,7 @@ def bench(
                 listener({"event": "problem_failed", "run": listing.name, "error": order.error, "kept": kept})
             elif order:
                 run.clear_failure()  # it was about an earlier try
-                run.write_order(Order(order, settings))
+                run.write_request(RunRequest(order, settings))
                 warn_of_withheld(order, settings)
                 pending[listing.name] = str(run.path)
         del orders
@@ -64,7 +64,7 @@ def bench(
                 for listing, run in runs.items()
                 if listing.name not in pending
             )
-            job = Job("bench", str(campaign.path), pending, settings, ray_address, programme.total_budget_usd, spent)
+            job = Job("bench", str(campaign.path), pending, settings, ray_address, request.total_budget_usd, spent)
             with discarded_if_refused(campaign, fresh):
                 launch(job, lock, listener)
         result = summarize(
@@ -108,12 +108,12 @@ def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload 
         return Failure(f"{error} If you delete it and resume, it is written again from the snapshot.")
     begun = result is not None or run.has_begun()
     try:
-        if begun or run.order.exists():
-            run.read_order()
+        if begun or run.request.exists():
+            run.read_request()
     except InputError as error:
         return Failure(str(error))
     try:
-        workload = stored_workload(run, listing.path) if run.order.exists() else read_workload(listing.path)
+        workload = stored_workload(run, listing.path) if run.request.exists() else read_workload(listing.path)
     except InputError as error:
         if begun:
             raise

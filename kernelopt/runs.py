@@ -20,7 +20,7 @@ from kernelopt.search.diagnosis import Diagnosis
 from kernelopt.search.stored_steps import LATEST_HARDWARE
 from kernelopt.settings import Settings
 from kernelopt.store.files import read_json
-from kernelopt.store.run import Order, RunDirectory, locked
+from kernelopt.store.run import RunDirectory, RunRequest, locked
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workers.environment import withheld
 from kernelopt.workload.source import read_source
@@ -50,16 +50,16 @@ def optimize(
     temporary: bool = False,
 ) -> Result:
     """A `temporary` run's directory is removed if this process is killed."""
-    check_usable(run.path, run.order)
+    check_usable(run.path, run.request)
     warn_of_withheld(workload, settings)
     with locked(run.path) as lock:
-        if not (fresh := claim(run.path, run.order, resume)):
+        if not (fresh := claim(run.path, run.request, resume)):
             check_unchanged(run, workload)
-            check_same_settings(run, run.read_order().settings, settings)
+            check_same_settings(run, run.read_request().settings, settings)
             run.check_outputs()
         snapshot = Snapshot(run.snapshot)
         settings = on_same_device([run], settings)
-        run.write_order(Order(workload, settings))
+        run.write_request(RunRequest(workload, settings))
         snapshot.save()
         job = Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address, temporary=temporary)
         with discarded_if_refused(run, fresh):
@@ -73,7 +73,7 @@ def profile(workload: Workload, settings: Settings, listener: Listener) -> Diagn
     warn_of_withheld(workload, settings)
     with tempfile.TemporaryDirectory() as folder, locked(Path(folder)) as lock:
         run = RunDirectory(Path(folder))
-        run.write_order(Order(workload, settings))
+        run.write_request(RunRequest(workload, settings))
         launch(Job("profile", folder, {workload.name: folder}, settings, temporary=True), lock, listener)
         return read_json(run.result, Diagnosis, "profile")
 
@@ -118,7 +118,7 @@ def discarded_if_refused(run: RunDirectory, fresh: bool) -> Iterator[None]:
 
 
 def check_unchanged(run: RunDirectory, workload: Workload) -> None:
-    first = run.read_order().workload
+    first = run.read_request().workload
     if isinstance(first, LiveWorkload) and isinstance(workload, LiveWorkload):
         for flag, value in first.flags.items():
             if (now := workload.flags.get(flag, value)) != value:
@@ -170,7 +170,7 @@ def on_same_device(runs: Sequence[RunDirectory], settings: Settings) -> Settings
 
 def stored_workload(run: RunDirectory, path: str | None = None) -> Workload:
     """The run's own copy of the model file serves where the file is not there, as on another machine."""
-    workload = run.read_order().workload
+    workload = run.read_request().workload
     if isinstance(workload, LiveWorkload):
         raise InputError(f"{run.path} was started from Python. Call kernelopt.optimize again with the same `out`.")
     path = path or workload.source.path

@@ -32,7 +32,7 @@ from kernelopt.workers.session import Session
 from kernelopt.workload.live import pack
 from kernelopt.workload.problem import Arguments, host_random_state
 from tests.compiler.replay import edit_of, setting, site_of
-from tests.rules.contexts import GPU, scene
+from tests.rules.contexts import GPU, context
 
 CPU = Hardware("cpu", "test", 2**36, 1, None, None, None, 1e7, {"float32": 1e8}, {})
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -161,7 +161,7 @@ def test_a_model_is_read_by_every_rule_and_its_gates_tell_right_from_wrong(make,
     assert len(captured) == graphs
     with structlog.testing.capture_logs() as events:
         for hardware, seen in ((CPU, captured), (GPU, map(on_gpu, captured))):
-            list(proposals(scene(seen, hardware=hardware)))
+            list(proposals(context(seen, hardware=hardware)))
     assert events == []
     right = worker.verdict(swapped_sums(captured))
     assert (right.reason, right.model_checked) == ("", True)

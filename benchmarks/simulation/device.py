@@ -3,20 +3,20 @@
 from actors.device import Device
 from benchmarks.simulation.worker import SimulatedNursery
 from kernelopt.settings import DeviceKind
-from kernelopt.workers.scheduler import Bench
+from kernelopt.workers.scheduler import DeviceScheduler
 
 _CORES = 16  # of the simulated host, for each device
 
 
-class SimulatedBench(Bench):
+class SimulatedScheduler(DeviceScheduler):
     def __init__(self, name: str, kind: DeviceKind) -> None:
         super().__init__(name, kind, {}, None, _CORES)
         self._gpu = None  # on a host with a real GPU, every simulated one would queue for its lock
 
-    def start_nursery(self) -> SimulatedNursery:
+    def start_fork_server(self) -> SimulatedNursery:
         return SimulatedNursery()
 
 
 class SimulatedDevice(Device):
-    def make_bench(self, name: str, kind: DeviceKind, cache_dir: str | None) -> Bench:
-        return SimulatedBench(name, kind)
+    def make_scheduler(self, name: str, kind: DeviceKind, cache_dir: str | None) -> DeviceScheduler:
+        return SimulatedScheduler(name, kind)

@@ -1,4 +1,4 @@
-"""Stand-ins for a Nursery and its Workers. They ask for the leases that real ones do, and sleep in them."""
+"""Stand-ins for a ForkServer and its Workers. They ask for the leases that real ones do, and sleep in them."""
 
 import asyncio
 import random
@@ -14,13 +14,13 @@ from kernelopt.settings import DeviceKind, Limits
 from kernelopt.workers import protocol as p
 from kernelopt.workers.process import Lost
 
-Message = p.Reply | p.Hold | p.Tick
+Message = p.Reply | p.LeaseRequest | p.Tick
 NAME = "Simulated device"
 STOCK_MS = 0.001  # so short that a batch's whole number of calls rounds nothing away
 EAGER_SLOWDOWN = 3.0
 _NOISE = 0.001  # a measurement that is taken twice never gives the same figure
 _LEAST_BATCH_SECONDS = 0.002
-_FREE = p.Hold("none", "")
+_FREE = p.LeaseRequest("none", "")
 
 _TENSOR = TensorType((8, 8), (8, 1), "float32", "cuda")
 _GRAPH = Graph(
@@ -112,7 +112,7 @@ class SimulatedWorker:
         if isinstance(command, p.TimeBatch):
             while behaviour.latch and not Path(behaviour.latch).exists():
                 await self._sleep(0.1)
-            yield p.Hold("exclusive", "timing")
+            yield p.LeaseRequest("exclusive", "timing")
             yield p.Tick()
             began = self._proceeded
             await self._sleep(max(behaviour.timing_seconds, _LEAST_BATCH_SECONDS))
@@ -120,7 +120,7 @@ class SimulatedWorker:
             reply: p.Reply = p.Batched((round((self._proceeded - began) * 1000 / self._ms),))
         else:
             purpose = {p.Measure: "ceilings", p.MapDispatch: "profile", p.TimeRound: "timing"}.get(type(command))
-            yield p.Hold("exclusive", purpose) if purpose else p.Hold("shared", "verify")
+            yield p.LeaseRequest("exclusive", purpose) if purpose else p.LeaseRequest("shared", "verify")
             await self._sleep(behaviour.timing_seconds if purpose else behaviour.check_seconds)
             reply = self._reply(command)
         yield _FREE

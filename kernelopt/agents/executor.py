@@ -1,6 +1,6 @@
 """The executor: it turns one plan into an edit."""
 
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import resolve
 from kernelopt.ir.plan import Plan
@@ -18,15 +18,15 @@ class Execution(Record, frozen=True):
     failure: Failure | None = None  # of the service
 
 
-async def execute(ask: Ask, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
+async def execute(ask: Ask, context: PlanningContext, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
     if plan.origin == "rule":
-        return _execute_rule(situation, plan)
-    return await _execute_with_llm(ask, situation, plan, corrections)
+        return _execute_rule(context, plan)
+    return await _execute_with_llm(ask, context, plan, corrections)
 
 
-def _execute_rule(situation: Situation, plan: Plan) -> Execution:
-    for proposal in situation.proposals():
-        if situation.recipe.extended(proposal.edit).id == plan.recipe:
+def _execute_rule(context: PlanningContext, plan: Plan) -> Execution:
+    for proposal in context.proposals():
+        if context.recipe.extended(proposal.edit).id == plan.recipe:
             return Execution(proposal.edit)
     return Execution(None, "No rule gives this edit.")
 
@@ -37,13 +37,13 @@ class _Code(Record, frozen=True, kw_only=True):
 
 
 async def _execute_with_llm(
-    ask: Ask, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]
+    ask: Ask, context: PlanningContext, plan: Plan, corrections: tuple[Correction, ...]
 ) -> Execution:
     """The model writes only the source. Where that goes, and what it must match, is decided here."""
-    target = resolve(situation, plan)
+    target = resolve(context, plan)
     if isinstance(target.blank, DispatchEdit):
         return Execution(target.blank)
-    known = about(situation)
+    known = about(context)
     system = render("executor_system", **known, imports=sorted(static.ALLOWED_IMPORTS - {"__future__"}))
     request = render(
         "executor_request",
@@ -53,7 +53,7 @@ async def _execute_with_llm(
         previous=target.previous,
         counters=target.counters,
     )
-    name = f"{situation.iteration}-code-{digest(situation.recipe.id, plan)[:8]}"
+    name = f"{context.iteration}-code-{digest(context.recipe.id, plan)[:8]}"
     reply = await ask(Prompt(name, "executor", system, request, schema_of(_Code), corrections))
     if reply.failure not in (None, "cut_off"):
         return Execution(None, f"No code was written: {reply.detail}.", failure=reply.failure)
@@ -61,7 +61,7 @@ async def _execute_with_llm(
         edit = target.edit(parse(reply, _Code).source)
     except Malformed as error:
         return Execution(None, str(error), reply)
-    dispatch = situation.profile.dispatch
-    if objection := static.objection(edit, dispatch.graphs, situation.setup.settings.vendor, dispatch.file):
+    dispatch = context.profile.dispatch
+    if objection := static.objection(edit, dispatch.graphs, context.setup.settings.vendor, dispatch.file):
         return Execution(None, objection, reply)
     return Execution(edit, "", reply, target.contract)

@@ -7,7 +7,7 @@ import msgspec
 import structlog
 from msgspec import Meta
 
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import SETTINGS, BadTarget, resolve
 from kernelopt.ir.plan import Kind, OfferedDirection, Plan
@@ -21,14 +21,14 @@ _CORRECTIONS = 2
 _NAME_LENGTH = 60
 
 
-def plan_from_rules(situation: Situation) -> tuple[Plan, ...]:
+def plan_from_rules(context: PlanningContext) -> tuple[Plan, ...]:
     plans = []
-    for proposal in situation.proposals():
+    for proposal in context.proposals():
         edit = proposal.edit
-        remaining = max(situation.ms - proposal.saving_ms, min(situation.analysis.floor_ms, situation.ms / 2))
-        gain = situation.ms / max(remaining, situation.ms / 1000)
-        if gain >= _LEAST_GAIN and proposal.direction not in situation.barred:
-            recipe = situation.recipe.extended(edit)
+        remaining = max(context.ms - proposal.saving_ms, min(context.analysis.floor_ms, context.ms / 2))
+        gain = context.ms / max(remaining, context.ms / 1000)
+        if gain >= _LEAST_GAIN and proposal.direction not in context.barred:
+            recipe = context.recipe.extended(edit)
             plans.append(Plan(edit.name, "rule", proposal.direction, _target(edit), proposal.evidence, gain, recipe.id))
     return tuple(plans)
 
@@ -59,10 +59,10 @@ class Advice(Record, frozen=True):
     failure: Failure | None = None
 
 
-async def plan_with_llm(ask: Ask, situation: Situation, count: int) -> Advice:
+async def plan_with_llm(ask: Ask, context: PlanningContext, count: int) -> Advice:
     """Plans that are barred, or that name no real target, are dropped. If all are, the planner is told why."""
-    known = about(situation)
-    name = f"{situation.iteration}-plan-{situation.recipe.id[:8]}"
+    known = about(context)
+    name = f"{context.iteration}-plan-{context.recipe.id[:8]}"
     prompt = Prompt(
         name,
         "planner",
@@ -75,7 +75,7 @@ async def plan_with_llm(ask: Ask, situation: Situation, count: int) -> Advice:
         if reply.failure not in (None, "cut_off"):
             return Advice((), reply.failure)
         try:
-            plans, objections = _sift(parse(reply, _Ideas).plans, situation)
+            plans, objections = _sift(parse(reply, _Ideas).plans, context)
         except Malformed as error:
             plans, objections = [], [str(error)]
         if objections:
@@ -83,7 +83,7 @@ async def plan_with_llm(ask: Ask, situation: Situation, count: int) -> Advice:
         if (
             plans
             or not objections
-            or len(prompt.corrections) == min(situation.setup.settings.search.retries, _CORRECTIONS)
+            or len(prompt.corrections) == min(context.setup.settings.search.retries, _CORRECTIONS)
         ):
             return Advice(tuple(plans[:count]))
         prompt = msgspec.structs.replace(
@@ -91,7 +91,7 @@ async def plan_with_llm(ask: Ask, situation: Situation, count: int) -> Advice:
         )
 
 
-def _sift(ideas: list[_Idea], situation: Situation) -> tuple[list[Plan], list[str]]:
+def _sift(ideas: list[_Idea], context: PlanningContext) -> tuple[list[Plan], list[str]]:
     plans, objections = [], []
     for idea in ideas:
         printable = "".join(filter(str.isprintable, idea.name))
@@ -115,9 +115,9 @@ def _sift(ideas: list[_Idea], situation: Situation) -> tuple[list[Plan], list[st
             idea.approach,
         )
         try:
-            if direction in situation.barred:
+            if direction in context.barred:
                 raise BadTarget(f"The direction {direction} is barred in this iteration.")
-            resolve(situation, plan)
+            resolve(context, plan)
         except BadTarget as error:
             objections.append(f"'{name}': {error}")
         else:

@@ -6,14 +6,14 @@ from kernelopt.ir.plan import Direction
 from kernelopt.ir.recipe import Recipe
 from kernelopt.record import Record
 from kernelopt.rules import catalog
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 from kernelopt.rules.settings.idle_settings import has_idle_setting
 from kernelopt.search.lessons import Lesson
 from kernelopt.verify import static
 from kernelopt.workers.client import Setup
 
 
-class Situation(Record, frozen=True):
+class PlanningContext(Record, frozen=True):
     setup: Setup
     recipe: Recipe
     ms: float
@@ -28,8 +28,8 @@ class Situation(Record, frozen=True):
     def proposals(self) -> list[Proposal]:
         """What the built-in rules would try here, within the vendor setting."""
         settings, dispatch = self.setup.settings, self.profile.dispatch
-        scene = Scene(self.recipe, self.ms, dispatch, self.setup.hardware, settings.precision)
-        proposals = catalog.proposals(scene) if settings.rules else ()
+        context = RuleContext(self.recipe, self.ms, dispatch, self.setup.hardware, settings.precision)
+        proposals = catalog.proposals(context) if settings.rules else ()
         return [
             proposal
             for proposal in proposals

@@ -1,4 +1,4 @@
-"""Turning a situation into the text of a prompt. The wording is in prompts/."""
+"""Turning a planning context into the text of a prompt. The wording is in prompts/."""
 
 import ast
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.workload.spec import FileWorkload
@@ -38,21 +38,21 @@ def render(template: str, **values: Any) -> str:
     return _templates().get_template(f"{template}.md").render(**values).strip()
 
 
-def about(situation: Situation) -> dict[str, Any]:
+def about(context: PlanningContext) -> dict[str, Any]:
     """What every template may use."""
-    setup, dispatch = situation.setup, situation.profile.dispatch
-    findings = situation.analysis.findings
+    setup, dispatch = context.setup, context.profile.dispatch
+    findings = context.analysis.findings
     dearest = sorted(findings, key=lambda finding: -finding.share)[:MOST_CALLS]
     kernels = dict.fromkeys(kernel for finding in findings if (kernel := dispatch.calls[finding.call].kernel))
     source = setup.workload.source if isinstance(setup.workload, FileWorkload) else None
     triton = tuple(int(part) for part in (setup.hardware.versions.get("triton") or "0.0").split(".")[:2])
     return {
-        "situation": situation,
+        "context": context,
         "settings": setup.settings,
         "hardware": setup.hardware,
         "facts": setup.facts,
-        "analysis": situation.analysis,
-        "profile": situation.profile,
+        "analysis": context.analysis,
+        "profile": context.profile,
         "dispatch": dispatch,
         "findings": sorted(dearest, key=lambda finding: finding.call),
         "kernels": list(kernels)[:MOST_KERNELS],

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, ops_named, render
 from kernelopt.ir.dispatch_map import Call
 from kernelopt.ir.graph import Graph
@@ -38,17 +38,15 @@ class Target:
         return msgspec.structs.replace(self.blank, source=source)
 
 
-def resolve(situation: Situation, plan: Plan) -> Target:
-    if file := situation.profile.dispatch.file:
+def resolve(context: PlanningContext, plan: Plan) -> Target:
+    if file := context.profile.dispatch.file:
         contract = render(
-            "file_contract", **about(situation), source=file.source, language=situation.setup.workload.language
+            "file_contract", **about(context), source=file.source, language=context.setup.workload.language
         )
-        return Target(KernelEdit(plan.name, "llm", "", WHOLE_FILE), contract, "", situation.profile.counters)
-    target = {"graph": _region, "kernel": _kernels, "dispatch": _setting, "revise": _revision}[plan.kind](
-        situation, plan
-    )
+        return Target(KernelEdit(plan.name, "llm", "", WHOLE_FILE), contract, "", context.profile.counters)
+    target = {"graph": _region, "kernel": _kernels, "dispatch": _setting, "revise": _revision}[plan.kind](context, plan)
     if objection := static.vendor_objection(
-        target.blank, situation.profile.dispatch.graphs, situation.setup.settings.vendor
+        target.blank, context.profile.dispatch.graphs, context.setup.settings.vendor
     ):
         raise BadTarget(objection)
     return target
@@ -60,27 +58,27 @@ def _numbers(plan: Plan, count: int, what: str) -> list[int]:
     return sorted({int(item) for item in plan.target})
 
 
-def _setting(situation: Situation, plan: Plan) -> Target:
+def _setting(context: PlanningContext, plan: Plan) -> Target:
     if len(plan.target) != 1 or plan.target[0] not in SETTINGS:
         raise BadTarget(f"The target must be one of {', '.join(SETTINGS)}.")
     setting: Any = plan.target[0]
-    if situation.setup.hardware.kind != "cuda" and setting not in ("channels_last", "contiguous"):
+    if context.setup.hardware.kind != "cuda" and setting not in ("channels_last", "contiguous"):
         raise BadTarget(f"{setting} needs a GPU.")
     return Target(DispatchEdit(plan.name, "llm", setting))
 
 
-def _revision(situation: Situation, plan: Plan) -> Target:
-    edit = situation.recipe.edits[_numbers(plan, len(situation.recipe.edits), "edit")[0]]
+def _revision(context: PlanningContext, plan: Plan) -> Target:
+    edit = context.recipe.edits[_numbers(plan, len(context.recipe.edits), "edit")[0]]
     if isinstance(edit, DispatchEdit):
         raise BadTarget("A dispatch edit has no code to revise.")
     entry = edit.entry if isinstance(edit, GraphEdit) else "launch"
-    contract = situation.contracts.get(edit.id, f"Keep the signature and the results of `{entry}`.")
+    contract = context.contracts.get(edit.id, f"Keep the signature and the results of `{entry}`.")
     blank = msgspec.structs.replace(edit, name=plan.name, origin="llm")
-    return Target(blank, contract, edit.source, situation.profile.counters)
+    return Target(blank, contract, edit.source, context.profile.counters)
 
 
-def _region(situation: Situation, plan: Plan) -> Target:
-    graphs = situation.profile.dispatch.graphs
+def _region(context: PlanningContext, plan: Plan) -> Target:
+    graphs = context.profile.dispatch.graphs
     if not 0 <= plan.graph < len(graphs):
         raise BadTarget(f"There is no graph {plan.graph}.")
     graph = graphs[plan.graph]
@@ -95,7 +93,7 @@ def _region(situation: Situation, plan: Plan) -> Target:
     contract = render(
         "graph_contract", region=region, inputs=ops_named(graph, inputs), outputs=ops_named(graph, outputs)
     )
-    return Target(GraphEdit(plan.name, "llm", "", "replacement", (site,)), contract, "", situation.profile.counters)
+    return Target(GraphEdit(plan.name, "llm", "", "replacement", (site,)), contract, "", context.profile.counters)
 
 
 def _closed(graph: Graph, names: set[str]) -> set[str]:
@@ -111,9 +109,9 @@ def _closed(graph: Graph, names: set[str]) -> set[str]:
     return after & before
 
 
-def _kernels(situation: Situation, plan: Plan) -> Target:
-    dispatch = situation.profile.dispatch
-    if not situation.setup.settings.search.dispatch_aware:
+def _kernels(context: PlanningContext, plan: Plan) -> Target:
+    dispatch = context.profile.dispatch
+    if not context.setup.settings.search.dispatch_aware:
         raise BadTarget("There are no kernel plans in this run.")
     numbers = _numbers(plan, len(dispatch.calls), "call")
     calls = [dispatch.calls[number] for number in numbers]
@@ -126,7 +124,7 @@ def _kernels(situation: Situation, plan: Plan) -> Target:
     later = {buffer for call in dispatch.calls[numbers[-1] + 1 :] for buffer in call.reads}
     contract = render(
         "kernel_contract",
-        **about(situation),
+        **about(context),
         calls=calls,
         arguments=[
             argument
@@ -135,7 +133,7 @@ def _kernels(situation: Situation, plan: Plan) -> Target:
         ],
         read_later=sorted(later & {buffer for call in calls for buffer in call.writes}),
     )
-    counters = tuple(launch for number in numbers for launch in situation.profile.counters_of(number))
+    counters = tuple(launch for number in numbers for launch in context.profile.counters_of(number))
     return Target(KernelEdit(plan.name, "llm", "", tuple(call.kernel or "" for call in calls)), contract, "", counters)
 
 

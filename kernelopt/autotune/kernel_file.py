@@ -19,8 +19,8 @@ from kernelopt.compiler.capture import tensor_type
 from kernelopt.ir.dispatch_map import Call, DispatchMap, KernelFile
 from kernelopt.measure.stopwatch import Stopwatch
 from kernelopt.verify.worker import side_effects
-from kernelopt.verify.worker.candidates import kernel_entrant
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.candidates import kernel_candidate
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import Undefined, once
 from kernelopt.verify.worker.tensors import Rejected
 from kernelopt.workers.protocol import Draw
@@ -31,23 +31,23 @@ _Found = tuple[str, str, float]  # the new source, what changed, and its time
 
 
 def map_file(judge: Judge, language: str, source: str, seconds: float) -> DispatchMap:
-    entrant = kernel_entrant(judge.problem, source)
-    ms = _ms(judge, entrant)
+    candidate = kernel_candidate(judge.problem, source)
+    ms = _ms(judge, candidate)
     args, _ = judge.samples.inputs(_AS_GIVEN, 0, 0)
     arguments = tuple(tensor_type(arg) if torch.is_tensor(arg) else repr(arg) for arg in args)
     call = Call(0, "triton", "run", (), (), (), arguments, ms, judge.facts.least_bytes, 0)
     search = _search_helion if language == "helion" else _search_triton
-    found = search(judge, entrant, source, ms, time.monotonic() + seconds) if seconds else None
+    found = search(judge, candidate, source, ms, time.monotonic() + seconds) if seconds else None
     return DispatchMap((), (call,), {}, KernelFile(source, *found) if found else KernelFile(source))
 
 
-def _ms(judge: Judge, entrant: Entrant) -> float:
+def _ms(judge: Judge, candidate: Candidate) -> float:
     stopwatch, times = Stopwatch(judge.problem, judge.link), []
     for case in range(len(judge.facts.signatures)):
         with judge.link.lease("shared", "first call"), side_effects.candidate_code("The call"):
             args, kwargs = inputs = judge.samples.inputs(_AS_GIVEN, case, 0)
-            entrant.call(*args, **kwargs)
-            stopwatch.round(entrant.call, inputs, lambda: None)
+            candidate.call(*args, **kwargs)
+            stopwatch.round(candidate.call, inputs, lambda: None)
         times.append(stopwatch.ms)
     return statistics.geometric_mean(times)
 
@@ -55,19 +55,19 @@ def _ms(judge: Judge, entrant: Entrant) -> float:
 def _try(judge: Judge, source: str) -> float:
     """A variant's time, or infinity if it does not compile or is wrong."""
     try:
-        entrant = kernel_entrant(judge.problem, source)
+        candidate = kernel_candidate(judge.problem, source)
         watch = side_effects.Watch(judge.problem.device, judge.facts)
         for case in range(len(judge.facts.signatures)):
-            judge.check_draw(entrant, _AS_GIVEN, case, "eager", once(entrant.call), watch, [1])
-        return _ms(judge, entrant)
+            judge.check_draw(candidate, _AS_GIVEN, case, "eager", once(candidate.call), watch, [1])
+        return _ms(judge, candidate)
     except (Rejected, Undefined):
         return float("inf")
 
 
-def _search_triton(judge: Judge, entrant: Entrant, source: str, ms: float, deadline: float) -> _Found | None:
+def _search_triton(judge: Judge, candidate: Candidate, source: str, ms: float, deadline: float) -> _Found | None:
     """Coordinate descent. A block size often pays only together with a warp count, so pairs come next."""
     chosen = {
-        name: value.best_config for name, value in entrant.call.__globals__.items() if hasattr(value, "best_config")
+        name: value.best_config for name, value in candidate.call.__globals__.items() if hasattr(value, "best_config")
     }
     autotuned = {
         name: config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
@@ -102,10 +102,10 @@ def _neighbours(values: dict[Knob, int]) -> Iterator[dict[Knob, int]]:
             yield from (values | step(warps, by) | step(knob, by) for knob in values if knob.kernel == warps.kernel)
 
 
-def _search_helion(judge: Judge, entrant: Entrant, source: str, ms: float, deadline: float) -> _Found | None:
+def _search_helion(judge: Judge, candidate: Candidate, source: str, ms: float, deadline: float) -> _Found | None:
     """Helion's own autotuner, started from the present configuration, for each kernel of the file in turn."""
     with judge.link.lease("shared", "autotune"):
-        calls = _helion_calls(judge, entrant)
+        calls = _helion_calls(judge, candidate)
         configs = {}
         for left, (kernel, args) in zip(range(len(calls), 0, -1), calls.items(), strict=True):
             settings = kernel.settings
@@ -120,7 +120,7 @@ def _search_helion(judge: Judge, entrant: Entrant, source: str, ms: float, deadl
     return (tuned, f"configuration of {', '.join(configs)}", new_ms) if new_ms * _LEAST_GAIN < ms else None
 
 
-def _helion_calls(judge: Judge, entrant: Entrant) -> dict[Any, tuple[Any, ...]]:
+def _helion_calls(judge: Judge, candidate: Candidate) -> dict[Any, tuple[Any, ...]]:
     """The first arguments that each kernel gets."""
     import helion
 
@@ -129,11 +129,11 @@ def _helion_calls(judge: Judge, entrant: Entrant) -> dict[Any, tuple[Any, ...]]:
 
     @functools.wraps(original)
     def recorded(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if kernel.fn.__globals__ is entrant.call.__globals__:
+        if kernel.fn.__globals__ is candidate.call.__globals__:
             calls.setdefault(kernel, kernel.normalize_args(*args, **kwargs))
         return original(kernel, *args, **kwargs)
 
     args, kwargs = judge.samples.inputs(_AS_GIVEN, 0, 0)
     with mock.patch.object(helion.Kernel, "__call__", recorded):
-        entrant.call(*args, **kwargs)
+        candidate.call(*args, **kwargs)
     return calls

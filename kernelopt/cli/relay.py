@@ -10,7 +10,7 @@ from kernelopt.cli.ending import print_json, reported
 from kernelopt.config import resolve
 from kernelopt.errors import AwaitingRelay, InputError
 from kernelopt.llm.accounts import usage_of
-from kernelopt.llm.budget import Purse
+from kernelopt.llm.budget import Budget
 from kernelopt.llm.gateway import Gateway
 from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.progress import send_events_to
@@ -33,15 +33,15 @@ def relay(
     """Answer the requests of a run made with --llm relay, from a machine that has a network."""
     with reported(json):
         campaign, total = CampaignDirectory(run.absolute()), None
-        if campaign.programme.exists():
-            programme = campaign.read_programme()
-            started, total = programme.settings, programme.total_budget_usd
+        if campaign.request.exists():
+            request = campaign.read_campaign()
+            started, total = request.settings, request.total_budget_usd
             directories = [
-                directory for directory in map(campaign.run_of, programme.problems) if directory.order.exists()
+                directory for directory in map(campaign.run_of, request.problems) if directory.request.exists()
             ]
         else:
             directories = [RunDirectory(campaign.path)]
-            started = directories[0].read_order().settings
+            started = directories[0].read_request().settings
         if started.llm.provider != "relay" or llm == "builtin":
             raise InputError(
                 "Only a run that was started with --llm relay has requests, and only an LLM can answer them."
@@ -51,7 +51,7 @@ def relay(
         )
         send_events_to(lambda event: None)
         spent = sum(usage_of(directory.path, settings.llm).dollars or 0 for directory in directories)
-        relayed = asyncio.run(answer_requests(directories, Gateway(settings, Purse(total, spent))))
+        relayed = asyncio.run(answer_requests(directories, Gateway(settings, Budget(total, spent))))
         waiting = [str(path) for path in relayed.waiting]
         lines = [f"Answered {relayed.answered} requests."] if llm != "relay" else []
         lines += [f"No more could be answered: {relayed.why}."] if relayed.why else []

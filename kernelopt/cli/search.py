@@ -16,7 +16,7 @@ from kernelopt.report import terminal
 from kernelopt.report.campaign import CampaignProgress, show_campaign
 from kernelopt.report.progress import Progress
 from kernelopt.settings import Settings
-from kernelopt.store.campaign import CampaignDirectory, Programme
+from kernelopt.store.campaign import CampaignDirectory, CampaignRequest
 from kernelopt.store.run import RunDirectory, unused_directory
 from kernelopt.workload.discovery import discover
 from kernelopt.workload.source import read_workload
@@ -103,8 +103,8 @@ def bench(
 ) -> None:
     """Optimize many problems, on every GPU there is, and sum the results up."""
     with reported(json) as advice:
-        programme = Programme(tuple(discover(paths, select)), _settings(context), _checked(total_budget_usd))
-        _campaign(CampaignDirectory(_directory(out, "bench", resume, advice)), programme, resume, ray_address, json)
+        request = CampaignRequest(tuple(discover(paths, select)), _settings(context), _checked(total_budget_usd))
+        _campaign(CampaignDirectory(_directory(out, "bench", resume, advice)), request, resume, ray_address, json)
 
 
 def resume(
@@ -123,13 +123,13 @@ def resume(
     """Go on with a run or a campaign. No finished measurement or LLM reply is repeated."""
     with reported(json) as advice:
         path = _directory(run, "", True, advice)
-        if (campaign := CampaignDirectory(path)).programme.exists():
-            before = campaign.read_programme()
+        if (campaign := CampaignDirectory(path)).request.exists():
+            before = campaign.read_campaign()
             total = _checked(total_budget_usd) or before.total_budget_usd
-            programme = msgspec.structs.replace(
+            request = msgspec.structs.replace(
                 before, settings=_settings(context, before.settings), total_budget_usd=total
             )
-            _campaign(campaign, programme, True, ray_address, json)
+            _campaign(campaign, request, True, ray_address, json)
         elif total_budget_usd:
             raise InputError(f"{run} is not a campaign. Use --budget-usd.")
         else:
@@ -137,7 +137,7 @@ def resume(
             _search(
                 single,
                 runs.stored_workload(single),
-                _settings(context, single.read_order().settings),
+                _settings(context, single.read_request().settings),
                 True,
                 ray_address,
                 json,
@@ -190,10 +190,10 @@ def _search(
 
 
 def _campaign(
-    campaign: CampaignDirectory, programme: Programme, resume: bool, ray_address: str | None, json: bool
+    campaign: CampaignDirectory, request: CampaignRequest, resume: bool, ray_address: str | None, json: bool
 ) -> None:
     with CampaignProgress() as progress:
-        result = campaigns.bench(campaign, programme, resume, ray_address, progress)
+        result = campaigns.bench(campaign, request, resume, ray_address, progress)
     show_campaign(Console(stderr=json, highlight=False), result, campaign.path)
     if json:
         print_json(result)

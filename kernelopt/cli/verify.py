@@ -18,7 +18,7 @@ from kernelopt.verify import standalone
 from kernelopt.workers import devices
 from kernelopt.workers.client import Client
 from kernelopt.workers.environment import make_caches, model_environment
-from kernelopt.workers.scheduler import Bench
+from kernelopt.workers.scheduler import DeviceScheduler
 from kernelopt.workload.source import may_define, read_source, read_workload
 
 
@@ -61,7 +61,7 @@ def verify(
             )
 
         make_caches(settings.cache_dir)
-        bench = Bench(
+        scheduler = DeviceScheduler(
             "device",
             devices.choose(settings.device),
             model_environment(os.environ, settings.pass_env),
@@ -70,9 +70,9 @@ def verify(
         try:
             with Progress() as progress:
                 send_events_to(progress)
-                verification = asyncio.run(run(Client(bench.perform, workload.name)))
+                verification = asyncio.run(run(Client(scheduler.perform, workload.name)))
         finally:
-            bench.close()
+            scheduler.close()
         terminal.show_verification(Console(stderr=json, highlight=False), verification)
         if json:
             print_json(verification)

@@ -18,8 +18,8 @@ from torch.fx import GraphModule
 from kernelopt.compiler import capture, freezing
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.edit_source import load_source, uses_triton
-from kernelopt.compiler.graph_edit import extract, input_names, splice
-from kernelopt.compiler.kernel_edit import Seam, apart, instrument, stitch
+from kernelopt.compiler.graph_edit import extract, input_names, replace_region
+from kernelopt.compiler.kernel_edit import LaunchSite, apart, instrument, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe, Site
@@ -44,7 +44,7 @@ class Program:
 
     graph: Graph | None = None  # None where the graph has no functional ATen form
     regions: list[Region] = field(default_factory=list)
-    seams: list[Seam] = field(default_factory=list)
+    launch_sites: list[LaunchSite] = field(default_factory=list)
     edits: set[str] = field(default_factory=set)
     edit_names: dict[str, str] = field(default_factory=dict)  # by the name that the wrapper calls
     source: str = ""  # the wrapper as it runs; empty in eager mode
@@ -163,7 +163,7 @@ class Backend:
             module = aten if program.edits or program.extend else captured
         if mode == "eager":
             return module.forward
-        # The AOTAutograd cache would keep our stitched code under the key of the stock graph.
+        # The AOTAutograd cache would keep our edited code under the key of the stock graph.
         with torch._functorch.config.patch(enable_autograd_cache=False):
             inner = functools.partial(self._compile_inner, program)
             return compile_fx(module, inputs, inner_compile=inner, config_patches=options)
@@ -174,7 +174,7 @@ class Backend:
             for site in edit.sites:
                 if site.graph == fingerprint:
                     program.regions.append(_region(aten, edit, site))
-                    if op := splice(aten, edit, site):
+                    if op := replace_region(aten, edit, site):
                         program.edit_names[op] = edit.name
                     program.edits.add(edit.id)
         program.graph = capture.describe(aten, fingerprint)
@@ -192,12 +192,12 @@ class Backend:
             return compiled
         kernels = Wrapper(program.source).kernels
         edits = [edit for edit in self.recipe.edits if isinstance(edit, KernelEdit) and not edit.recurrent_calls]
-        source, program.seams = stitch(program.source, edits)
-        if program.seams:
+        source, program.launch_sites = replace_launches(program.source, edits)
+        if program.launch_sites:
             program.source = source
-            program.edits |= {seam.edit.id for seam in program.seams}
-            program.edit_names |= {seam.name: seam.edit.name for seam in program.seams}
-        if program.seams or kernels:
+            program.edits |= {launch_site.edit.id for launch_site in program.launch_sites}
+            program.edit_names |= {launch_site.name: launch_site.edit.name for launch_site in program.launch_sites}
+        if program.launch_sites or kernels:
             program.module = load_wrapper(program, program.source)
             install(program, program.module)
             program.kernels = {kernel.hash: vars(program.module)[name] for name, kernel in kernels.items()}
@@ -213,7 +213,9 @@ def load_wrapper(program: Program, source: str) -> ModuleType:
     """A module of its own for a rewritten wrapper, with the program's constants and edits bound."""
     key, path = PyCodeCache.write(source)
     module = PyCodeCache.load_by_key_path(key, path, attrs=dict(program.inductor.constants or {}))
-    vars(module).update({seam.name: launcher(seam.edit) for seam in program.seams}, kernelopt_apart=apart)
+    vars(module).update(
+        {launch_site.name: launcher(launch_site.edit) for launch_site in program.launch_sites}, kernelopt_apart=apart
+    )
     return module
 
 

@@ -13,7 +13,7 @@ _MODEL_CALLS = 10
 _LEAST_MS = 100  # below this the repeats cost little
 
 
-def hopeless_ms(eager_ms: float) -> float:
+def stop_above_ms(eager_ms: float) -> float:
     """A mode with one launch this slow loses to eager, so the order among such choices cannot change the baseline."""
     return max(_MODEL_CALLS * eager_ms, _LEAST_MS)
 
@@ -24,7 +24,7 @@ def install(eager_ms: Callable[[], float]) -> None:
 
     @functools.wraps(repeated)
     def benchmark_gpu(_callable: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        limit = hopeless_ms(eager_ms())
+        limit = stop_above_ms(eager_ms())
         with contextlib.suppress(Exception):  # what a failing launch means is for Inductor to say
             is_suspect = kwargs.get("return_mode") != "all" and _busy_ms(_callable) > limit
             if is_suspect and (ms := _busy_ms(_callable)) > limit:  # the first may have been cold or disturbed

@@ -1,4 +1,4 @@
-"""A double-precision twin of an Inductor Triton kernel: the truth that a kernel edit is held to."""
+"""A float64 copy of an Inductor Triton kernel: the truth that a kernel edit is held to."""
 
 import ast
 from typing import Any

@@ -46,7 +46,7 @@ def extract(module: GraphModule, site: Site) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def splice(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
+def replace_region(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
     """Gives the name of the opaque op, where the replacement becomes one."""
     inputs, region, outputs = _locate(module, site)
     function = replacement(edit, site)
@@ -74,7 +74,7 @@ def splice(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
 
 
 def input_names(module: GraphModule, site: Site) -> list[str]:
-    """What the site's inputs are called now: an earlier splice may have replaced the ops that gave them."""
+    """What the site's inputs are called now: an earlier edit may have replaced the ops that gave them."""
     successors = module.meta.get(_SUCCESSORS, {})
 
     def current(name: str) -> str:

@@ -10,8 +10,8 @@ from kernelopt.ir.wrapper import EDIT_PREFIX, Launch, Wrapper, buffer_of
 
 
 @dataclass(frozen=True)
-class Seam:
-    """Where an edit went in. The stitched wrapper calls the global `name`, which the caller binds."""
+class LaunchSite:
+    """Where an edit went in. The edited wrapper calls the global `name`, which the caller binds."""
 
     name: str
     edit: KernelEdit
@@ -19,16 +19,16 @@ class Seam:
     needed: frozenset[str]  # the buffers written here that something later reads
 
 
-def stitch(source: str, edits: Sequence[KernelEdit]) -> tuple[str, list[Seam]]:
+def replace_launches(source: str, edits: Sequence[KernelEdit]) -> tuple[str, list[LaunchSite]]:
     """Replace every run of launches that an edit names. Only Triton launches can match."""
     wrapper = Wrapper(source)
-    seams: list[Seam] = []
+    launch_sites: list[LaunchSite] = []
     for edit in edits:
         for group in _matches(wrapper.launches, edit.kernels):
-            seams.append(Seam(f"{EDIT_PREFIX}{len(seams)}", edit, group, _needed(wrapper, group)))
-    for seam in seams:
-        _replace(seam)
-    return ast.unparse(ast.fix_missing_locations(wrapper.tree)), seams
+            launch_sites.append(LaunchSite(f"{EDIT_PREFIX}{len(launch_sites)}", edit, group, _needed(wrapper, group)))
+    for launch_site in launch_sites:
+        _replace(launch_site)
+    return ast.unparse(ast.fix_missing_locations(wrapper.tree)), launch_sites
 
 
 def _matches(launches: list[Launch], hashes: Sequence[str]) -> list[tuple[Launch, ...]]:
@@ -71,18 +71,18 @@ def _exposed(wrapper: Wrapper) -> set[str]:
     return exposed
 
 
-def _replace(seam: Seam) -> None:
+def _replace(launch_site: LaunchSite) -> None:
     """Earlier members only set their arguments aside; the last one makes the call."""
     held: list[ast.expr] = []
-    for position, launch in enumerate(seam.replaced):
+    for position, launch in enumerate(launch_site.replaced):
         index = launch.block.index(launch.statement)
-        statements = _own_outputs(launch, seam.replaced[:position], held) if held else []
-        if launch is seam.replaced[-1]:
-            call = ast.Call(ast.Name(seam.name), [*held, *launch.call.args], [])
+        statements = _own_outputs(launch, launch_site.replaced[:position], held) if held else []
+        if launch is launch_site.replaced[-1]:
+            call = ast.Call(ast.Name(launch_site.name), [*held, *launch.call.args], [])
             statements.append(ast.Expr(call))
             statements += ast.parse("\n".join(f"del {ast.unparse(name)[1:]}" for name in held)).body
         else:
-            name = f"{seam.name}_held{position}"
+            name = f"{launch_site.name}_held{position}"
             statements.append(ast.Assign([ast.Name(name, ast.Store())], ast.Tuple(launch.call.args)))
             held.append(ast.Starred(ast.Name(name)))
         launch.block[index : index + 1] = statements

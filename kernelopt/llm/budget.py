@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterator
 
 
-class Purse:
+class Budget:
     def __init__(self, limit: float | None, spent: float = 0.0) -> None:
         self.limit, self.spent = math.inf if limit is None else limit, spent
         self._set_aside: list[float] = []

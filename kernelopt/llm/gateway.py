@@ -12,7 +12,7 @@ import structlog
 
 from kernelopt.errors import AwaitingRelay, InputError
 from kernelopt.llm import relay
-from kernelopt.llm.budget import Purse
+from kernelopt.llm.budget import Budget
 from kernelopt.llm.exchange import FINAL, Prompt, Reply, Role, Usage
 from kernelopt.llm.transcript import Entry, Transcript
 from kernelopt.settings import Settings
@@ -29,10 +29,10 @@ _LONGEST_WAIT = 60.0
 class Gateway:
     """Every problem of a run shares one, and with it the limit on concurrent calls."""
 
-    def __init__(self, settings: Settings, total: Purse | None = None) -> None:
+    def __init__(self, settings: Settings, total: Budget | None = None) -> None:
         self.settings, self.llm = settings, settings.llm
-        self._total = total or Purse(None)
-        self._purses: dict[Path, Purse] = {}
+        self._total = total or Budget(None)
+        self._purses: dict[Path, Budget] = {}
         self._slots = asyncio.Semaphore(self.llm.concurrency)
         self._cached: dict[Role, asyncio.Event] = {}
         self._flying: dict[tuple[Path, str], asyncio.Task[Reply]] = {}
@@ -73,7 +73,7 @@ class Gateway:
         if self.llm.provider == "relay":
             return await self._relay(run, entry)
         if run not in self._purses:
-            self._purses[run] = Purse(self.settings.budget_usd, sum(old.usage.dollars for old in transcript.entries()))
+            self._purses[run] = Budget(self.settings.budget_usd, sum(old.usage.dollars for old in transcript.entries()))
         for attempt in range(1, self.llm.tries + 1):
             tried = await self._try(self._purses[run], prompt)
             entry = Entry(prompt, tried.reply, entry.usage + tried.usage)
@@ -92,13 +92,13 @@ class Gateway:
             await asyncio.sleep(min(max(backoff, tried.retry_after), _LONGEST_WAIT))
         return tried.reply
 
-    async def _try(self, purse: Purse, prompt: Prompt) -> "Try":
+    async def _try(self, budget: Budget, prompt: Prompt) -> "Try":
         from kernelopt.llm.claude import CACHE_WRITE, CHARACTERS_PER_TOKEN, Try
 
         price_in, price_out = (price / 1e6 for price in self.llm.price_of(self.llm.model_for(prompt.role)) or (0, 0))
         reading = len(msgspec.json.encode(prompt)) / CHARACTERS_PER_TOKEN * CACHE_WRITE * price_in
         worst = reading + self.llm.max_tokens * price_out
-        async with purse.reserve(worst) as own, self._total.reserve(own) as granted:
+        async with budget.reserve(worst) as own, self._total.reserve(own) as granted:
             max_tokens = self.llm.max_tokens if granted == worst else int((granted - reading) / (price_out or 1))
             if max_tokens < min(_LEAST_TOKENS, self.llm.max_tokens):
                 return Try(Reply(failure="budget", detail="the dollar budget is spent"), Usage())
@@ -113,7 +113,7 @@ class Gateway:
                     tried = await self._claude.send(prompt, max_tokens, cached.set)
             finally:
                 cached.set()
-            purse.spent += tried.usage.dollars
+            budget.spent += tried.usage.dollars
             self._total.spent += tried.usage.dollars
         if tried.reply.failure == "spend_limit":
             self._spend_limit = tried.reply

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from kernelopt.errors import InputError
 from kernelopt.report.html_diff import Change, changes
 from kernelopt.report.html_subjects import Problem, damaged
-from kernelopt.search.log import Chronicle, Entry
+from kernelopt.search.log import Entry, SearchLog
 from kernelopt.store.files import read_json
 from kernelopt.verify.gates import Verdict
 from kernelopt.workload.spec import LiveWorkload
@@ -56,7 +56,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Search:
-    chronicle: Chronicle
+    search_log: SearchLog
     roots: list[Candidate]
     candidates: list[Candidate]  # those in the tree, without the roots
     hidden: int
@@ -74,16 +74,16 @@ def search_of(problem: Problem, extent: Extent, forgiving: bool) -> Search | str
 
 
 def _read(problem: Problem, extent: Extent) -> Search:
-    chronicle = read_json(problem.run.search, Chronicle, "search record")
-    workload = problem.run.read_order().workload
+    search_log = read_json(problem.run.search, SearchLog, "search record")
+    workload = problem.run.read_request().workload
     original = "" if isinstance(workload, LiveWorkload) else next(iter(workload.source.texts.values()), "")
     nodes: dict[str, Candidate] = {}
     tried: list[Candidate] = []
-    for entry in chronicle.entries:
+    for entry in search_log.entries:
         if entry.parent is not None and entry.parent not in nodes:
             raise damaged(problem.run.search, f"candidate {entry.id} has no parent")
         parent = None if entry.parent is None else nodes[entry.parent]
-        nodes[entry.id] = Candidate(len(tried) + 1 if parent else 0, entry, parent, entry.id == chronicle.delivered)
+        nodes[entry.id] = Candidate(len(tried) + 1 if parent else 0, entry, parent, entry.id == search_log.delivered)
         tried += [nodes[entry.id]] if parent else []
     if not nodes:
         raise damaged(problem.run.search, "it has no entries")
@@ -99,5 +99,5 @@ def _read(problem: Problem, extent: Extent) -> Search:
             maps = [older.entry.profile.dispatch for older in node.parent.lineage if older.entry.profile]
             node.changes = changes(node.parent.entry.recipe, node.entry.recipe, maps, original, extent.lines)
     return Search(
-        chronicle, [node for node in nodes.values() if not node.parent], shown, len(tried) - len(shown), delivered
+        search_log, [node for node in nodes.values() if not node.parent], shown, len(tried) - len(shown), delivered
     )

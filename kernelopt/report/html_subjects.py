@@ -102,9 +102,9 @@ def _labels(paths: Sequence[Path]) -> list[str]:
 
 def _read(path: Path, label: str) -> Subject:
     directory = CampaignDirectory(path)
-    is_campaign = os.path.exists(directory.programme)  # noqa: PTH110 (pathlib raises in a forbidden folder)
+    is_campaign = os.path.exists(directory.request)  # noqa: PTH110 (pathlib raises in a forbidden folder)
     if not is_campaign:
-        directory.read_order()
+        directory.read_request()
     if not directory.result.exists():
         if failure := directory.read_failure():
             raise InputError(f"{path} has no result, because it failed: {failure.error}")
@@ -117,7 +117,7 @@ def _read(path: Path, label: str) -> Subject:
 
 
 def _campaign(directory: CampaignDirectory, label: str) -> Subject:
-    listings = directory.read_programme().problems
+    listings = directory.read_campaign().problems
     campaign = read_json(directory.result, CampaignResult, "result")
     if not listings or [listing.name for listing in listings] != [row.get("problem") for row in campaign.problems]:
         raise damaged(directory.result, "its problems are not those of campaign.json")

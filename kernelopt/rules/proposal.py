@@ -1,4 +1,4 @@
-"""What a rule sees, and what it gives back. A rule is a module here with a function `propose(scene)`."""
+"""What a rule sees, and what it gives back. A rule is a module here with a function `propose(context)`."""
 
 import importlib.resources
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from kernelopt.measure.roofline import Hardware
 
 
 @dataclass(frozen=True)
-class Scene:
+class RuleContext:
     recipe: Recipe
     ms: float  # the whole call, as timed
     dispatch: DispatchMap

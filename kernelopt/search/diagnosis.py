@@ -6,7 +6,7 @@ from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.ir.wrapper import CallKind
 from kernelopt.measure.ncu import Counters
 from kernelopt.record import FORMAT_VERSION, Record
-from kernelopt.search.stored_steps import Steps
+from kernelopt.search.stored_steps import StoredSteps
 
 
 class CallReport(Record, frozen=True):
@@ -38,7 +38,7 @@ class Diagnosis(Record, frozen=True, kw_only=True):
     ncu_problem: str | None
 
 
-async def diagnose(steps: Steps) -> Diagnosis:
+async def diagnose(steps: StoredSteps) -> Diagnosis:
     await steps.begin()
     profile, analysis = await steps.study(Recipe("default"), None, counters=True, budgeted=False)
     if profile.problem:

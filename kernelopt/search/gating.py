@@ -10,7 +10,7 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.speed import MARGIN
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.plan_execution import announce
-from kernelopt.search.stored_steps import OutOfBudget, Steps
+from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
 from kernelopt.search.tree import Node, Tree
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.static import vendor_objection
@@ -21,8 +21,8 @@ FINALISTS = 3
 _UNSTEADY_WIDTH = MARGIN**2  # the margin, each way
 
 
-class Examiner:
-    def __init__(self, steps: Steps, tree: Tree) -> None:
+class Gating:
+    def __init__(self, steps: StoredSteps, tree: Tree) -> None:
         self.steps, self.tree = steps, tree
         self.verdicts: dict[str, Verdict] = {}
         self.finals: list[tuple[Recipe, Verdict]] = []

@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.search.lessons import Lesson, is_instructive, retain
-from kernelopt.search.stored_steps import OutOfBudget, Steps
+from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
 from kernelopt.settings import cache_root
 from kernelopt.store import experience
 from kernelopt.waiting import settled
@@ -17,7 +17,7 @@ _BOOKKEEPING = {"input", "weight", "output", "constant", "getitem", "view", "_un
 
 
 class Learning:
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StoredSteps) -> None:
         self.steps, self.mode = steps, steps.settings.memory
         self.history: tuple[str, ...] = ()
         self._own: tuple[Lesson, ...] = ()

@@ -23,7 +23,7 @@ class Entry(Record, frozen=True):
     analysis: Analysis | None
 
 
-class Chronicle(Record, frozen=True):
+class SearchLog(Record, frozen=True):
     entries: tuple[Entry, ...]  # in the order tried; the first is the stock mode that the search began from
     delivered: str  # a recipe's id
     stop: str

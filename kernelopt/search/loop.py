@@ -7,7 +7,7 @@ from typing import Literal
 import structlog
 
 from kernelopt.agents.analyst import Analysis
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.plan import Direction, Plan
@@ -17,31 +17,31 @@ from kernelopt.measure.speed import MARGIN
 from kernelopt.result import Result
 from kernelopt.rules.settings.idle_settings import has_idle_setting
 from kernelopt.search import beam, meltdown
-from kernelopt.search.gating import Examiner
+from kernelopt.search.gating import Gating
 from kernelopt.search.learning import Learning
-from kernelopt.search.log import Chronicle, Entry
+from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
-from kernelopt.search.plan_execution import Try, pursue
-from kernelopt.search.stored_steps import OutOfBudget, Steps
+from kernelopt.search.plan_execution import Try, execute_plan
+from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
 from kernelopt.search.tree import Node, Tree
 from kernelopt.verify.gates import Verdict, why_unverifiable
 from kernelopt.waiting import settled
 
 log = structlog.get_logger()
 Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget", "unverifiable"]
-Situations = dict[Node, Situation]
+Contexts = dict[Node, PlanningContext]
 Plans = list[tuple[Node, Plan]]
 PATIENCE = 2  # iterations without a gain
 
 
 class Coordinator:
-    chronicle: Chronicle  # once the search is done
+    search_log: SearchLog  # once the search is done
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StoredSteps) -> None:
         self.steps, self.team, self.settings = steps, steps.team, steps.settings
         self.tree = Tree()
         self.learning = Learning(steps)
-        self.examiner = Examiner(steps, self.tree)
+        self.gating = Gating(steps, self.tree)
         self.contracts: dict[str, str] = {}
         self.plans: dict[Node, Plan] = {}
         self.studies: dict[Node, tuple[Profile, Analysis]] = {}
@@ -57,15 +57,15 @@ class Coordinator:
             stop: Stop = "unverifiable" if why_unverifiable(self.steps.setup) else await self._search()
         except OutOfBudget:
             stop = "budget"
-        log.info("search_ended", why=stop, tried=len(self.examiner.verdicts))
-        await settled(self.learning.conclude(), self.examiner.verify_finalists())
+        log.info("search_ended", why=stop, tried=len(self.gating.verdicts))
+        await settled(self.learning.conclude(), self.gating.verify_finalists())
         profile, analysis = await self._profile(root, counters=False, budgeted=False)
-        searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.examiner.verdicts.items()]
-        findings = Findings(searched, self.examiner.finals, profile, analysis, stop == "budget" or self.out_of_money)
+        searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.gating.verdicts.items()]
+        findings = Findings(searched, self.gating.finals, profile, analysis, stop == "budget" or self.out_of_money)
         if (delivered := conclude(self.steps, findings)[1]).edits:
             await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
-        self.chronicle = self._chronicle(
-            {recipe.id: verdict for recipe, verdict in self.examiner.finals}, delivered, stop
+        self.search_log = self._search_log(
+            {recipe.id: verdict for recipe, verdict in self.gating.finals}, delivered, stop
         )
         return conclude(self.steps, findings)
 
@@ -73,12 +73,12 @@ class Coordinator:
         self.studies[node] = await self.steps.study(node.recipe, self._ms(node), counters, budgeted)
         return self.studies[node]
 
-    def _chronicle(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> Chronicle:
+    def _search_log(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> SearchLog:
         entries = []
         for key, node in self.tree.nodes.items():
             parent, verdicts = (
                 node.parent.recipe.id if node.parent else None,
-                (self.examiner.verdicts.get(key), finals.get(key)),
+                (self.gating.verdicts.get(key), finals.get(key)),
             )
             entries.append(
                 Entry(
@@ -91,7 +91,7 @@ class Coordinator:
                     *self.studies.get(node, (None, None)),
                 )
             )
-        return Chronicle(tuple(entries), delivered.id, stop, self.learning.lessons)
+        return SearchLog(tuple(entries), delivered.id, stop, self.learning.lessons)
 
     def _plant(self) -> Node:
         """The default mode compiles soonest, so a faster mode is a second root only if clearly faster."""
@@ -109,21 +109,21 @@ class Coordinator:
         for iteration in range(1, self.settings.search.iterations + 1):
             best = self.tree.best()
             log.info("iteration", number=iteration, best=best.score)
-            situations = await self._study(beam.select(self.tree, self.settings.search.beam), iteration)
-            if best in situations and situations[best].analysis.at_roofline:
+            contexts = await self._study(beam.select(self.tree, self.settings.search.beam), iteration)
+            if best in contexts and contexts[best].analysis.at_roofline:
                 return "roofline"
-            by_rules, by_llm = await settled(self._rule_plans(situations, best), self._llm_plans(situations))
+            by_rules, by_llm = await settled(self._rule_plans(contexts, best), self._llm_plans(contexts))
             plans = by_rules + by_llm
             log.debug("planning_ended", plans=len(plans))
-            if not plans and not next(iter(situations.values())).barred:
+            if not plans and not next(iter(contexts.values())).barred:
                 return "no plans"
-            await self._grow(plans, situations, max(best.score, 1.0))
+            await self._grow(plans, contexts, max(best.score, 1.0))
             stalled = 0 if self.tree.best().gains_on(best) else stalled + 1
             if stalled == PATIENCE:
                 return "no gain"
         return "iterations"
 
-    async def _study(self, nodes: list[Node], iteration: int) -> Situations:
+    async def _study(self, nodes: list[Node], iteration: int) -> Contexts:
         if barred := meltdown.barred(self.directions):
             log.info("meltdown", barred=barred)
             self.directions.clear()  # a bar lasts one iteration
@@ -136,7 +136,7 @@ class Coordinator:
         await self.learning.recall(studies[0][0].dispatch)
         log.debug("planning_began", beam=len(nodes))
         return {
-            node: Situation(
+            node: PlanningContext(
                 self.steps.setup,
                 node.recipe,
                 self._ms(node),
@@ -151,13 +151,13 @@ class Coordinator:
             for node, (profile, analysis) in zip(nodes, studies, strict=True)
         }
 
-    async def _rule_plans(self, situations: Situations, best: Node) -> Plans:
+    async def _rule_plans(self, contexts: Contexts, best: Node) -> Plans:
         """The most promising over the whole beam, of those that could give a new best."""
-        offers = await settled(*map(self.team.plan, situations.values())) if self.settings.rules else []
+        offers = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         fresh = {
             plan.recipe: (node, plan)
-            for node, plans in reversed(list(zip(situations, offers, strict=False)))
+            for node, plans in reversed(list(zip(contexts, offers, strict=False)))
             for plan in plans
             if plan.recipe not in self.tree.nodes and node.score * plan.predicted_gain > best.score
             # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
@@ -166,38 +166,40 @@ class Coordinator:
         ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
         return ranked[: self.settings.search.plans]
 
-    async def _llm_plans(self, situations: Situations) -> Plans:
+    async def _llm_plans(self, contexts: Contexts) -> Plans:
         """The iteration's plans are dealt round the beam, with one call for each recipe."""
         if not self.settings.llm.is_on or self.out_of_money:
             return []
         quotas = Counter(
-            islice(cycle(node for node in situations if node not in self.refused), self.settings.search.plans)
+            islice(cycle(node for node in contexts if node not in self.refused), self.settings.search.plans)
         )
         advice = await settled(
-            *(self.steps.within_budget(self.team.advise(situations[node], count)) for node, count in quotas.items())
+            *(self.steps.within_budget(self.team.advise(contexts[node], count)) for node, count in quotas.items())
         )
         self.out_of_money |= any(item.failure in OUT_OF_MONEY for item in advice)
         self.refused |= {node for node, item in zip(quotas, advice, strict=True) if item.failure == "refusal"}
         plans = [(node, plan) for node, item in zip(quotas, advice, strict=True) for plan in item.plans]
         return [(node, plan) for node, plan in plans if (plan.graph, plan.target) not in self.refused]
 
-    async def _grow(self, plans: Plans, situations: Situations, bar: float) -> None:
+    async def _grow(self, plans: Plans, contexts: Contexts, bar: float) -> None:
         for node, plan in plans:
             node.expansions += 1
             self.directions.append(plan.direction)
             log.info("plan", name=plan.name, on=node.recipe.label, direction=plan.direction, evidence=plan.evidence)
-        pursuits: list[tuple[Node, Plan, list[Try]]] = [(node, plan, []) for node, plan in plans]
+        executions: list[tuple[Node, Plan, list[Try]]] = [(node, plan, []) for node, plan in plans]
         try:
             try:
-                await settled(*(pursue(self.steps, situations[node], plan, bar, own) for node, plan, own in pursuits))
+                await settled(
+                    *(execute_plan(self.steps, contexts[node], plan, bar, own) for node, plan, own in executions)
+                )
             finally:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
-                for pursuit in pursuits:
-                    self._adopt(*pursuit)
-            await self.examiner.settle_leader(bar, self._makes_sense)
+                for execution in executions:
+                    self._adopt(*execution)
+            await self.gating.settle_leader(bar, self._makes_sense)
         finally:
-            for node, plan, own in pursuits:
-                self._learn_from(node, plan, own, situations[node].iteration)
+            for node, plan, own in executions:
+                self._learn_from(node, plan, own, contexts[node].iteration)
 
     def _adopt(self, parent: Node, plan: Plan, tries: list[Try]) -> None:
         for tried in tries:
@@ -205,7 +207,7 @@ class Coordinator:
             if tried.execution.failure == "refusal":
                 self.refused.add((plan.graph, plan.target))
             if (edit := tried.execution.edit) and tried.verdict:
-                self.plans.setdefault(self.examiner.record(parent, parent.recipe.extended(edit), tried.verdict), plan)
+                self.plans.setdefault(self.gating.record(parent, parent.recipe.extended(edit), tried.verdict), plan)
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
 
     def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:
@@ -214,7 +216,7 @@ class Coordinator:
             return
         last, verdict, gain, noisy = answered[-1], None, None, False
         if last.edit:
-            verdict = self.examiner.verdicts[parent.recipe.extended(last.edit).id]
+            verdict = self.gating.verdicts[parent.recipe.extended(last.edit).id]
             if verdict.speed and not verdict.failed_gate and parent.score:
                 gain = verdict.speed.speedup / parent.score
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]

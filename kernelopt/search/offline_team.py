@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kernelopt.agents import analyst, executor, planner, summarizer
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.errors import Paused
 from kernelopt.ir.plan import Plan
@@ -37,16 +37,16 @@ class OfflineTeam:
     async def analyze(self, setup: Setup, profile: Profile, ms: float) -> analyst.Analysis:
         return analyst.analyze(setup, profile, ms)
 
-    async def plan(self, situation: Situation) -> tuple[Plan, ...]:
-        return planner.plan_from_rules(situation)
+    async def plan(self, context: PlanningContext) -> tuple[Plan, ...]:
+        return planner.plan_from_rules(context)
 
-    async def advise(self, situation: Situation, count: int) -> planner.Advice:
-        return await planner.plan_with_llm(self._ask, situation, count)
+    async def advise(self, context: PlanningContext, count: int) -> planner.Advice:
+        return await planner.plan_with_llm(self._ask, context, count)
 
     async def execute(
-        self, situation: Situation, plan: Plan, corrections: tuple[Correction, ...]
+        self, context: PlanningContext, plan: Plan, corrections: tuple[Correction, ...]
     ) -> executor.Execution:
-        return await executor.execute(self._ask, situation, plan, corrections)
+        return await executor.execute(self._ask, context, plan, corrections)
 
     async def summarize(self, attempt: summarizer.Attempt) -> Lesson:
         return await summarizer.summarize(self._ask, attempt)

@@ -14,7 +14,7 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.accounts import usage_of
 from kernelopt.measure.speed import MARGIN, Speed
 from kernelopt.result import CaseResult, Cause, EditSummary, LlmUsage, Outcome, Result
-from kernelopt.search.stored_steps import Steps
+from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.settings import DeviceKind, Gates, Settings
 from kernelopt.verify.gates import Verdict, why_unverifiable
 
@@ -39,7 +39,7 @@ def _sound(verdicts: list[tuple[Recipe, Verdict]]) -> list[tuple[Recipe, Verdict
     return sorted(timed, key=lambda entry: (not entry[2].wins, not entry[2].passes, -entry[2].speedup))
 
 
-def conclude(steps: Steps, findings: Findings) -> tuple[Result, Recipe]:
+def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     """The result, and the recipe to deliver."""
     setup, baselines = steps.setup, steps.baselines
     finals = _sound(findings.finals)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import structlog
 
 from kernelopt.agents.executor import Execution
-from kernelopt.agents.planning_context import Situation
+from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.exchange import Correction
-from kernelopt.search.stored_steps import Steps
+from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.verify.gates import GATE_NAMES, Verdict
 
 log = structlog.get_logger()
@@ -27,22 +27,22 @@ class Try:
         return self.execution.problem
 
 
-async def pursue(steps: Steps, situation: Situation, plan: Plan, bar: float, tries: list[Try]) -> None:
+async def execute_plan(steps: StoredSteps, context: PlanningContext, plan: Plan, bar: float, tries: list[Try]) -> None:
     """What went wrong goes back into the same conversation. `tries` keeps its entries if a budget ends this."""
     corrections: tuple[Correction, ...] = ()
     while True:
-        execution = await steps.within_budget(steps.team.execute(situation, plan, corrections))
+        execution = await steps.within_budget(steps.team.execute(context, plan, corrections))
         verdict = None
         if execution.edit:
-            recipe = situation.recipe.extended(execution.edit)
+            recipe = context.recipe.extended(execution.edit)
             # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
             verdict = await steps.examine(recipe, "search", None if execution.reply is None else bar)
             announce("candidate", recipe, verdict)
         else:
             log.info("no_edit", plan=plan.name, why=execution.problem)
         tries.append(latest := Try(execution, verdict))
-        hopeless = execution.reply is None or (verdict and verdict.our_fault)
-        if not latest.problem or hopeless or len(corrections) == steps.settings.search.retries:
+        cannot_retry = execution.reply is None or (verdict and verdict.our_fault)
+        if not latest.problem or cannot_retry or len(corrections) == steps.settings.search.retries:
             return
         assert execution.reply is not None
         corrections += (

@@ -16,7 +16,7 @@ from kernelopt.llm.transcript import Transcript
 from kernelopt.measure.roofline import Hardware
 from kernelopt.search.loop import Coordinator
 from kernelopt.search.offline_team import OfflineTeam
-from kernelopt.search.stored_steps import LATEST_HARDWARE, Steps
+from kernelopt.search.stored_steps import LATEST_HARDWARE, StoredSteps
 from kernelopt.settings import Settings
 from kernelopt.store.files import write_bytes
 from kernelopt.store.run import RunDirectory, locked
@@ -63,11 +63,11 @@ async def _answer_run(run: RunDirectory, gateway: Gateway) -> tuple[int, str]:
 
 async def _advance(run: RunDirectory) -> None:
     """Go through the search on stored steps alone. A run that is polling for answers does so itself."""
-    order = run.read_order()
+    order = run.read_request()
     settings: Settings = msgspec.structs.replace(
         order.settings, llm=msgspec.structs.replace(order.settings.llm, relay_wait=0)
     )
     with contextlib.suppress(RunBusy, Paused), locked(run.path, patient=False):
         snapshot = Snapshot(run.snapshot)
         team = OfflineTeam(run.path, Gateway(settings), snapshot.get(LATEST_HARDWARE, Hardware))
-        await Coordinator(Steps(team, snapshot, order.workload, settings)).optimize()
+        await Coordinator(StoredSteps(team, snapshot, order.workload, settings)).optimize()

@@ -36,7 +36,7 @@ class OutOfBudget(Paused):
     """The time budget is spent."""
 
 
-class Steps:
+class StoredSteps:
     setup: Setup
     baselines: Baselines
 
@@ -102,9 +102,9 @@ class Steps:
         self, recipe: Recipe, timing: Literal["none", "search", "final"], model_gate_above: float | None
     ) -> Verdict:
         def work() -> Awaitable[Verdict]:
-            contender = p.Edited(recipe, self.settings.vendor)
+            spec = p.Edited(recipe, self.settings.vendor)
             modes = tuple(self.baselines.ms)
-            examination = Examination(contender, self.baselines.best, timing, model_gate_above, self._known, modes)
+            examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes)
             return self.team.examine(self.setup, examination)
 
         verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")

@@ -10,13 +10,13 @@ import msgspec
 from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.settings import Settings
 from kernelopt.store.files import check_replaceable, read_json, write_json
-from kernelopt.store.run import PROBLEMS, PROGRAMME, RunDirectory
+from kernelopt.store.run import CAMPAIGN, PROBLEMS, RunDirectory
 from kernelopt.workload.discovery import Listing
 
 _TABLE_HEADER = b"problem,level,outcome,"  # how it begins
 
 
-class Programme(Record, frozen=True):
+class CampaignRequest(Record, frozen=True):
     problems: tuple[Listing, ...]
     settings: Settings
     total_budget_usd: float | None = None
@@ -26,8 +26,8 @@ class Programme(Record, frozen=True):
 @dataclass(frozen=True)
 class CampaignDirectory(RunDirectory):
     @property
-    def programme(self) -> Path:
-        return self.path / PROGRAMME
+    def request(self) -> Path:
+        return self.path / CAMPAIGN
 
     @property
     def table(self) -> Path:
@@ -37,21 +37,21 @@ class CampaignDirectory(RunDirectory):
         super().check_outputs()
         check_replaceable(self.table, lambda content: content.startswith(_TABLE_HEADER))
 
-    def read_programme(self) -> Programme:
-        return read_json(self.programme, Programme, "campaign")
+    def read_campaign(self) -> CampaignRequest:
+        return read_json(self.request, CampaignRequest, "campaign")
 
-    def write_programme(self, programme: Programme) -> None:
-        write_json(self.programme, msgspec.structs.replace(programme, settings=programme.settings.storable()))
+    def write_campaign(self, request: CampaignRequest) -> None:
+        write_json(self.request, msgspec.structs.replace(request, settings=request.settings.storable()))
 
     def has_begun(self) -> bool:
-        return any(self.run_of(problem).has_begun() for problem in self.read_programme().problems)
+        return any(self.run_of(problem).has_begun() for problem in self.read_campaign().problems)
 
     def discard(self) -> None:
         """For a campaign none of whose problems began."""
-        for run in map(self.run_of, self.read_programme().problems):
+        for run in map(self.run_of, self.read_campaign().problems):
             run.clear_failure()
             run.discard()
-        self.programme.unlink()
+        self.request.unlink()
         with contextlib.suppress(OSError):
             (self.path / PROBLEMS).rmdir()
         super().discard()

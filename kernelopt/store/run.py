@@ -19,12 +19,12 @@ from kernelopt.store.files import check_replaceable, read_json, write_json
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
 
-PROGRAMME, PROBLEMS = "campaign.json", "problems"  # in a campaign's directory
+CAMPAIGN, PROBLEMS = "campaign.json", "problems"  # in a campaign's directory
 _LOCK = ".lock"
 _LOCK_WAITS = 20  # the children of a killed run take a moment to notice
 
 
-class Order(Record, frozen=True):
+class RunRequest(Record, frozen=True):
     """What the run was asked to do."""
 
     workload: Workload
@@ -44,7 +44,7 @@ class RunDirectory:
     path: Path
 
     @property
-    def order(self) -> Path:
+    def request(self) -> Path:
         return self.path / "run.json"
 
     @property
@@ -81,11 +81,11 @@ class RunDirectory:
             check_replaceable(path, _is_record)
         check_replaceable(self.report, is_report)
 
-    def read_order(self) -> Order:
-        return read_json(self.order, Order, "run")
+    def read_request(self) -> RunRequest:
+        return read_json(self.request, RunRequest, "run")
 
-    def write_order(self, order: Order) -> None:
-        write_json(self.order, msgspec.structs.replace(order, settings=order.settings.storable()))
+    def write_request(self, order: RunRequest) -> None:
+        write_json(self.request, msgspec.structs.replace(order, settings=order.settings.storable()))
 
     def read_result(self) -> Result:
         return read_json(self.result, Result, "result")
@@ -112,7 +112,7 @@ class RunDirectory:
     def discard(self) -> None:
         """For a run that never began. The folder stays if the user keeps hidden files in it, or works there."""
         with contextlib.suppress(OSError):
-            for path in (self.order, self.snapshot, self.events):
+            for path in (self.request, self.snapshot, self.events):
                 path.unlink(missing_ok=True)
             if (lock := self.path / _LOCK).exists() and not lock.stat().st_size:  # ours is always empty
                 lock.unlink()
@@ -165,9 +165,9 @@ def locked(folder: Path, patient: bool = True) -> Iterator[int]:
 
 
 def _overlapping(folder: Path) -> Iterator[Path]:
-    if (folder / PROGRAMME).exists():
+    if (folder / CAMPAIGN).exists():
         yield from (lock.parent for lock in folder.glob(f"{PROBLEMS}/*/{_LOCK}"))
-    elif folder.parent.name == PROBLEMS and (folder.parents[1] / PROGRAMME).exists():
+    elif folder.parent.name == PROBLEMS and (folder.parents[1] / CAMPAIGN).exists():
         yield folder.parents[1]
 
 

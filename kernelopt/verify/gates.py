@@ -24,7 +24,7 @@ _DISTURBED_WIDTH = 1.15
 class Examination(Record, frozen=True):
     """Which gates to run. Gate 3 is the dearest, so a search runs it only on a would-be new best."""
 
-    contender: p.Edited | p.Foreign
+    spec: p.Edited | p.Foreign
     baseline: Mode
     timing: Literal["none", "search", "final"]
     model_gate_above: float | None = 0.0  # the speedup from which gate 3 runs; None for never
@@ -66,7 +66,7 @@ async def examine(client: Client, setup: Setup, examination: Examination) -> Ver
     try:
         await client.with_room(run.through_gates)
     except WorkerFailed as failure:
-        if failure.blame == "input" and isinstance(examination.contender, p.Foreign):
+        if failure.blame == "input" and isinstance(examination.spec, p.Foreign):
             raise InputError(str(failure)) from None
         ours = failure.blame in ("ours", "input")
         reason = f"KernelOpt failed, not the candidate: {failure}" if ours else str(failure)
@@ -95,7 +95,7 @@ class _Run:
                 *(worker.ask(p.Build(p.Stock(exam.baseline)), p.Done) for worker in stock), return_exceptions=True
             )
             try:
-                await candidate.ask(p.Build(exam.contender, exam.stock_modes), p.Done)
+                await candidate.ask(p.Build(exam.spec, exam.stock_modes), p.Done)
                 await self._check_regions(candidate)
                 if exam.model_gate_above == 0:
                     await self._check_model(candidate)
@@ -113,7 +113,7 @@ class _Run:
     async def _check_regions(self, candidate: Handle) -> None:
         self.gate = 2
         exam = self.examination
-        if isinstance(exam.contender, p.Edited):
+        if isinstance(exam.spec, p.Edited):
             passed = await candidate.ask(p.CheckRegions(self.signed), p.Passed)
             self.note(alone=passed.alone, edits_by_case=passed.edits_by_case)
             self.note(configurations=passed.configurations if exam.timing == "final" else None)

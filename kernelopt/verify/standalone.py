@@ -54,17 +54,17 @@ async def set_up(client: Client, workload: Workload, settings: Settings) -> Setu
 
 async def verify(client: Client, setup: Setup, candidate: SourceFile | None) -> Verification:
     """Correctness comes first, so that a wrong candidate costs no baseline compiles."""
-    contender = p.Foreign(candidate)
+    spec = p.Foreign(candidate)
     log.info("verifying", recipe="ModelNew")
     modes = tuple(setup.settings.timing.modes)
     allowance: Mode = "default" if "default" in modes else "eager"
-    checked = await examine(client, setup, Examination(contender, allowance, "none", stock_modes=modes))
+    checked = await examine(client, setup, Examination(spec, allowance, "none", stock_modes=modes))
     if checked.failed_gate:
         return _rejected(setup, checked)
     log.info("checked")
 
     def final(found: Baselines) -> Examination:
-        return Examination(contender, found.best, "final", None, checked.known, tuple(found.ms))
+        return Examination(spec, found.best, "final", None, checked.known, tuple(found.ms))
 
     first = await survey(client, setup)
     timed = await examine(client, setup, final(first))

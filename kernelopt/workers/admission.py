@@ -3,7 +3,7 @@
 import asyncio
 
 
-class Turnstile:
+class AdmissionQueue:
     """Admits requests in order, each as soon as it fits beside those already in.
 
     One that is admitted brings in all those then waiting that fit too, from anywhere in the queue.

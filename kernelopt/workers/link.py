@@ -11,19 +11,19 @@ import msgspec
 import torch
 
 from kernelopt.compiler.internals import synchronize
-from kernelopt.workers.protocol import Command, Failed, Hold, LeaseMode, Reply, Tick
+from kernelopt.workers.protocol import Command, Failed, LeaseMode, LeaseRequest, Reply, Tick
 
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self._stream = connection.makefile("rwb")
-        self._held = Hold("none", "")
+        self._held = LeaseRequest("none", "")
 
     def receive(self) -> Command | None:
         command: Command | None = _read(self._stream, Command)
         return command
 
-    def send(self, message: Reply | Hold | Tick) -> None:
+    def send(self, message: Reply | LeaseRequest | Tick) -> None:
         _write(self._stream, message)
 
     def delegate(self, connection: socket.socket, commands: Sequence[Command]) -> Failed | None:
@@ -32,14 +32,14 @@ class Link:
             try:
                 for command in commands:
                     _write(stream, command)
-                    while isinstance(message := _read(stream, Reply | Hold), Hold):
+                    while isinstance(message := _read(stream, Reply | LeaseRequest), LeaseRequest):
                         self._exchange(message)
                         stream.write(b"\0")
                         stream.flush()
                     if message is None or isinstance(message, Failed):
                         return message or Failed("lost", "the profiled process ended early")
             finally:
-                self._exchange(Hold("none", ""))
+                self._exchange(LeaseRequest("none", ""))
         return None
 
     def tick(self) -> None:
@@ -53,13 +53,13 @@ class Link:
         if mode == before.mode or threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._exchange(Hold(mode, purpose))
+        self._exchange(LeaseRequest(mode, purpose))
         try:
             yield
         finally:
             self._exchange(before)
 
-    def _exchange(self, wanted: Hold) -> None:
+    def _exchange(self, wanted: LeaseRequest) -> None:
         try:
             if self._held.mode != "none" and not _recording_graph():
                 synchronize()  # queued work must not run on into another's lease
@@ -67,7 +67,7 @@ class Link:
             self._held = wanted
             self._ask(wanted)
 
-    def _ask(self, message: Hold | Tick) -> None:
+    def _ask(self, message: LeaseRequest | Tick) -> None:
         self.send(message)
         self._stream.read(1)
 

@@ -16,7 +16,7 @@ import psutil
 
 from kernelopt.errors import DeviceLost, KernelOptError
 from kernelopt.settings import Limits
-from kernelopt.workers.protocol import Command, Hold, Reply, Tick
+from kernelopt.workers.protocol import Command, LeaseRequest, Reply, Tick
 
 _TAIL_BYTES = 2000
 _WATCH_SECONDS = 0.1
@@ -26,7 +26,7 @@ class Lost(Exception):
     """A worker died, or was killed for passing a limit."""
 
 
-class Nursery:
+class ForkServer:
     """The host's end of the process that forks workers."""
 
     def __init__(self, environment: dict[str, str]) -> None:
@@ -51,7 +51,7 @@ class Nursery:
 
     async def fork(self, limits: Limits) -> "Worker":
         pairs = [socket.socketpair() for _ in range(3)]
-        with contextlib.suppress(OSError):  # a dead nursery shows below
+        with contextlib.suppress(OSError):  # a dead fork server shows below
             socket.send_fds(self._control, [b"w"], [theirs.fileno() for _, theirs in pairs])
         for _, theirs in pairs:
             theirs.close()
@@ -96,10 +96,10 @@ class Worker:
     def proceed(self) -> None:
         self._link[1].write(b"\0")
 
-    async def receive(self) -> Reply | Hold | Tick:
+    async def receive(self) -> Reply | LeaseRequest | Tick:
         try:
             length = int.from_bytes(await self._link[0].readexactly(8))
-            return msgspec.msgpack.decode(await self._link[0].readexactly(length), type=Reply | Hold | Tick)
+            return msgspec.msgpack.decode(await self._link[0].readexactly(length), type=Reply | LeaseRequest | Tick)
         except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError):
             raise Lost(await self._obituary()) from None
 

@@ -112,7 +112,7 @@ class Foreign(Tagged, frozen=True):
     source: SourceFile | None
 
 
-Contender = Stock | Edited | Foreign
+CandidateSpec = Stock | Edited | Foreign
 
 
 class Done(Tagged, frozen=True):
@@ -212,7 +212,7 @@ class SelfTest(Tagged, frozen=True):
 class Build(Tagged, frozen=True):
     """Gate 1."""
 
-    contender: Contender
+    spec: CandidateSpec
     stock_modes: tuple[Mode, ...] = ()  # those whose errors count in the gates that follow, beside the baseline's
 
 
@@ -268,7 +268,7 @@ Command = (
 )
 
 
-class Hold(Tagged, frozen=True):
+class LeaseRequest(Tagged, frozen=True):
     """From a worker, in the middle of a command: exchange my lease for this one."""
 
     mode: LeaseMode

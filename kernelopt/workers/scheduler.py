@@ -14,14 +14,14 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record, Tagged
 from kernelopt.settings import DeviceKind, Limits
 from kernelopt.workers import devices, host_lock
-from kernelopt.workers.admission import Turnstile
+from kernelopt.workers.admission import AdmissionQueue
 from kernelopt.workers.environment import usable_cores, worker_environment
-from kernelopt.workers.process import Lost, Nursery, Worker
-from kernelopt.workers.protocol import Build, Command, Failed, Hold, Measure, Measured, Reply, Stock, Tick
+from kernelopt.workers.process import ForkServer, Lost, Worker
+from kernelopt.workers.protocol import Build, Command, Failed, LeaseRequest, Measure, Measured, Reply, Stock, Tick
 
 log = structlog.get_logger()
 _CORES_FOR_TIMING = 2
-_START = Hold("none", "")  # where every command begins, without asking
+_START = LeaseRequest("none", "")  # where every command begins, without asking
 
 
 class Describe(Tagged, frozen=True):
@@ -67,7 +67,7 @@ class _Booking:
     idle: int = 0
 
 
-class Bench:
+class DeviceScheduler:
     def __init__(
         self,
         name: str,
@@ -78,19 +78,19 @@ class Bench:
     ) -> None:
         self.name, self.kind = name, kind
         self._environment = worker_environment(environment, kind, cache_dir)
-        self._nursery = self.start_nursery()
+        self._fork_server = self.start_fork_server()
         self._gpu = devices.gpu_identity() if kind == "cuda" else None
         # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
-        self._leases = Turnstile((0, 1 if kind == "cpu" else math.inf))
-        self._room = Turnstile(
+        self._leases = AdmissionQueue((0, 1 if kind == "cpu" else math.inf))
+        self._room = AdmissionQueue(
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
         )  # busy workers, bytes
         self._bookings: dict[str, _Booking] = {}
         self._measuring: Worker | None = None
         self._hardware: asyncio.Task[Hardware] | None = None
 
-    def start_nursery(self) -> Nursery:
-        return Nursery(self._environment)
+    def start_fork_server(self) -> ForkServer:
+        return ForkServer(self._environment)
 
     async def perform(self, operation: Operation) -> Answer:
         match operation:
@@ -113,7 +113,7 @@ class Bench:
         return Answer()
 
     def close(self) -> None:
-        self._nursery.close()
+        self._fork_server.close()
 
     async def _measure(self) -> Hardware:
         await self._book(Book("ceilings", "", 1, 0, Limits()))
@@ -132,11 +132,11 @@ class Bench:
     async def _book(self, book: Book) -> None:
         booking = self._bookings[book.booking] = _Booking(book.owner)
         await self._room.enter(book.booking, (book.workers, book.bytes))
-        if not self._nursery.alive:
-            self._nursery.close()
-            self._nursery = self.start_nursery()
+        if not self._fork_server.alive:
+            self._fork_server.close()
+            self._fork_server = self.start_fork_server()
         for _ in range(book.workers):
-            booking.workers.append(await self._nursery.fork(book.limits))
+            booking.workers.append(await self._fork_server.fork(book.limits))
         if book.booking not in self._bookings:  # released while it waited
             self._bookings[book.booking] = booking
             await self._release(book.booking)
@@ -157,22 +157,22 @@ class Bench:
     async def _ask(self, worker: Worker, command: Command, owner: str) -> Answer:
         limits, clock, device_seconds = worker.limits, [], 0.0
         compile_left = limits.compile_seconds
-        message: Reply | Hold | Tick = _START
+        message: Reply | LeaseRequest | Tick = _START
         worker.send(command)
         try:
-            while isinstance(message, Hold):
-                hold = message
+            while isinstance(message, LeaseRequest):
+                request = message
                 worker.allow(None)
-                async with self._lease(worker, hold, owner):
+                async with self._lease(worker, request, owner):
                     began = time.monotonic()
-                    worker.allow(*_deadline(command, hold, limits, compile_left))
-                    if hold is not _START:
+                    worker.allow(*_deadline(command, request, limits, compile_left))
+                    if request is not _START:
                         worker.proceed()
                     while isinstance(message := await worker.receive(), Tick):
                         clock.append(time.perf_counter())
                         worker.proceed()
                     left = worker.allow(None)
-                    if hold.mode == "none":
+                    if request.mode == "none":
                         compile_left = left
                     else:
                         device_seconds += time.monotonic() - began
@@ -180,21 +180,21 @@ class Bench:
             message = Failed("lost", str(lost))
         if isinstance(message, Failed) and message.blame == "ours":
             log.error("worker_fault", run=owner, output=worker.output)
-        assert not isinstance(message, Hold | Tick)
+        assert not isinstance(message, LeaseRequest | Tick)
         return Answer(message, device_seconds, tuple(clock))
 
     @contextlib.asynccontextmanager
-    async def _lease(self, worker: Worker, hold: Hold, owner: str) -> AsyncIterator[None]:
-        if hold.mode == "none":
+    async def _lease(self, worker: Worker, request: LeaseRequest, owner: str) -> AsyncIterator[None]:
+        if request.mode == "none":
             yield
             return
-        exclusive, asked = hold.mode == "exclusive", time.time()
+        exclusive, asked = request.mode == "exclusive", time.time()
         async with contextlib.AsyncExitStack() as held:
             await self._leases.enter(worker, (int(exclusive), 1))
             held.callback(self._leases.leave, worker)
             await held.enter_async_context(host_lock.holding(self._gpu, exclusive))
             if exclusive:
-                self._pause_others(worker, hold.purpose)
+                self._pause_others(worker, request.purpose)
                 held.callback(self._pause_others, None)
             began = time.time()
             try:
@@ -205,7 +205,7 @@ class Bench:
                 raise
             finally:
                 span = {"asked": asked, "start": began, "end": time.time()}
-                log.debug("lease", run=owner, device=self.name, mode=hold.mode, purpose=hold.purpose, **span)
+                log.debug("lease", run=owner, device=self.name, mode=request.mode, purpose=request.purpose, **span)
 
     def _pause_others(self, measuring: Worker | None, purpose: str = "") -> None:
         """Where the CPU is the device, even compiling would disturb a measurement.
@@ -220,15 +220,15 @@ class Bench:
 
 
 def _builds_stock(command: Command) -> bool:
-    return isinstance(command, Build) and isinstance(command.contender, Stock)
+    return isinstance(command, Build) and isinstance(command.spec, Stock)
 
 
-def _deadline(command: Command, hold: Hold, limits: Limits, compile_left: float) -> tuple[float, str]:
+def _deadline(command: Command, request: LeaseRequest, limits: Limits, compile_left: float) -> tuple[float, str]:
     """The seconds that a worker has until its next message, and what is said of one that takes longer."""
     overrun = f"after {limits.compile_seconds:g} s (limits.compile_seconds), and was killed"
-    if hold.mode == "none":
+    if request.mode == "none":
         return compile_left, f"was still compiling {overrun}"
     # Killing a stock mode weakens the baseline. A candidate's first launch is in its autotuner, and may hang.
-    if _builds_stock(command) and hold.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
+    if _builds_stock(command) and request.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
         return limits.compile_seconds, f"was still autotuning {overrun}"
     return limits.run_seconds, f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed"

@@ -1,4 +1,4 @@
-"""A worker's life: it loads one problem, builds at most one contender, and answers commands."""
+"""A worker's life: it loads one problem, builds at most one candidate, and answers commands."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.recurrent import has_recurrent_layer
 from kernelopt.verify import accuracy
 from kernelopt.verify.worker import candidates, kernel_files, paper, side_effects
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.recurrent_layers import check_recurrent_edit
 from kernelopt.verify.worker.reference import Undefined, inspect, restored
 from kernelopt.verify.worker.regions import check_regions
@@ -41,7 +41,7 @@ _AS_GIVEN = p.Draw("as given")
 
 class Session:
     judge: Judge
-    entrant: Entrant
+    candidate: Candidate
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -105,23 +105,23 @@ class Session:
 
     @handle.register
     def _build(self, command: p.Build) -> p.Reply:
-        self.contender, self.judge.stock_modes = command.contender, command.stock_modes
-        if isinstance(command.contender, p.Foreign) or isinstance(self.problem.model, KernelModule):
+        self.spec, self.judge.stock_modes = command.spec, command.stock_modes
+        if isinstance(command.spec, p.Foreign) or isinstance(self.problem.model, KernelModule):
             self.functions = side_effects.library_functions()
         with self.link.lease("shared", "first call"):
-            self.entrant = candidates.build(command.contender, self.judge, self.load.frozen)
+            self.candidate = candidates.build(command.spec, self.judge, self.load.frozen)
         return p.Done()
 
     @handle.register
     def _check_regions(self, command: p.CheckRegions) -> p.Reply:
         if isinstance(self.problem.model, KernelModule):  # the whole file is the edited region
             return self._check_model(p.CheckModel((command.draw,), "eager", {}))
-        forward = self.entrant.module.forward
+        forward = self.candidate.module.forward
 
         def run_model(seed: int) -> None:
             for case in range(len(self.judge.facts.signatures)):
                 args, kwargs = self.judge.samples.inputs(_AS_GIVEN if self.load.paper else command.draw, case, seed)
-                with restored(self.entrant.module, self.judge.facts.changed_state):
+                with restored(self.candidate.module, self.judge.facts.changed_state):
                     forward.call_unrecorded(*args, **kwargs)
 
         passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load)
@@ -137,22 +137,24 @@ class Session:
     @handle.register
     def _check_model(self, command: p.CheckModel) -> p.Reply:
         if self.load.paper:
-            return paper.check(self.judge, self.entrant, _AS_GIVEN, whole_model=True)
+            return paper.check(self.judge, self.candidate, _AS_GIVEN, whole_model=True)
         self.judge.known |= command.known
-        return self.judge.check(self.entrant, command.draws, command.baseline)
+        return self.judge.check(self.candidate, command.draws, command.baseline)
 
     @handle.register
     def _time_round(self, command: p.TimeRound) -> p.Reply:
-        judge, entrant, stopwatch = self.judge, self.entrant, Stopwatch(self.problem, self.link)
-        run = functools.partial(stopwatch.round, entrant.call)
+        judge, candidate, stopwatch = self.judge, self.candidate, Stopwatch(self.problem, self.link)
+        run = functools.partial(stopwatch.round, candidate.call)
         times = []
         for case in range(len(judge.facts.signatures)):
             if command.check_against:
-                lenient = isinstance(self.contender, p.Stock) or self.load.paper
+                lenient = isinstance(self.spec, p.Stock) or self.load.paper
                 watch = side_effects.Watch(self.problem.device, judge.facts, timing=True, drop_in=not lenient)
                 floor = accuracy.GROSS if lenient else accuracy.FLOOR  # dropping a stock mode weakens the baseline
                 with prefixed("While being timed. "):
-                    judge.check_draw(entrant, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], floor)
+                    judge.check_draw(
+                        candidate, _AS_GIVEN, case, command.check_against, run, watch, [command.seed], floor
+                    )
             else:
                 with self._timed_inputs(case, command.seed) as inputs:
                     run(inputs, lambda: None)
@@ -164,7 +166,7 @@ class Session:
         calls = []
         for case in range(len(self.judge.facts.signatures)):
             with self._timed_inputs(case, command.seed) as inputs:
-                calls.append(Stopwatch(self.problem, self.link).batch(self.entrant.call, inputs))
+                calls.append(Stopwatch(self.problem, self.link).batch(self.candidate.call, inputs))
         return p.Batched(tuple(calls))
 
     @contextlib.contextmanager
@@ -172,7 +174,7 @@ class Session:
         with self.link.lease("exclusive", "timing"):
             inputs = self.judge.samples.inputs(_AS_GIVEN, case, seed)
             with (
-                restored(self.entrant.module, self.judge.facts.changed_state),
+                restored(self.candidate.module, self.judge.facts.changed_state),
                 side_effects.candidate_code("A timed call"),
             ):
                 yield inputs
@@ -195,7 +197,7 @@ class Session:
         if not command.watched:
             return counters.count(self.link, [self.load, p.Count(command.recipe, command.calls, watched=True)])
         if text := self._file_of(command.recipe):
-            kernel_files.expose(self.judge, candidates.kernel_entrant(self.problem, text))
+            kernel_files.expose(self.judge, candidates.kernel_candidate(self.problem, text))
             return p.Done()
         with self._running(command.recipe) as (programs, run_model, timing):
             expose_calls(programs, run_model, command.calls, timing)

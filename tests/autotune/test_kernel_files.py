@@ -82,8 +82,8 @@ def test_a_kernel_that_disagrees_with_its_reference_is_bad_input(tmp_path, devic
 
 
 def test_the_search_finds_the_settings_that_time_best(tmp_path, device, monkeypatch):
-    def ms(judge, entrant):
-        return 1 + abs(entrant.call.__globals__["SIZE"] - 64) / 64
+    def ms(judge, candidate):
+        return 1 + abs(candidate.call.__globals__["SIZE"] - 64) / 64
 
     monkeypatch.setattr(kernel_file, "_ms", ms)
     session, _ = inspected(tmp_path, SCALE, device)

@@ -13,7 +13,7 @@ from kernelopt import campaigns
 from kernelopt.errors import InputError, StorageError
 from kernelopt.report.campaign import CampaignProgress
 from kernelopt.settings import Llm, Settings
-from kernelopt.store.campaign import CampaignDirectory, Programme
+from kernelopt.store.campaign import CampaignDirectory, CampaignRequest
 from kernelopt.store.run import Failure, locked
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.discovery import discover
@@ -27,8 +27,8 @@ def queued(tmp_path, monkeypatch):
 
     def queued(**settings):
         jobs.clear()
-        programme = Programme(tuple(discover([tmp_path / "models"])), Settings(**settings))
-        campaigns.bench(CampaignDirectory(tmp_path / "out"), programme, True, None, print)
+        request = CampaignRequest(tuple(discover([tmp_path / "models"])), Settings(**settings))
+        campaigns.bench(CampaignDirectory(tmp_path / "out"), request, True, None, print)
         return [name for job in jobs for name in job.runs]
 
     return queued
@@ -64,8 +64,8 @@ def test_other_problems_or_settings_are_refused(queued, tmp_path):
 
 def test_a_problem_that_cannot_begin_is_named_in_the_terminal(tmp_path, capsys):
     (tmp_path / "broken.py").write_text("class Model(:")
-    programme = Programme(tuple(discover([tmp_path])), Settings())
-    campaigns.bench(CampaignDirectory(tmp_path / "out"), programme, False, None, CampaignProgress())
+    request = CampaignRequest(tuple(discover([tmp_path])), Settings())
+    campaigns.bench(CampaignDirectory(tmp_path / "out"), request, False, None, CampaignProgress())
     assert capsys.readouterr().err.startswith("broken: error: ")
 
 
@@ -141,7 +141,7 @@ def test_a_failed_write_in_the_driver_is_still_one_at_the_front_door(tmp_path, m
 def test_a_campaign_that_is_refused_before_it_begins_leaves_nothing(tmp_path):
     Behaviour().write(model := tmp_path / "models/net.py")
     model.with_name("broken.py").write_text("class Model(:")
-    programme = Programme(tuple(discover([model.parent])), Settings(cache_dir=str(model)))
+    request = CampaignRequest(tuple(discover([model.parent])), Settings(cache_dir=str(model)))
     with pytest.raises(InputError, match="Cannot write the cache"):
-        campaigns.bench(CampaignDirectory(tmp_path / "out"), programme, False, None, print)
+        campaigns.bench(CampaignDirectory(tmp_path / "out"), request, False, None, print)
     assert not (tmp_path / "out").exists()

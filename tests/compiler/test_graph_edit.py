@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import EditError, extract, splice
+from kernelopt.compiler.graph_edit import EditError, extract, replace_region
 from kernelopt.ir.recipe import GraphEdit, Site
 from tests.compiler.replay import Function, edit_of, graphs_of, loaded, site_of
 
@@ -36,7 +36,7 @@ def chain(x):
 def edited(function, expression, *ops, x):
     module = trace(function, [x])
     site = site_of(describe(module), *ops)
-    splice(module, edit_of(expression, site), site)
+    replace_region(module, edit_of(expression, site), site)
     return module
 
 
@@ -57,7 +57,7 @@ def test_a_bad_region_is_refused_and_the_graph_left_alone(ops, inputs, outputs, 
     module = trace(lambda x: torch.rand_like(chain(x.exp())).sort()[0], [torch.randn(3)])
     before, site = describe(module), Site("", ops, inputs, outputs)
     with pytest.raises(EditError, match=message):
-        splice(module, edit_of("lambda *inputs: inputs[0]", site), site)
+        replace_region(module, edit_of("lambda *inputs: inputs[0]", site), site)
     assert describe(module) == before
 
 
@@ -106,7 +106,7 @@ def test_attention_without_dropout_can_be_replaced_and_can_replace():
     module = trace(lambda x: F.scaled_dot_product_attention(x, x, x), [x])
     graph = describe(module)
     site = site_of(graph, *(op.name for op in graph.ops[1:-1]))
-    splice(module, edit_of("lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, -x)", site), site)
+    replace_region(module, edit_of("lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, -x)", site), site)
     assert_close(module(x), -F.scaled_dot_product_attention(x, x, x))
 
 

@@ -14,7 +14,7 @@ from tests.compiler.replay import Function, edit_of, graphs_of, loaded, site_of
 
 
 @pytest.fixture
-def stitchable_cpp(monkeypatch):
+def editable_cpp(monkeypatch):
     parse = Wrapper._launch
 
     def with_hash(*args):
@@ -31,7 +31,7 @@ def scaling(factor):
     return KernelEdit(f"times {factor}", "llm", source, ("cpp",), {"factor": factor})
 
 
-@pytest.mark.usefixtures("stitchable_cpp")
+@pytest.mark.usefixtures("editable_cpp")
 @pytest.mark.parametrize("stock_first", [False, True])
 def test_stitched_recipes_and_stock_share_one_compile_cache(stock_first):
     model, x = Function(torch.sin), torch.randn(8)
@@ -45,7 +45,7 @@ def test_stitched_recipes_and_stock_share_one_compile_cache(stock_first):
     assert_close(torch.compile(model)(x), x.sin())
 
 
-@pytest.mark.usefixtures("stitchable_cpp")
+@pytest.mark.usefixtures("editable_cpp")
 def test_live_recipes_with_the_same_stitched_text_keep_their_own_edits():
     model, x = Function(torch.sin), torch.randn(8)
     modules = [loaded(model, edits, x, mode="default") for edits in ([scaling(2)], [scaling(3)], [])]
@@ -53,7 +53,7 @@ def test_live_recipes_with_the_same_stitched_text_keep_their_own_edits():
         assert_close([module(x) for module in modules], [x * 2, x * 3, x.sin()])
 
 
-@pytest.mark.usefixtures("stitchable_cpp")
+@pytest.mark.usefixtures("editable_cpp")
 def test_the_dispatch_map_calls_edits_by_their_names():
     model, x = Function(lambda x: x.sin().cos()), torch.randn(8)
     source = "import triton\nentry = lambda x: x + 1\n"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelopt.compiler.kernel_edit import apart, instrument, stitch
+from kernelopt.compiler.kernel_edit import apart, instrument, replace_launches
 from kernelopt.ir.dispatch_map import Call, DispatchMap
 from kernelopt.ir.recipe import KernelEdit
 from kernelopt.ir.wrapper import Wrapper
@@ -95,8 +95,8 @@ def test_a_kernel_hash_survives_renumbering():
     renumbered = MLP.replace("gelu_1", "gelu_17").replace("layer_norm_0", "other_3").replace("buf", "buf1")
     assert set(Wrapper(renumbered).kernels) != set(Wrapper(MLP).kernels)
     assert hashes(renumbered) == hashes(MLP)
-    (seam,) = stitch(renumbered, [edit_for(MLP, 1)])[1]
-    assert seam.replaced[0].name == "triton_poi_fused_addmm_gelu_17"
+    (launch_site,) = replace_launches(renumbered, [edit_for(MLP, 1)])[1]
+    assert launch_site.replaced[0].name == "triton_poi_fused_addmm_gelu_17"
 
 
 @pytest.mark.parametrize(
@@ -115,36 +115,36 @@ def test_fusible_groups_share_buffers_and_stop_at_vendor_calls_and_graph_breaks(
 
 
 def test_one_kernel_is_replaced_and_gets_its_arguments():
-    source, (seam,) = stitch(CONV, [edit_for(CONV, 4)])
+    source, (launch_site,) = replace_launches(CONV, [edit_for(CONV, 4)])
     made, result = run_conv(source)
     assert [name for name, _ in made] == ["kernel 0", "kernel 1", "convolution", "kernel 2", "kernel 3", "edit"]
     normalized, pooled, *sizes = made[-1][1]
     assert normalized is made[-2][1][0] and pooled is result and sizes == [254016, 64]
-    assert seam.needed == {"buf7"}
+    assert launch_site.needed == {"buf7"}
 
 
 def test_a_group_is_one_call_with_all_arguments_even_those_deleted_in_between():
-    source, (seam,) = stitch(CONV, [edit_for(CONV, 2, 3, 4)])
+    source, (launch_site,) = replace_launches(CONV, [edit_for(CONV, 2, 3, 4)])
     made, result = run_conv(source)
     assert [name for name, _ in made] == ["kernel 0", "kernel 1", "convolution", "edit"]
     stock = [argument for _, arguments in run_conv(CONV)[0][3:] for argument in arguments]
     assert list(map(repr, made[-1][1])) == list(map(repr, stock))
     assert made[-1][1][-3] is result
-    assert seam.needed == {"buf7"}
+    assert launch_site.needed == {"buf7"}
     assert [launch.kind for launch in Wrapper(source).launches] == ["triton", "triton", "vendor", "edit"]
 
 
 @pytest.mark.parametrize("kernels", [(1, 2), (2, 4), (3, 2)], ids=["across a vendor call", "with a gap", "reversed"])
 def test_only_adjacent_kernels_in_order_are_a_group(kernels):
-    source, seams = stitch(CONV, [edit_for(CONV, *kernels)])
-    assert seams == []
+    source, launch_sites = replace_launches(CONV, [edit_for(CONV, *kernels)])
+    assert launch_sites == []
     assert source == ast.unparse(ast.parse(CONV))
 
 
 def test_every_launch_of_a_kernel_is_replaced():
     source = with_call(["first.run(arg0_1, buf0)", "second.run(buf0, buf1)", "first.run(buf1, buf2)"])
-    stitched, _ = stitch(source, [edit_for(source, 0)])
-    assert [launch.kind for launch in Wrapper(stitched).launches] == ["edit", "triton", "edit"]
+    edited, _ = replace_launches(source, [edit_for(source, 0)])
+    assert [launch.kind for launch in Wrapper(edited).launches] == ["edit", "triton", "edit"]
 
 
 @pytest.mark.parametrize(
@@ -164,18 +164,18 @@ def test_every_launch_of_a_kernel_is_replaced():
 )
 def test_a_group_must_write_an_intermediate_that_anything_else_can_see(before, after, needed):
     source = with_call([before, "first.run(arg0_1, buf0)", "second.run(buf0, buf1)", after])
-    (seam,) = stitch(source, [edit_for(source, 0, 1)])[1]
-    assert seam.needed == ({"buf0", "buf1"} if needed else {"buf1"})
+    (launch_site,) = replace_launches(source, [edit_for(source, 0, 1)])[1]
+    assert launch_site.needed == ({"buf0", "buf1"} if needed else {"buf1"})
 
 
 def test_a_group_must_write_an_input_that_its_members_write():
     source = with_call(["first.run(buf0, arg0_1)", "second.run(arg0_1, buf1)"])
-    assert stitch(source, [edit_for(source, 0, 1)])[1][0].needed == {"arg0_1", "buf1"}
+    assert replace_launches(source, [edit_for(source, 0, 1)])[1][0].needed == {"arg0_1", "buf1"}
 
 
 def run_fused(body, launch, x):
     source = with_call(body)
-    return execute(stitch(source, [edit_for(source, 0, 1)])[0], [x], torch=torch, kernelopt_launch_0=launch)
+    return execute(replace_launches(source, [edit_for(source, 0, 1)])[0], [x], torch=torch, kernelopt_launch_0=launch)
 
 
 def test_a_fused_output_does_not_reuse_a_buffer_that_the_group_still_reads():

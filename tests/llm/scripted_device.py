@@ -22,7 +22,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.result import Result
 from kernelopt.search.loop import Coordinator
 from kernelopt.search.offline_team import OfflineTeam
-from kernelopt.search.stored_steps import Steps
+from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.gates import Verdict
@@ -80,7 +80,7 @@ class ScriptedDevice(OfflineTeam):
         return Profile(self.dispatch, counters=ncu.distill(report.replace("row_softmax", self.dispatch.calls[0].name)))
 
     async def examine(self, setup, examination):
-        recipe = examination.contender.recipe
+        recipe = examination.spec.recipe
         self.examined.append(recipe)
         gains = [1.1 if isinstance(edit, DispatchEdit) else float(edit.source.split()[2]) for edit in recipe.edits]
         if not all(gains):
@@ -134,7 +134,7 @@ def search(run, settings, device="GPU A", ops=("mm", "gelu", "exp"), wrapper="ml
 
     async def checked_search():
         await team.gateway.check()
-        return await Coordinator(Steps(team, Snapshot(run / "snapshot.json"), WORKLOAD, settings)).optimize()
+        return await Coordinator(StoredSteps(team, Snapshot(run / "snapshot.json"), WORKLOAD, settings)).optimize()
 
     with capture_logs() as events:
         result, _ = asyncio.run(checked_search())

@@ -65,7 +65,7 @@ def test_a_stock_mode_may_autotune_for_longer_than_a_call_may_take(verify, write
     """)
 
     async def surveyed():
-        client = Client(verify.bench.perform, "test")
+        client = Client(verify.scheduler.perform, "test")
         settings = resolve(limits={"run_seconds": 3}, timing={"modes": ["default"], "rounds": 3})
         return await survey(client, await standalone.set_up(client, read_workload(model), settings))
 

@@ -25,8 +25,8 @@ class Workers:
 
     async def perform(self, operation):
         match operation:
-            case Ask(worker=worker, command=p.Build(contender)):
-                name = self.built[worker] = contender.mode if isinstance(contender, p.Stock) else "candidate"
+            case Ask(worker=worker, command=p.Build(spec)):
+                name = self.built[worker] = spec.mode if isinstance(spec, p.Stock) else "candidate"
                 self.builds.append(f"{name} began")
                 while name == self.stuck and "max-autotune began" not in self.builds:
                     await asyncio.sleep(0.001)

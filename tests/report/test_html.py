@@ -24,12 +24,12 @@ from kernelopt.report.html_charts import axis
 from kernelopt.report.html_diff import changes
 from kernelopt.report.summary import Row, summarize
 from kernelopt.result import LlmUsage, RoleUsage
-from kernelopt.search.log import Chronicle
+from kernelopt.search.log import SearchLog
 from kernelopt.search.loop import Coordinator
-from kernelopt.search.stored_steps import Steps
-from kernelopt.store.campaign import CampaignDirectory, Programme
+from kernelopt.search.stored_steps import StoredSteps
+from kernelopt.store.campaign import CampaignDirectory, CampaignRequest
 from kernelopt.store.files import read_json, write_json
-from kernelopt.store.run import Order, RunDirectory
+from kernelopt.store.run import RunDirectory, RunRequest
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.discovery import Listing
 from kernelopt.workload.spec import FileWorkload, SourceFile
@@ -86,12 +86,12 @@ class Page(HTMLParser):
 
 def finish(path, team, name="net.py", text="", changed=None, **settings):
     run, workload = RunDirectory(path), FileWorkload(SourceFile(name, {name: text}), ".")
-    order = Order(workload, resolve(memory="off", **settings))
-    coordinator = Coordinator(Steps(team, Snapshot(run.snapshot), workload, order.settings))
+    order = RunRequest(workload, resolve(memory="off", **settings))
+    coordinator = Coordinator(StoredSteps(team, Snapshot(run.snapshot), workload, order.settings))
     with capture_logs():
         result, _ = asyncio.run(coordinator.optimize())
-    run.write_order(order)
-    write_json(run.search, coordinator.chronicle)
+    run.write_request(order)
+    write_json(run.search, coordinator.search_log)
     write_json(run.result, replace(result, **changed or {}))
     return run
 
@@ -106,7 +106,7 @@ def campaign_of(path, runs, **settings):
         else:
             shutil.copytree(run.path, campaign.run_of(listing).path)
             rows.append(Row(listing, run.read_result()))
-    campaign.write_programme(Programme(tuple(row.listing for row in rows), resolve(**settings)))
+    campaign.write_campaign(CampaignRequest(tuple(row.listing for row in rows), resolve(**settings)))
     write_json(campaign.result, summarize(rows, 600.0))
     return campaign
 
@@ -200,10 +200,10 @@ def test_each_gate_is_shown_as_passed_failed_or_not_reached(page, won):
 
 
 def test_a_gate_that_was_skipped_is_not_shown_as_passed(page, lost):
-    chronicle = read_json(lost.search, Chronicle, "search")
-    root, child = chronicle.entries
+    search_log = read_json(lost.search, SearchLog, "search")
+    root, child = search_log.entries
     unchecked = replace(child, verdict=replace(child.verdict, model_checked=False))
-    write_json(lost.search, replace(chronicle, entries=(root, unchecked)))
+    write_json(lost.search, replace(search_log, entries=(root, unchecked)))
     assert "3. model level not run" in page(lost).text
 
 
@@ -292,9 +292,9 @@ def test_a_campaign_in_which_nothing_ran_can_be_reported_and_compared(page, won,
 
 
 def test_a_model_that_could_not_be_mapped_says_why(page, lost):
-    chronicle = read_json(lost.search, Chronicle, "search")
+    search_log = read_json(lost.search, SearchLog, "search")
     unmapped = Profile(DispatchMap((), (), {}), "it does not compile")
-    write_json(lost.search, replace(chronicle, entries=(replace(chronicle.entries[0], profile=unmapped),)))
+    write_json(lost.search, replace(search_log, entries=(replace(search_log.entries[0], profile=unmapped),)))
     assert "No calls could be timed one by one: it does not compile" in page(lost).text
 
 

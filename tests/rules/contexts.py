@@ -3,7 +3,7 @@
 from kernelopt.ir.dispatch_map import Call, DispatchMap
 from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.roofline import Hardware
-from kernelopt.rules.proposal import Scene
+from kernelopt.rules.proposal import RuleContext
 
 # Round figures of the order of an H100's.
 GPU = Hardware(
@@ -15,10 +15,10 @@ def call(name, ms, kind="vendor", arguments=(), moved=0, flops=0, kernel=None):
     return Call(0, kind, name, (), (), (), arguments, ms, moved, flops, kernel)
 
 
-def scene(
+def context(
     graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default", tf32=()
 ):
     """`tf32` names the convolutions that eager runs as TF32."""
     rounded = tuple((graph.fingerprint, name) for graph in graphs for name in tf32)
     dispatch = DispatchMap(tuple(graphs), tuple(calls), kernels or {}, None, rounded)
-    return Scene(Recipe(mode, edits), ms, dispatch, hardware, precision)
+    return RuleContext(Recipe(mode, edits), ms, dispatch, hardware, precision)

@@ -5,7 +5,7 @@ from torch.fx import Interpreter
 
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.graph_edit import extract, replacement
-from tests.rules.contexts import call, scene
+from tests.rules.contexts import call, context
 
 
 def on_gpu(graph):
@@ -16,7 +16,7 @@ def measured(function, inputs, *calls, ms=1.0):
     """Each call is the kinds of its source ops, and reads the first input."""
     graph = on_gpu(describe(trace(function, inputs)))
     made = call("triton_fused", ms, "triton", (graph.ops[0].type,))
-    return scene([graph], [replace(made, source_ops=tuple(f"aten.{kind}" for kind in kinds)) for kinds in calls])
+    return context([graph], [replace(made, source_ops=tuple(f"aten.{kind}" for kind in kinds)) for kinds in calls])
 
 
 def both_ways(function, inputs, edit):

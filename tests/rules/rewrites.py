@@ -4,24 +4,24 @@ import msgspec
 import torch
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import splice
+from kernelopt.compiler.graph_edit import replace_region
 from kernelopt.verify.accuracy import FACTOR, FLOOR
-from tests.rules.contexts import GPU, scene
+from tests.rules.contexts import GPU, context
 
 # So slow that a rewrite pays on the tiny tensors of a test.
 SLOW = msgspec.structs.replace(GPU, bytes_per_ms=1.0, flops_per_ms={"float32": 1e3})
 
 
 def proposed(rule, function, inputs, **setting):
-    return list(rule.propose(scene([describe(trace(function, inputs))], **{"hardware": SLOW} | setting)))
+    return list(rule.propose(context([describe(trace(function, inputs))], **{"hardware": SLOW} | setting)))
 
 
 def rewritten(rules, function, inputs, **setting):
     module = trace(function, inputs)
     for rule in rules:
-        (proposal,) = rule.propose(scene([describe(module)], **{"hardware": SLOW} | setting))
+        (proposal,) = rule.propose(context([describe(module)], **{"hardware": SLOW} | setting))
         for site in proposal.edit.sites:
-            splice(module, proposal.edit, site)
+            replace_region(module, proposal.edit, site)
     return module
 
 

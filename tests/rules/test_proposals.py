@@ -14,7 +14,7 @@ from kernelopt.rules.proposal import kernel_source
 from kernelopt.rules.settings import cuda_graph, memory_format
 from kernelopt.rules.settings.idle_settings import has_idle_setting
 from tests.compiler.replay import setting
-from tests.rules.contexts import GPU, call, scene
+from tests.rules.contexts import GPU, call, context
 from tests.rules.measured import on_gpu
 
 CPU = replace(GPU, kind="cpu", capability=None)
@@ -37,17 +37,17 @@ def linear(size=4096, dtype="float32", device="cuda", alpha=1):
 
 def convolution(kind, tf32=("convolution",), **options):
     graph = Graph("print", (Op("convolution", "aten.convolution.default", {}, kind),))
-    return scene([graph], [call("convolution", 1.0, arguments=(kind,))], tf32=tf32, **options)
+    return context([graph], [call("convolution", 1.0, arguments=(kind,))], tf32=tf32, **options)
 
 
 def reduction(source, ms=2.0, **options):
-    return scene(
+    return context(
         calls=[call("softmax", ms, "triton", moved=3 * 10**9, kernel="hash")], kernels={"hash": source}, **options
     )
 
 
 def test_a_cuda_graph_is_proposed_for_the_time_that_kernels_leave_idle():
-    (proposal,) = cuda_graph.propose(scene(calls=[call("mm", 0.203)]))
+    (proposal,) = cuda_graph.propose(context(calls=[call("mm", 0.203)]))
     assert proposal.edit.setting == "cuda_graph"
     assert proposal.saving_ms == pytest.approx(0.8)
 
@@ -56,7 +56,7 @@ def test_a_cuda_graph_is_proposed_for_the_time_that_kernels_leave_idle():
     "options", [{"ms": 0.21}, {"hardware": CPU}, {"mode": "reduce-overhead", "edits": (setting("contiguous"),)}]
 )
 def test_no_cuda_graph_for_a_busy_device_a_cpu_or_a_recorded_recipe(options):
-    assert settings(cuda_graph, scene(calls=[call("mm", 0.203)], **options)) == []
+    assert settings(cuda_graph, context(calls=[call("mm", 0.203)], **options)) == []
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_convolutions_that_run_in_plain_fp32_are_not_moved_to_channels_last():
 @pytest.mark.parametrize(("shared_kib", "block_k"), [(227, 64), (99, 32)])
 def test_a_large_fp32_product_is_split_with_tiles_that_fit(shared_kib, block_k):
     hardware = replace(GPU, shared_memory_bytes=shared_kib << 10)
-    proposal, _ = two_term_matmul.propose(scene([linear()], hardware=hardware))
+    proposal, _ = two_term_matmul.propose(context([linear()], hardware=hardware))
     (site,) = proposal.edit.sites
     assert (site.graph, site.inputs, site.outputs) == ("print", ("x", "w", "bias"), ("addmm",))
     assert site.constants == {"block_k": block_k}
@@ -88,15 +88,15 @@ def test_a_large_fp32_product_is_split_with_tiles_that_fit(shared_kib, block_k):
 
 
 def test_tma_is_a_second_choice_on_hopper_only():
-    plain, with_tma = two_term_matmul.propose(scene([linear()]))
+    plain, with_tma = two_term_matmul.propose(context([linear()]))
     assert with_tma.edit.sites[0].constants == plain.edit.sites[0].constants | {"tma": True}
     assert 0 < with_tma.saving_ms < plain.saving_ms
-    assert len(list(two_term_matmul.propose(scene([linear()], hardware=replace(GPU, capability=(8, 0)))))) == 1
+    assert len(list(two_term_matmul.propose(context([linear()], hardware=replace(GPU, capability=(8, 0)))))) == 1
 
 
 def first_product(function, *shapes):
     graph = on_gpu(describe(trace(function, [torch.empty(shape, device="meta") for shape in shapes])))
-    proposal = next(two_term_matmul.propose(scene([graph])))
+    proposal = next(two_term_matmul.propose(context([graph])))
     return proposal.edit.sites[0], proposal.saving_ms
 
 
@@ -136,13 +136,13 @@ def test_a_nearly_empty_last_wave_costs_a_whole_one():
 @pytest.mark.parametrize(
     "view",
     [
-        pytest.param(scene([linear(size=256)]), id="small"),
-        pytest.param(scene([linear(dtype="float16")]), id="half"),
-        pytest.param(scene([linear(dtype="float64")]), id="double"),
-        pytest.param(scene([linear(device="cpu")]), id="on the host"),
-        pytest.param(scene([linear(alpha=2)]), id="scaled"),
-        pytest.param(scene([linear()], precision="tf32"), id="tf32 allowed"),
-        pytest.param(scene([linear()], hardware=replace(GPU, capability=(7, 5))), id="old GPU"),
+        pytest.param(context([linear(size=256)]), id="small"),
+        pytest.param(context([linear(dtype="float16")]), id="half"),
+        pytest.param(context([linear(dtype="float64")]), id="double"),
+        pytest.param(context([linear(device="cpu")]), id="on the host"),
+        pytest.param(context([linear(alpha=2)]), id="scaled"),
+        pytest.param(context([linear()], precision="tf32"), id="tf32 allowed"),
+        pytest.param(context([linear()], hardware=replace(GPU, capability=(7, 5))), id="old GPU"),
     ],
 )
 def test_other_products_are_not_split(view):
@@ -171,7 +171,7 @@ def test_other_reductions_are_left_alone(view):
 def test_the_catalog_gathers_the_proposals_of_every_rule():
     directions = {proposal.direction for proposal in catalog.proposals(convolution(FIRST, ms=2.0))}
     assert directions == {"cuda_graph", "memory_format"}
-    assert list(catalog.proposals(scene(hardware=CPU))) == []
+    assert list(catalog.proposals(context(hardware=CPU))) == []
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class ScriptedTeam:
     blind: tuple[str, ...] = ()  # the outputs for which the self-test fails
     requests: int = 0
     measured: list[str] = field(default_factory=list)  # the steps that a snapshot should keep
-    situations: list = field(default_factory=list)
+    contexts: list = field(default_factory=list)
 
     async def _serve(self, step=None):
         self.requests += 1
@@ -79,7 +79,7 @@ class ScriptedTeam:
         return Baselines(self.disturbed.pop(0) if self.disturbed else self.stock_ms, {}, 1.0)
 
     async def examine(self, setup, examination):
-        recipe, timing = examination.contender.recipe, examination.timing
+        recipe, timing = examination.spec.recipe, examination.timing
         ideas = [idea for idea in self.ideas if idea.edit in recipe.edits]
         await self._serve(f"{timing} {'+'.join(idea.name for idea in ideas)}")
         if any(idea.hangs for idea in ideas):
@@ -112,16 +112,16 @@ class ScriptedTeam:
         await self._serve()
         return analyst.analyze(setup, profile, ms)
 
-    async def plan(self, situation):
+    async def plan(self, context):
         await self._serve()
-        self.situations.append(situation)
+        self.contexts.append(context)
         return tuple(
-            Plan(idea.name, "rule", idea.direction, (), "scripted", 10.0, situation.recipe.extended(idea.edit).id)
+            Plan(idea.name, "rule", idea.direction, (), "scripted", 10.0, context.recipe.extended(idea.edit).id)
             for idea in self.ideas
-            if idea.direction not in situation.barred
+            if idea.direction not in context.barred
         )
 
-    async def execute(self, situation, plan, corrections):
+    async def execute(self, context, plan, corrections):
         await self._serve()
         return Execution(next(idea.edit for idea in self.ideas if idea.name == plan.name))
 

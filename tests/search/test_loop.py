@@ -8,9 +8,9 @@ from structlog.testing import capture_logs
 from kernelopt.config import resolve
 from kernelopt.errors import DeviceLost, KernelOptError
 from kernelopt.ir.recipe import Recipe
-from kernelopt.search.gating import Examiner
+from kernelopt.search.gating import Gating
 from kernelopt.search.loop import Coordinator
-from kernelopt.search.stored_steps import Steps
+from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.tree import Tree
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Verdict
@@ -25,7 +25,7 @@ Run = namedtuple("Run", "result recipe stop")
 def search(tmp_path):
     def search(team, snapshot="snapshot", budget_minutes=None, vendor=None, **sizes):
         settings = resolve(budget_minutes=budget_minutes, vendor=vendor, search=sizes)
-        steps = Steps(team, Snapshot(tmp_path / snapshot), WORKLOAD, settings)
+        steps = StoredSteps(team, Snapshot(tmp_path / snapshot), WORKLOAD, settings)
         with capture_logs() as events:
             result, recipe = asyncio.run(Coordinator(steps).optimize())
         stop = next(event["why"] for event in events if event["event"] == "search_ended")
@@ -70,8 +70,8 @@ def test_a_leader_that_fails_gate_3_is_not_built_on_nor_learnt_as_a_win(search):
     team = ScriptedTeam(ideas)
     assert search(team, iterations=2).recipe.label == "default + right + more"
     assert steps_of(team, "none") == ["wrong+more", "wrong", "right", "more", "right+more"]
-    assert not any("wrong" in situation.recipe.label for situation in team.situations)
-    assert "'wrong' failed: It failed gate 3" in team.situations[-1].lessons[0].text
+    assert not any("wrong" in context.recipe.label for context in team.contexts)
+    assert "'wrong' failed: It failed gate 3" in team.contexts[-1].lessons[0].text
 
 
 def test_a_wrong_edit_is_left_out_of_the_combination_that_it_spoilt(search):
@@ -88,10 +88,10 @@ def test_a_right_recipe_survives_a_budget_that_leaves_wrong_leaders_unchecked(se
 
 
 def test_a_gate_3_failure_stands_when_its_recipe_comes_up_again():
-    examiner, recipe = Examiner(None, Tree()), Recipe("default")
-    examiner.record(None, recipe, Verdict(3, "It is wrong."))
-    examiner.record(None, recipe, Verdict())
-    assert examiner.verdicts[recipe.id].failed_gate == 3
+    gating, recipe = Gating(None, Tree()), Recipe("default")
+    gating.record(None, recipe, Verdict(3, "It is wrong."))
+    gating.record(None, recipe, Verdict())
+    assert gating.verdicts[recipe.id].failed_gate == 3
 
 
 def test_gains_that_noise_hides_are_still_tried_together(search):
@@ -264,13 +264,13 @@ def test_without_a_proven_gain_the_stock_mode_is_delivered_with_the_cause(search
 def test_a_meltdown_bars_its_direction_for_one_iteration(search):
     team = ScriptedTeam([Idea(name, 1.1) for name in "abcdefg"])
     search(team, plans=6, beam=1, iterations=3)
-    assert [situation.barred for situation in team.situations] == [(), ("tiling",), ()]
+    assert [context.barred for context in team.contexts] == [(), ("tiling",), ()]
 
 
 def test_the_planner_gets_the_lessons_of_earlier_iterations(search):
     team = ScriptedTeam([Idea("fast", 2.0), Idea("same", 1.0), Idea("wrong", 2.0, fails_in="search")])
     search(team, beam=1, iterations=2)
-    assert [lesson.text for lesson in team.situations[1].lessons] == [
+    assert [lesson.text for lesson in team.contexts[1].lessons] == [
         "Where scripted, 'fast' made the model 2.00x faster",
         "Where scripted, 'wrong' failed: It failed gate 3 (model level). It is wrong on negative inputs.",
     ]
@@ -279,8 +279,8 @@ def test_the_planner_gets_the_lessons_of_earlier_iterations(search):
 def test_a_change_within_the_noise_is_told_as_such_and_teaches_nothing(search):
     team = ScriptedTeam([Idea("lucky", 3.0, noise=4), Idea("unlucky", 0.5, noise=4)])
     search(team, beam=1, iterations=2)
-    assert team.situations[1].lessons == ()
-    assert [line.partition(", which is within the noise")[0] for line in team.situations[1].history] == [
+    assert team.contexts[1].lessons == ()
+    assert [line.partition(", which is within the noise")[0] for line in team.contexts[1].history] == [
         "'lucky' measured 3.00x faster",
         "'unlucky' measured 2.00x slower",
     ]

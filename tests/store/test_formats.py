@@ -19,7 +19,7 @@ from kernelopt.measure.baselines import Baselines
 from kernelopt.measure.roofline import Hardware
 from kernelopt.report.html import write_report
 from kernelopt.search.lessons import Lesson
-from kernelopt.search.log import Chronicle
+from kernelopt.search.log import SearchLog
 from kernelopt.store import experience
 from kernelopt.store.artifact import read_artifact
 from kernelopt.store.files import read_json
@@ -50,13 +50,13 @@ def stored(request, tmp_path):
 def test_a_run_is_read_and_reported_and_its_steps_are_found_again(stored, name):
     run = RunDirectory(stored / name)
     result, snapshot = run.read_result(), Snapshot(run.snapshot)
-    assert run.read_order().workload.hash == result.source_hash
+    assert run.read_request().workload.hash == result.source_hash
     for key in json.loads(run.snapshot.read_text())["steps"]:
         kind = STEPS[key.split("/")[1] if "/" in key else key]
         assert snapshot.get(key, kind) is not None
     _, recipe = read_artifact(run.artifact)
     assert snapshot.holds(f"final/{recipe.id}")
-    assert read_json(run.search, Chronicle, "search").delivered == recipe.id
+    assert read_json(run.search, SearchLog, "search").delivered == recipe.id
     write_report([run.path], run.report)
     assert f"{result.speedup:.2f}" in run.report.read_text()
 
@@ -74,7 +74,7 @@ def test_a_finished_campaign_resumes_to_the_same_results(stored):
 @pytest.mark.filterwarnings("ignore:This artifact was verified and timed on")
 def test_an_artifact_still_applies(stored):
     run, names = RunDirectory(stored / SUMMED), {}
-    exec(run.read_order().workload.source.texts["summed.py"], names)
+    exec(run.read_request().workload.source.texts["summed.py"], names)
     model, (x,) = names["Model"]().eval(), names["get_inputs"]()
     with torch.no_grad():
         fast = kernelopt.load(run.artifact, model, strict=True)

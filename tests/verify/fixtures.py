@@ -13,7 +13,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.verify import calibration, gates, standalone
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client, Setup
-from kernelopt.workers.scheduler import Answer, Ask, Bench, Book, Describe
+from kernelopt.workers.scheduler import Answer, Ask, Book, Describe, DeviceScheduler
 from kernelopt.workers.session import Session
 from kernelopt.workload.source import read_source, read_workload
 
@@ -23,11 +23,11 @@ class Verifier:
 
     def __init__(self, device, cache):
         self.runner = asyncio.Runner()
-        self.bench = Bench("device", device, os.environ | {"SERVICE_API_KEY": "dummy"}, str(cache))
+        self.scheduler = DeviceScheduler("device", device, os.environ | {"SERVICE_API_KEY": "dummy"}, str(cache))
 
     def __call__(self, reference, candidate=None, **settings):
         async def run():
-            client = Client(self.bench.perform, "test")
+            client = Client(self.scheduler.perform, "test")
             chosen = resolve(**{"effort": "quick", "timing": {"modes": ["eager"], "final_rounds": 3}} | settings)
             setup = await standalone.set_up(client, read_workload(reference), chosen)
             return await standalone.verify(client, setup, candidate and read_source(candidate))
@@ -38,7 +38,7 @@ class Verifier:
 def _verifier(device, cache):
     verifier = Verifier(device, cache)
     yield verifier
-    verifier.bench.close()
+    verifier.scheduler.close()
     verifier.runner.close()
 
 

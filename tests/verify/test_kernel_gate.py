@@ -1,4 +1,4 @@
-"""Gate 2 for kernel edits. Plain torch stands in for the launches of Inductor's kernel and of its float64 twin."""
+"""Gate 2 for kernel edits. Plain torch stands in for the launches of Inductor's kernel and of its float64 kernel."""
 
 import contextlib
 import textwrap
@@ -9,7 +9,7 @@ import torch
 
 from kernelopt.compiler import float64_kernel
 from kernelopt.compiler.backend import Program
-from kernelopt.compiler.kernel_edit import stitch
+from kernelopt.compiler.kernel_edit import replace_launches
 from kernelopt.ir.recipe import KernelEdit
 from kernelopt.ir.wrapper import Wrapper
 from kernelopt.verify.worker import regions
@@ -47,20 +47,20 @@ def gate(monkeypatch):
     def gate(body):
         source = "import torch\ndef launch(x, sums, best, xnumel):\n" + textwrap.indent(body, "    ")
         edit = KernelEdit("mine", "llm", source, (Wrapper(WRAPPER).kernels["scan"].hash,))
-        stitched, seams = stitch(WRAPPER, [edit])
+        edited, launch_sites = replace_launches(WRAPPER, [edit])
         module = SimpleNamespace(torch=torch, async_compile=SimpleNamespace(triton=lambda *_: StockKernel()))
-        exec(stitched, vars(module))
-        setattr(module, seams[0].name, None)
+        exec(edited, vars(module))
+        setattr(module, launch_sites[0].name, None)
 
         def run_model(seed):
             module.call(torch.randn(2048, 8, generator=torch.Generator().manual_seed(seed)))
 
         link = SimpleNamespace(lease=lambda *_: contextlib.nullcontext())
         try:
-            programs = [Program(seams=seams, module=module)]
+            programs = [Program(launch_sites=launch_sites, module=module)]
             return regions.check_regions(programs, run_model, torch.device("cpu"), link, SimpleNamespace(paper=False))
         finally:
-            assert getattr(module, seams[0].name) is None  # the wrapper gets its own launcher back
+            assert getattr(module, launch_sites[0].name) is None  # the wrapper gets its own launcher back
 
     gate.twin = StockKernel()
     monkeypatch.setattr(float64_kernel, "compile_kernel", lambda name, source: gate.twin)

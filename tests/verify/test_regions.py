@@ -61,7 +61,7 @@ def test_a_frozen_module_follows_the_redraw_of_an_unsaved_buffer(judge, write):
     examination = gates.Examination(p.Edited(recipe, "replace"), "eager", "none")
     verdict = asyncio.run(gates.examine(Client(judge.perform, "test"), setup, examination))
     assert (verdict.reason, verdict.model_checked) == ("", True)
-    assert judge.session.entrant.module.forward.backend.programs[0].extend
+    assert judge.session.candidate.module.forward.backend.programs[0].extend
 
 
 SQUARE = """

@@ -2,22 +2,22 @@ import asyncio
 import tempfile
 
 from kernelopt.workers import host_lock
-from kernelopt.workers.admission import Turnstile
+from kernelopt.workers.admission import AdmissionQueue
 
 
 class Queue:
     """Requests made in order, and who has been let in so far."""
 
     def __init__(self, capacity, **needs):
-        self.turnstile, self.requests = Turnstile(capacity), {}
+        self.admission, self.requests = AdmissionQueue(capacity), {}
         self.ask(**needs)
 
     def ask(self, **needs):
-        self.requests |= {name: asyncio.create_task(self.turnstile.enter(name, need)) for name, need in needs.items()}
+        self.requests |= {name: asyncio.create_task(self.admission.enter(name, need)) for name, need in needs.items()}
 
     async def admitted(self, *leaving):
         for name in leaving:
-            self.turnstile.leave(name)
+            self.admission.leave(name)
         for _ in range(5):  # a cancellation takes several turns of the loop to admit the next
             await asyncio.sleep(0)
         return "".join(name for name, task in self.requests.items() if task.done() and not task.cancelled())
@@ -78,7 +78,7 @@ def test_what_a_holder_gives_back_lets_the_next_in():
     async def scenario():
         queue = Queue((4, 10), a=(4, 6), b=(1, 4), c=(1, 0))
         before = await queue.admitted()
-        queue.turnstile.give_back("a", (1, 0))
+        queue.admission.give_back("a", (1, 0))
         return before, await queue.admitted()
 
     assert asyncio.run(scenario()) == ("a", "ab")
@@ -105,7 +105,7 @@ def test_a_request_cancelled_just_as_it_is_admitted_gives_its_place_back():
     async def scenario():
         queue = Queue((1,), a=(1,), b=(1,), c=(1,))
         await queue.admitted()
-        queue.turnstile.leave("a")
+        queue.admission.leave("a")
         queue.requests["b"].cancel()
         return await queue.admitted()
 

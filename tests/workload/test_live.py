@@ -13,7 +13,7 @@ from kernelopt import runs
 from kernelopt.compiler.flag_transfer import read_flags, set_flags
 from kernelopt.errors import InputError
 from kernelopt.settings import Settings
-from kernelopt.store.run import Order, RunDirectory
+from kernelopt.store.run import RunDirectory, RunRequest
 from kernelopt.unnamed import unnamed_file
 from kernelopt.workload.identity import structure_of, values_of
 from kernelopt.workload.live import copied_to, pack
@@ -67,7 +67,7 @@ def test_a_worker_gets_the_callers_numerical_flags():
 
 def test_a_run_does_not_go_on_under_other_flags(tmp_path):
     run, arguments = RunDirectory(tmp_path), (nn.Identity(), [torch.rand(2)], {}, tmp_path / "model.pt")
-    run.write_order(Order(pack(*arguments), Settings()))
+    run.write_request(RunRequest(pack(*arguments), Settings()))
     runs.check_unchanged(run, pack(*arguments))
     torch.backends.cudnn.enabled = False
     with pytest.raises(InputError, match="cudnn_enabled at True, not False"):

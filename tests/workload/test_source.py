@@ -7,7 +7,7 @@ import pytest
 from kernelopt import runs
 from kernelopt.errors import InputError
 from kernelopt.settings import Settings
-from kernelopt.store.run import Order, RunDirectory
+from kernelopt.store.run import RunDirectory, RunRequest
 from kernelopt.workload.problem import import_source
 from kernelopt.workload.source import MAX_FILES, MAX_SOURCE_BYTES, read_source, read_workload
 
@@ -88,7 +88,7 @@ def test_a_file_that_needs_no_package_is_read_alone(shop):
 def test_an_installed_package_does_not_travel_and_its_run_goes_on_where_it_must(shop, tmp_path):
     path, run = shop("from shop.sizes import WIDTH"), RunDirectory(tmp_path / "run")
     sys.path.append(str(tmp_path / "src"))
-    run.write_order(Order(read_workload(path), Settings()))
+    run.write_request(RunRequest(read_workload(path), Settings()))
     assert list(read_source(path).texts) == ["model.py"]
     sys.path.pop()
     runs.check_unchanged(run, read_workload(path))

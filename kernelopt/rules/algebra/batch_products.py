@@ -10,19 +10,19 @@ from kernelopt.ir.recipe import Site
 from kernelopt.rules.matching.products import Product
 from kernelopt.rules.matching.savings import Match, launch_ms, offer, pass_ms
 from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    matches = (match for graph in scene.dispatch.graphs for match in _matches(scene, graph))
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    matches = (match for graph in context.dispatch.graphs for match in _matches(context, graph))
     evidence = "independent products share a weight"
-    return offer(scene, "batch products", "hoisted_products.batched_product", "fusion", evidence, matches)
+    return offer(context, "batch products", "hoisted_products.batched_product", "fusion", evidence, matches)
 
 
-def _matches(scene: Scene, graph: Graph) -> Iterator[Match]:
+def _matches(context: RuleContext, graph: Graph) -> Iterator[Match]:
     if not (layers := repeated_layers(graph)):
         return
-    dependencies, launch = Dependencies(graph), launch_ms(scene)
+    dependencies, launch = Dependencies(graph), launch_ms(context)
     for layer, uses in layers.items():
         members: dict[str, Product] = {}
         earlier = 0
@@ -33,7 +33,7 @@ def _matches(scene: Scene, graph: Graph) -> Iterator[Match]:
         batch = list(members.values())
         if len(batch) > 2:
             site = _site(graph, layer, batch)
-            copies = 2 * pass_ms(scene, *(product.a for product in batch)) if site.constants["dim"] != 0 else 0
+            copies = 2 * pass_ms(context, *(product.a for product in batch)) if site.constants["dim"] != 0 else 0
             saving = (len(batch) - 2) * launch - copies
             if saving > 0 and dependencies.merge(batch, site.inputs):
                 yield site, saving

@@ -9,21 +9,21 @@ from collections.abc import Iterator
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import Site
 from kernelopt.rules.matching.savings import is_real, offer
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 _FLOPS_SAVED = 70  # for each element: log1p and tanh take some 35 instructions more than the division
 _SOFTPLUS_THRESHOLD = 20  # from here on, tanh(softplus(x)) and tanh(x) both round to 1
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    hardware = scene.hardware
-    calls = [call for call in scene.dispatch.calls if {"aten.mish", "aten.softplus"} & set(call.source_ops)]
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    hardware = context.hardware
+    calls = [call for call in context.dispatch.calls if {"aten.mish", "aten.softplus"} & set(call.source_ops)]
     headroom = sum(max(call.ms - hardware.memory_ms(call.bytes), 0) for call in calls if call.kind != "vendor")
-    if scene.recipe.mode == "eager" or not headroom:
+    if context.recipe.mode == "eager" or not headroom:
         return
     found = [
         (Site(graph.fingerprint, tuple(link.name for link in ops), (op.operands[0],), (ops[-1].name,)), op.tensor.numel)
-        for graph in scene.dispatch.graphs
+        for graph in context.dispatch.graphs
         for op in graph.of_kind("mish", "softplus")
         if is_real(op) and (ops := _region(graph, op))
     ]
@@ -31,7 +31,7 @@ def propose(scene: Scene) -> Iterator[Proposal]:
     saving = min(headroom, elements * _FLOPS_SAVED / hardware.flops_per_ms["float32"])
     matches = ((site, saving * count / elements) for site, count in found)
     evidence = f"kernels with mish take {headroom:.3g} ms more than their memory traffic"
-    yield from offer(scene, "mish with one exp", "rational_mish.mish", "cheaper_arithmetic", evidence, matches)
+    yield from offer(context, "mish with one exp", "rational_mish.mish", "cheaper_arithmetic", evidence, matches)
 
 
 def _region(graph: Graph, op: Op) -> list[Op] | None:

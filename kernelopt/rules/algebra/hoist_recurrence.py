@@ -12,7 +12,7 @@ from kernelopt.ir.recipe import Site
 from kernelopt.rules.matching.products import Product
 from kernelopt.rules.matching.savings import Match, arithmetic_ms, launch_ms, measured_ms, offer, pass_ms
 from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 _ACTIVATIONS = ("tanh", "relu", "sigmoid")
 _LEAST_STEPS = 3
@@ -25,13 +25,13 @@ class _Step:
     state: Op
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    matches = (match for graph in scene.dispatch.graphs for match in _matches(scene, graph))
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    matches = (match for graph in context.dispatch.graphs for match in _matches(context, graph))
     evidence = "a recurrence projects its inputs one step at a time"
-    return offer(scene, "hoist recurrence", "hoisted_products.recurrence", "algebra", evidence, matches)
+    return offer(context, "hoist recurrence", "hoisted_products.recurrence", "algebra", evidence, matches)
 
 
-def _matches(scene: Scene, graph: Graph) -> Iterator[Match]:
+def _matches(context: RuleContext, graph: Graph) -> Iterator[Match]:
     if not (layers := repeated_layers(graph)):
         return
     dependencies = Dependencies(graph)
@@ -39,7 +39,7 @@ def _matches(scene: Scene, graph: Graph) -> Iterator[Match]:
         steps = [step for product in uses if (step := _step(graph, product))]
         for side in (0, 1):
             for loop in _loops(steps, side):
-                site, saving = _site(graph, layer, loop, side), _saving_ms(scene, loop, side)
+                site, saving = _site(graph, layer, loop, side), _saving_ms(context, loop, side)
                 distinct = len(set(site.inputs)) == len(site.inputs)
                 if distinct and saving > 0 and dependencies.merge([step.product for step in loop], site.inputs):
                     yield site, saving
@@ -83,13 +83,13 @@ def _site(graph: Graph, layer: Layer, loop: list[_Step], side: int) -> Site:
     return Site(graph.fingerprint, tuple(names), inputs, tuple(loop[index].state.name for index in read), constants)
 
 
-def _saving_ms(scene: Scene, loop: list[_Step], side: int) -> float:
+def _saving_ms(context: RuleContext, loop: list[_Step], side: int) -> float:
     """Each step loses its concatenation, and its product the share of the depth that is hoisted."""
     product = loop[0].product
     share = loop[0].parts[1 - side].tensor.numel / product.a.tensor.numel
-    arithmetic = arithmetic_ms(scene, product.op, product.flops)
-    step_ms = max(measured_ms(scene, product.a, product.b), arithmetic)
-    saved = 2 * pass_ms(scene, product.a) + share * (step_ms - arithmetic) - 2 * pass_ms(scene, product.op)
+    arithmetic = arithmetic_ms(context, product.op, product.flops)
+    step_ms = max(measured_ms(context, product.a, product.b), arithmetic)
+    saved = 2 * pass_ms(context, product.a) + share * (step_ms - arithmetic) - 2 * pass_ms(context, product.op)
     # Inductor adds the hoisted term in the activation's kernel. Eager addmm copies it, with a launch of its own.
-    launches = -1 if scene.recipe.mode == "eager" else len(loop) - 2
-    return len(loop) * saved + launches * launch_ms(scene)
+    launches = -1 if context.recipe.mode == "eager" else len(loop) - 2
+    return len(loop) * saved + launches * launch_ms(context)

@@ -12,16 +12,16 @@ from collections.abc import Iterator
 
 from kernelopt.rules.matching.affine_chain import Chain, chains
 from kernelopt.rules.matching.savings import KERNEL_MS, Match, arithmetic_ms, offer, pass_ms
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    matches = (_match(scene, chain) for chain in chains(scene))
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    matches = (_match(context, chain) for chain in chains(context))
     evidence = "the result of a convolution or linear layer is only averaged"
-    return offer(scene, "pool through layer", "folded_layers.pooled_layer", "algebra", evidence, matches)
+    return offer(context, "pool through layer", "folded_layers.pooled_layer", "algebra", evidence, matches)
 
 
-def _match(scene: Scene, chain: Chain) -> Match | None:
+def _match(context: RuleContext, chain: Chain) -> Match | None:
     while chain.take_pool():
         chain.take_affine()
     left = math.prod(chain.shape) / chain.layer.tensor.numel
@@ -29,11 +29,13 @@ def _match(scene: Scene, chain: Chain) -> Match | None:
         return None
     channels = chain.x.tensor.shape[1] // chain.geometry.get("groups", 1)
     flops = 2 * math.prod(chain.shape) * channels * taps
-    floor = max(arithmetic_ms(scene, chain.layer, flops), pass_ms(scene, chain.x) + left * pass_ms(scene, chain.layer))
+    floor = max(
+        arithmetic_ms(context, chain.layer, flops), pass_ms(context, chain.x) + left * pass_ms(context, chain.layer)
+    )
     # The smaller layer is taken to stay as far from its floor as the original is.
-    after = floor * chain.layer_ms(scene) / chain.floor_ms(scene) + pass_ms(scene, chain.weight) + KERNEL_MS
-    before = chain.layer_ms(scene) + (1 - left) * pass_ms(scene, chain.layer)
-    return chain.site(sizes=chain.shape, windows=chain.windows, ieee=chain.needs_ieee(scene)), before - after
+    after = floor * chain.layer_ms(context) / chain.floor_ms(context) + pass_ms(context, chain.weight) + KERNEL_MS
+    before = chain.layer_ms(context) + (1 - left) * pass_ms(context, chain.layer)
+    return chain.site(sizes=chain.shape, windows=chain.windows, ieee=chain.needs_ieee(context)), before - after
 
 
 def _taps(chain: Chain) -> int | None:

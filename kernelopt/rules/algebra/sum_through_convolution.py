@@ -11,18 +11,18 @@ from collections.abc import Iterator
 from kernelopt.rules.matching.affine_chain import Chain, chains
 from kernelopt.rules.matching.savings import KERNEL_MS, Match, offer, pass_ms
 from kernelopt.rules.matching.views import same_dims
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 _KERNELS = 4
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    matches = (_match(scene, chain) for chain in chains(scene) if chain.is_convolution)
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    matches = (_match(context, chain) for chain in chains(context) if chain.is_convolution)
     evidence = "the result of a convolution is only summed"
-    return offer(scene, "sum through convolution", "folded_layers.summed_convolution", "algebra", evidence, matches)
+    return offer(context, "sum through convolution", "folded_layers.summed_convolution", "algebra", evidence, matches)
 
 
-def _match(scene: Scene, chain: Chain) -> Match | None:
+def _match(context: RuleContext, chain: Chain) -> Match | None:
     summed: list[int] = []
     share, sizes = 1.0, list(chain.shape)
     # Sums in a row, as in `.mean(3).mean(2)`, count as one.
@@ -40,7 +40,7 @@ def _match(scene: Scene, chain: Chain) -> Match | None:
     if not set(summed) - {0}:
         return None
     left = math.prod(sizes) / chain.layer.tensor.numel
-    before = chain.layer_ms(scene) + pass_ms(scene, chain.layer)
-    after = pass_ms(scene, chain.x, chain.weight) + left * before + _KERNELS * KERNEL_MS
-    site = chain.site(sizes=chain.shape, dims=sorted(summed), share=share, ieee=chain.needs_ieee(scene))
+    before = chain.layer_ms(context) + pass_ms(context, chain.layer)
+    after = pass_ms(context, chain.x, chain.weight) + left * before + _KERNELS * KERNEL_MS
+    site = chain.site(sizes=chain.shape, dims=sorted(summed), share=share, ieee=chain.needs_ieee(context))
     return site, before - after

@@ -11,13 +11,13 @@ from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.rules.matching.products import Product, products
 from kernelopt.rules.matching.views import RESHAPES, constant_factor, permutation
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
+def propose(context: RuleContext) -> Iterator[Proposal]:
     matches = [
         (product, site)
-        for graph in scene.dispatch.graphs
+        for graph in context.dispatch.graphs
         for product in products(graph, "mm", "addmm")
         if (site := _match(graph, product))
     ]
@@ -30,7 +30,7 @@ def propose(scene: Scene) -> Iterator[Proposal]:
             GraphEdit("sum through linear", "rule", kernel_source("summed_product"), "summed_product", sites),
             "algebra",
             f"{flops / 1e9:.3g} GFLOP of matrix products are only summed",
-            flops / scene.hardware.flops_per_ms["float32"],
+            flops / context.hardware.flops_per_ms["float32"],
         )
 
 

@@ -14,24 +14,24 @@ from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import Site
 from kernelopt.rules.matching.savings import Match, is_real, offer, pass_ms
 from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_reshape, permutation, slot
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 _MILDEST_FILL = -2e3  # far enough under the scores of usual data
 _HEAD_ALIGNMENT = 8  # elements; the fused CUDA kernels refuse other head sizes
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    vendor = [call.name for call in scene.dispatch.calls if call.kind == "vendor"]
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    vendor = [call.name for call in context.dispatch.calls if call.kind == "vendor"]
     fused = any("attention" in name for name in vendor) and not any("bmm" in name for name in vendor)
-    graphs = () if fused and scene.recipe.mode != "eager" else scene.dispatch.graphs  # Inductor knows some forms
+    graphs = () if fused and context.recipe.mode != "eager" else context.dispatch.graphs  # Inductor knows some forms
     found = [(graph, op) for graph in graphs for op in graph.of_kind("_softmax") if is_real(op)]
     evidence = "attention scores are written out and read back"
     for device, module in (("cuda", "gpu_attention"), ("cpu", "masked_attention")):
-        matches = (_match(scene, graph, op) for graph, op in found if op.tensor.device == device)
-        yield from offer(scene, "fused attention", f"{module}.attention", "fusion", evidence, matches)
+        matches = (_match(context, graph, op) for graph, op in found if op.tensor.device == device)
+        yield from offer(context, "fused attention", f"{module}.attention", "fusion", evidence, matches)
 
 
-def _match(scene: Scene, graph: Graph, softmax: Op) -> Match | None:
+def _match(context: RuleContext, graph: Graph, softmax: Op) -> Match | None:
     if len(softmax.tensor.shape) < 2 or softmax.args["half_to_float"]:
         return None
     before, after = _from_product(graph, softmax), _to_product(graph, softmax)
@@ -73,7 +73,7 @@ def _match(scene: Scene, graph: Graph, softmax: Op) -> Match | None:
     # Scores and probabilities are each written and read. The mask becomes a bias, which every head reads.
     # Checking the rows costs about two passes over the result.
     share = max((graph.by_name[inputs[mask[1]]].tensor.numel for mask in masks), default=0) / softmax.tensor.numel
-    saving = (4 - 3 * share) * pass_ms(scene, softmax) - 2 * pass_ms(scene, second)
+    saving = (4 - 3 * share) * pass_ms(context, softmax) - 2 * pass_ms(context, second)
     return Site(graph.fingerprint, names, tuple(inputs), (output,), constants), saving
 
 

@@ -21,7 +21,7 @@ from kernelopt.rules.matching.convolution_site import (
     size_in_bytes,
 )
 from kernelopt.rules.matching.epilogue import first_result
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 _TILE = 128  # rows, and the most output channels
 _TENSOR_CORE_SHARE = 0.7
@@ -37,13 +37,13 @@ _POOLS = {
 _REDUCTIONS = {"max": "max", "amax": "max", "min": "min", "amin": "min", "sum": "sum", "mean": "mean"}
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    if (scene.hardware.capability or (0, 0)) < (8, 0):
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    if (context.hardware.capability or (0, 0)) < (8, 0):
         return
     replacements = []
-    for found in convolutions(scene):
+    for found in convolutions(context):
         if not found.is_depthwise:
-            best = max(_replacements(scene, found), key=lambda replacement: replacement.saving_ms)
+            best = max(_replacements(context, found), key=lambda replacement: replacement.saving_ms)
             replacements += [best] if best.saving_ms > 0 else []
     if replacements:
         edit = edit_of("implicit-GEMM convolution", "implicit_gemm", replacements)
@@ -51,25 +51,25 @@ def propose(scene: Scene) -> Iterator[Proposal]:
         yield Proposal(edit, "replace_vendor_call", evidence, sum(each.saving_ms for each in replacements))
 
 
-def _replacements(scene: Scene, found: Convolution) -> Iterator[Replacement]:
+def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacement]:
     settings = {name: found.op.args[name] for name in ("groups", "transposed")}
     settings["output_padding"] = found.setting("output_padding")
-    settings["arithmetic"] = _arithmetic(scene, found)
-    unpooled = _kernel_ms(scene, found, found.op, 1)
+    settings["arithmetic"] = _arithmetic(context, found)
+    unpooled = _kernel_ms(context, found, found.op, 1)
     op = found.graph.sole_user(found.epilogue.ops[-1])
     if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := _with_result(found.graph, op)):
         # Inductor applies the epilogue as it reads for the pool, so there is one read and no second store.
-        read = scene.hardware.memory_ms(size_in_bytes(found.op.tensor))
+        read = context.hardware.memory_ms(size_in_bytes(found.op.tensor))
         before = found.ms + (-read if found.epilogue.body else read)
-        pooled = _kernel_ms(scene, found, ops[-1], math.prod(pool.get("window", ())))
+        pooled = _kernel_ms(context, found, ops[-1], math.prod(pool.get("window", ())))
         yield Replacement(found, ops, settings | pool, saving_ms(before, pooled))
         yield Replacement(found, (), settings, saving_ms(before, unpooled + read))
     else:
         yield Replacement(found, (), settings, saving_ms(found.ms, unpooled))
 
 
-def _arithmetic(scene: Scene, found: Convolution) -> str:
-    return "three_tf32" if scene.forbids_tf32(found.graph, found.op) else "tf32"
+def _arithmetic(context: RuleContext, found: Convolution) -> str:
+    return "three_tf32" if context.forbids_tf32(found.graph, found.op) else "tf32"
 
 
 def _with_result(graph: Graph, op: Op) -> tuple[Op, ...]:
@@ -109,11 +109,11 @@ def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
     return None
 
 
-def _kernel_ms(scene: Scene, found: Convolution, result: Op, members: int) -> float:
-    hardware, x, out, groups = scene.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
+def _kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int) -> float:
+    hardware, x, out, groups = context.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
     inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
     depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)
-    products, passes = _COSTS[_arithmetic(scene, found)]
+    products, passes = _COSTS[_arithmetic(context, found)]
     held = 1 + (members > 1) + (products > 1)  # accumulators for each output
     if found.op.args["transposed"]:
         *strides, last = found.setting("stride")
@@ -124,7 +124,7 @@ def _kernel_ms(scene: Scene, found: Convolution, result: Op, members: int) -> fl
     columns = blocks * min(widest, max(16, _power_of_two(outputs)))
     peak = hardware.flops_per_ms["tf32" if x.dtype == "float32" else "half"]
     times = (
-        l1_ms(scene, rows * depth * blocks * passes),
+        l1_ms(context, rows * depth * blocks * passes),
         2 * products * rows * depth * columns / (peak * _TENSOR_CORE_SHARE),
         hardware.memory_ms(size_in_bytes(x) + size_in_bytes(result.tensor)) / MEMORY_SHARE,
     )

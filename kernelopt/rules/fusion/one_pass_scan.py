@@ -11,7 +11,7 @@ from typing import Any
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, LAUNCH_MS, is_contiguous, own_ms
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 _EXPECTED = 1.1  # times the memory floor, on a full device
 _TILE, _ADJACENT_LINES = 2048, 32  # as in the kernel
@@ -27,13 +27,13 @@ class _Match:
     fused: list[Op] = field(default_factory=list)  # outside the region, but no loss if Inductor fused them
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
+def propose(context: RuleContext) -> Iterator[Proposal]:
     sites: list[Site] = []
     saving = 0.0
-    for graph in scene.dispatch.graphs:
+    for graph in context.dispatch.graphs:
         taken: set[str] = set()  # a flip between two scans goes to the first
         for op in graph.of_kind("cumsum", "cumprod"):
-            if (found := _match(graph, op, taken)) and (saved := _saving_ms(scene, op, found)) > 0:
+            if (found := _match(graph, op, taken)) and (saved := _saving_ms(context, op, found)) > 0:
                 names, inputs = (tuple(member.name for member in ops) for ops in (found.ops, found.inputs))
                 sites.append(Site(graph.fingerprint, names, inputs, names[-1:], found.constants))
                 taken.update(names)
@@ -99,13 +99,13 @@ def _head(graph: Graph, user: Op, scan: Op, dim: int) -> Op | None:
     return head if fits else None
 
 
-def _saving_ms(scene: Scene, op: Op, found: _Match) -> float:
+def _saving_ms(context: RuleContext, op: Op, found: _Match) -> float:
     result, dim = found.ops[-1].tensor, found.constants["dim"]
-    ms = own_ms(scene.dispatch, op, found.ops + found.fused, {op.tensor.numel, result.numel})
+    ms = own_ms(context.dispatch, op, found.ops + found.fused, {op.tensor.numel, result.numel})
     moved = sum(map(_bytes, (result, *(each.tensor for each in found.inputs))))
     adjacent = min(math.prod(result.shape[dim + 1 :]), _ADJACENT_LINES)
     walk = math.ceil(result.shape[dim] * adjacent / _TILE) * _BLOCK_MS
-    return (ms or 0) - max(scene.hardware.memory_ms(moved) * _EXPECTED, walk) - LAUNCH_MS
+    return (ms or 0) - max(context.hardware.memory_ms(moved) * _EXPECTED, walk) - LAUNCH_MS
 
 
 def _bytes(tensor: TensorType) -> int:

@@ -7,19 +7,19 @@ from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.rules.matching.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.matching.savings import KERNEL_MS, pass_ms
 from kernelopt.rules.matching.views import RESHAPES, is_reshape
-from kernelopt.rules.proposal import Scene
+from kernelopt.rules.proposal import RuleContext
 
 _ENTRY = "fused_matmul"
 _MOVES = frozenset({*RESHAPES, "t", "transpose", "permute"})
 _LEAST_SHARE = 0.005  # of the whole call; a smaller saving is not worth one more candidate
 
 
-def with_epilogues(scene: Scene, edit: GraphEdit) -> tuple[GraphEdit, float] | None:
+def with_epilogues(context: RuleContext, edit: GraphEdit) -> tuple[GraphEdit, float] | None:
     """The edit with each site grown by its epilogue, and the milliseconds that this saves."""
-    graphs = {graph.fingerprint: graph for graph in scene.dispatch.graphs}
+    graphs = {graph.fingerprint: graph for graph in context.dispatch.graphs}
     tails = {index: tail for index, site in enumerate(edit.sites) if (tail := _tail(graphs[site.graph], site))}
-    saving = sum(2 * pass_ms(scene, epilogue.ops[0]) + KERNEL_MS for _, epilogue in tails.values())
-    if not tails or saving < _LEAST_SHARE * scene.ms:
+    saving = sum(2 * pass_ms(context, epilogue.ops[0]) + KERNEL_MS for _, epilogue in tails.values())
+    if not tails or saving < _LEAST_SHARE * context.ms:
         return None
     source, names = compose("split_matmul", _ENTRY, [epilogue for _, epilogue in tails.values()])
     sites = [

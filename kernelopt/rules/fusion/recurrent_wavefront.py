@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kernelopt.ir.dispatch_map import RecurrentCall
 from kernelopt.ir.recipe import RECURRENT, KernelEdit
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 _DTYPES = ("float32", "float16", "bfloat16")
 _MOST_HIDDEN = 64  # an LSTM's two matrices then take half of a multiprocessor's registers
@@ -15,10 +15,10 @@ _MOST_TURNS = 2  # programs to a multiprocessor: beyond, no layer finds idle one
 _STEP_MS, _LAUNCH_MS, _CALL_MS = 0.0004, 0.004, 0.015
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    if scene.recipe.recurrent:
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    if context.recipe.recurrent:
         return
-    savings = [(call, _saving_ms(scene, call)) for call in scene.dispatch.recurrent_calls if _fits(call)]
+    savings = [(call, _saving_ms(context, call)) for call in context.dispatch.recurrent_calls if _fits(call)]
     if gains := [(call, saving) for call, saving in savings if saving > 0]:
         names = sorted({call.name for call, _ in gains})
         edit = KernelEdit("recurrent wavefront", "rule", kernel_source("recurrent_wavefront"), (RECURRENT, *names))
@@ -33,9 +33,9 @@ def _fits(call: RecurrentCall) -> bool:
     return is_small_stack and is_usual and not call.bidirectional and not call.proj_size
 
 
-def _saving_ms(scene: Scene, call: RecurrentCall) -> float:
+def _saving_ms(context: RuleContext, call: RecurrentCall) -> float:
     steps, batch = call.steps_and_batch
-    turns = math.ceil(call.num_layers * batch / scene.hardware.multiprocessors)
+    turns = math.ceil(call.num_layers * batch / context.hardware.multiprocessors)
     if turns > _MOST_TURNS:
         return 0.0
     chunks = max(1, round(math.sqrt(steps * (call.num_layers - 1) * _STEP_MS / _LAUNCH_MS)))  # as in the kernel

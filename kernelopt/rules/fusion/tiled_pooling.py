@@ -6,7 +6,7 @@ from typing import Any
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, LAUNCH_MS, is_contiguous, own_ms
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 # By the number of pooled dimensions. A 1-d pool reaches the graph as a 2-d one.
 _POOLS = {"avg_pool2d": 2, "avg_pool3d": 3, "max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}
@@ -15,9 +15,9 @@ _EXPECTED = 1.15  # times the floor
 _MAX_SIZE = 2**30  # the kernel's limit on rows and on columns
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
+def propose(context: RuleContext) -> Iterator[Proposal]:
     sites, saving = [], 0.0
-    for graph in scene.dispatch.graphs:
+    for graph in context.dispatch.graphs:
         for op in graph.of_kind(*_POOLS):
             source, values = graph.operand(op, "self"), _values(graph, op)
             if not (source and source.type and values and values.type and values.type.numel):
@@ -27,8 +27,8 @@ def propose(scene: Scene) -> Iterator[Proposal]:
                 continue
             if max(x.shape[-1], x.numel // x.shape[-1]) > _MAX_SIZE:
                 continue
-            floor = scene.hardware.memory_ms((x.numel + out.numel) * FLOAT_SIZES[x.dtype])
-            ms = own_ms(scene.dispatch, op, [op], {x.numel})
+            floor = context.hardware.memory_ms((x.numel + out.numel) * FLOAT_SIZES[x.dtype])
+            ms = own_ms(context.dispatch, op, [op], {x.numel})
             if ms and ms > floor * _WELL_ABOVE + LAUNCH_MS:
                 names = tuple(dict.fromkeys((op.name, values.name)))
                 sites.append(Site(graph.fingerprint, names, (source.name,), (values.name,), _constants(op)))

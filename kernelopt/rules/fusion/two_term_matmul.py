@@ -15,7 +15,7 @@ from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.fusion.product_epilogue import with_epilogues
 from kernelopt.rules.matching.products import Product, products
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 _TENSOR_CORE_SHARE = 0.75  # of the fp16 ceiling, which the kernel reaches on large products
 _LAUNCHES_MS = 0.03
@@ -28,13 +28,13 @@ _LONGEST_WHOLE_LINE = 16384  # as in the kernel: longer lines are read twice, an
 _TMA_RANK = 0.9  # which way of loading is faster depends on the shape, so both are measured
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    hardware = scene.hardware
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    hardware = context.hardware
     capability = hardware.capability or (0, 0)
-    if scene.precision != "default" or capability < (8, 0):
+    if context.precision != "default" or capability < (8, 0):
         return
     sites, saving = [], 0.0
-    for graph in scene.dispatch.graphs:
+    for graph in context.dispatch.graphs:
         for product in products(graph, "mm", "addmm", "bmm", "baddbmm"):
             if (product.op.tensor.dtype, product.op.tensor.device) == ("float32", "cuda"):
                 site, saved = _site(graph, product, hardware)
@@ -51,7 +51,7 @@ def propose(scene: Scene) -> Iterator[Proposal]:
         edit = replace(edit, name="two-term matmul with TMA", sites=with_tma)
         saving *= _TMA_RANK
         yield Proposal(edit, "tensor_cores", evidence, saving)
-    if fusion := with_epilogues(scene, edit):
+    if fusion := with_epilogues(context, edit):
         fused, saved = fusion
         yield Proposal(fused, "tensor_cores", f"{evidence}, and pointwise ops read their results back", saving + saved)
 

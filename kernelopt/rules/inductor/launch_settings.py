@@ -8,7 +8,7 @@ from typing import Any
 from kernelopt.ir.recipe import KernelEdit
 from kernelopt.rules.inductor.kernel_syntax import NotUnderstood, callee, require, statement, targets, used_imports
 from kernelopt.rules.matching.own_calls import LAUNCH_MS
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 _WELL_ABOVE = 1.3  # times the memory floor
 _SHORTEST_MS = 0.05  # a launch; below it, the slower launcher costs more than a setting can gain
@@ -34,12 +34,12 @@ _SETTINGS: dict[tuple[str, ...], tuple[tuple[int, ...], ...]] = {
 _SIZES = {"XBLOCK": ("xnumel", "xmask"), "YBLOCK": ("ynumel", "ymask"), "R0_BLOCK": ("r0_numel", "r0_mask")}
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    share = _RECOVERED_AFTER_AUTOTUNE if scene.recipe.mode.startswith("max-autotune") else _RECOVERED
-    for kernel, source in scene.dispatch.kernel_sources.items():
-        calls = [call for call in scene.dispatch.calls if call.kernel == kernel]
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    share = _RECOVERED_AFTER_AUTOTUNE if context.recipe.mode.startswith("max-autotune") else _RECOVERED
+    for kernel, source in context.dispatch.kernel_sources.items():
+        calls = [call for call in context.dispatch.calls if call.kernel == kernel]
         ms = sum(call.ms for call in calls)
-        floor = sum(scene.hardware.memory_ms(call.bytes) for call in calls)
+        floor = sum(context.hardware.memory_ms(call.bytes) for call in calls)
         saving = (ms - floor) * share - LAUNCH_MS * len(calls)
         if ms > max(floor * _WELL_ABOVE, _SHORTEST_MS * len(calls)) and saving > 0 and (tuned := retuned(source)):
             evidence = f"{calls[0].name} takes {ms:.3g} ms, where its memory traffic needs {floor:.3g} ms"

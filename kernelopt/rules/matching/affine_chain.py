@@ -10,7 +10,7 @@ from kernelopt.ir.recipe import Site
 from kernelopt.rules.matching.products import products
 from kernelopt.rules.matching.savings import arithmetic_ms, is_real, measured_ms, pass_ms
 from kernelopt.rules.matching.views import constant_factor, is_reshape, same_dims, slot
-from kernelopt.rules.proposal import Scene
+from kernelopt.rules.proposal import RuleContext
 
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
@@ -51,15 +51,15 @@ class Chain:
         places = (self.x if self.geometry.get("transposed") else self.layer).tensor
         return 2 * self.weight.tensor.numel * places.numel // places.shape[1]
 
-    def floor_ms(self, scene: Scene) -> float:
-        return max(arithmetic_ms(scene, self.layer, self.flops), pass_ms(scene, self.x, self.weight, self.layer))
+    def floor_ms(self, context: RuleContext) -> float:
+        return max(arithmetic_ms(context, self.layer, self.flops), pass_ms(context, self.x, self.weight, self.layer))
 
-    def layer_ms(self, scene: Scene) -> float:
-        return max(self.floor_ms(scene), measured_ms(scene, self.x, self.weight))
+    def layer_ms(self, context: RuleContext) -> float:
+        return max(self.floor_ms(context), measured_ms(context, self.x, self.weight))
 
-    def needs_ieee(self, scene: Scene) -> bool:
+    def needs_ieee(self, context: RuleContext) -> bool:
         """cuDNN may take TF32 for a convolution of a new shape, though it did not for this one."""
-        return self.is_convolution and scene.forbids_tf32(self.graph, self.layer)
+        return self.is_convolution and context.forbids_tf32(self.graph, self.layer)
 
     def site(self, **constants: Any) -> Site:
         constants |= {"steps": list(self.steps), "shape": list(self.ops[-1].tensor.shape), "geometry": self.geometry}
@@ -143,9 +143,9 @@ class Chain:
         return same_dims(self.ops[-1].tensor.shape, varying, self.shape) in self._channel_dims
 
 
-def chains(scene: Scene) -> Iterator[Chain]:
+def chains(context: RuleContext) -> Iterator[Chain]:
     """A chain from each convolution and each linear layer, grown by `take_affine`."""
-    for graph in scene.dispatch.graphs:
+    for graph in context.dispatch.graphs:
         layers = [(product.op, product.a, product.b, product.bias) for product in products(graph, "mm", "addmm")]
         for op in graph.of_kind("convolution"):
             x, weight, bias = (graph.operand(op, name) for name in ("input", "weight", "bias"))

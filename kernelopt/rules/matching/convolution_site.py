@@ -11,7 +11,7 @@ from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.measure.roofline import is_convolution
 from kernelopt.rules.matching.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
-from kernelopt.rules.proposal import Scene
+from kernelopt.rules.proposal import RuleContext
 
 MEMORY_SHARE = 0.8  # of the measured bandwidth, which a kernel with unaligned rows can expect
 LAUNCH_MS = 0.005
@@ -58,26 +58,26 @@ def size_in_bytes(tensor: TensorType) -> int:
     return tensor.numel * FLOAT_SIZES[tensor.dtype]
 
 
-def l1_ms(scene: Scene, elements: float) -> float:
-    return elements / (_L1_ELEMENTS_PER_MS * scene.hardware.multiprocessors)
+def l1_ms(context: RuleContext, elements: float) -> float:
+    return elements / (_L1_ELEMENTS_PER_MS * context.hardware.multiprocessors)
 
 
 def saving_ms(before: float, after: float) -> float:
     return before - after if after < _MARGIN * before else 0.0
 
 
-def convolutions(scene: Scene) -> Iterator[Convolution]:
+def convolutions(context: RuleContext) -> Iterator[Convolution]:
     """Those on a GPU whose vendor call was measured."""
-    for graph in scene.dispatch.graphs:
+    for graph in context.dispatch.graphs:
         for op in graph.of_kind("convolution"):
             x, weight, bias = (graph.operand(op, name) for name in ("input", "weight", "bias"))
             if not (x and weight and op.type and x.type and weight.type and op.type.numel and x.type.numel):
                 continue
             usable = op.type.device == "cuda" and op.type.dtype == x.type.dtype == weight.type.dtype in FLOAT_SIZES
-            calls = [call for call in scene.dispatch.calls if _computes(call, x.type, weight.type)]
+            calls = [call for call in context.dispatch.calls if _computes(call, x.type, weight.type)]
             if usable and calls and len(x.type.shape) in (3, 4, 5):
                 epilogue = epilogue_of(graph, op, channel_dim=1)
-                ms = min(_measured_ms(scene, call, epilogue) for call in calls)
+                ms = min(_measured_ms(context, call, epilogue) for call in calls)
                 yield Convolution(graph, op, x, weight, bias, epilogue, ms)
 
 
@@ -112,13 +112,13 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _measured_ms(scene: Scene, vendor: Call, epilogue: Epilogue) -> float:
+def _measured_ms(context: RuleContext, vendor: Call, epilogue: Epilogue) -> float:
     """Inductor copies the input and the weights just before the vendor call, and applies the bias just after."""
-    calls, position = scene.dispatch.calls, scene.dispatch.calls.index(vendor)
+    calls, position = context.dispatch.calls, context.dispatch.calls.index(vendor)
     before = _own_ms(calls[max(position - 2, 0) : position], epilogue.ops[:1])
     after = _own_ms(calls[position + 1 : position + 2], epilogue.ops)
     if epilogue.body and not after:  # that kernel does other work too, so only a plain pass is counted
-        after = scene.hardware.memory_ms(2 * size_in_bytes(epilogue.ops[0].tensor))
+        after = context.hardware.memory_ms(2 * size_in_bytes(epilogue.ops[0].tensor))
     return before + vendor.ms + after
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from kernelopt.ir.graph import Op, TensorType
 from kernelopt.ir.plan import Direction
 from kernelopt.ir.recipe import GraphEdit, Site
-from kernelopt.rules.proposal import Proposal, Scene, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 KERNEL_MS = 0.002  # the least that one more kernel adds on the device
 _LEAST_SHARE = 0.02
@@ -19,38 +19,38 @@ def is_real(op: Op) -> bool:
     return op.type is not None and op.type.dtype in _WIDTHS and op.type.numel > 0
 
 
-def pass_ms(scene: Scene, *ops: Op) -> float:
+def pass_ms(context: RuleContext, *ops: Op) -> float:
     """To read, or to write, each op's value once."""
-    return scene.hardware.memory_ms(sum(op.tensor.numel * _WIDTHS[op.tensor.dtype] for op in ops))
+    return context.hardware.memory_ms(sum(op.tensor.numel * _WIDTHS[op.tensor.dtype] for op in ops))
 
 
-def arithmetic_ms(scene: Scene, op: Op, flops: float) -> float:
+def arithmetic_ms(context: RuleContext, op: Op, flops: float) -> float:
     """For `flops` on the units that the product or convolution `op` may use."""
-    ceilings = scene.hardware.flops_per_ms
-    tf32 = scene.precision == "tf32" or op.kind == "convolution"
+    ceilings = context.hardware.flops_per_ms
+    tf32 = context.precision == "tf32" or op.kind == "convolution"
     unit = "half" if "16" in op.tensor.dtype else "tf32" if tf32 else "float32"
     return flops / ceilings.get(unit, ceilings["float32"])
 
 
-def measured_ms(scene: Scene, *operands: Op) -> float:
+def measured_ms(context: RuleContext, *operands: Op) -> float:
     """The fastest vendor call on operands of these shapes, or 0 where there is none."""
     wanted = {op.tensor.shape for op in operands}
     times = (
         call.ms
-        for call in scene.dispatch.calls
+        for call in context.dispatch.calls
         if call.kind == "vendor" and wanted <= {kind.shape for kind in call.arguments if isinstance(kind, TensorType)}
     )
     return min(times, default=0.0)
 
 
-def launch_ms(scene: Scene) -> float:
+def launch_ms(context: RuleContext) -> float:
     """What one more small kernel costs, with its share of the time in which the device waits for the host."""
-    calls = scene.dispatch.calls
-    return KERNEL_MS + (max(scene.ms - scene.dispatch.ms, 0) / len(calls) if calls else 0)
+    calls = context.dispatch.calls
+    return KERNEL_MS + (max(context.ms - context.dispatch.ms, 0) / len(calls) if calls else 0)
 
 
 def offer(
-    scene: Scene, name: str, entry: str, direction: Direction, evidence: str, matches: Iterable[Match | None]
+    context: RuleContext, name: str, entry: str, direction: Direction, evidence: str, matches: Iterable[Match | None]
 ) -> Iterator[Proposal]:
     """One edit for all the sites that gain, if together they gain enough. `entry` is "module.function" of a kernel."""
     sites, saving, claimed = [], 0.0, set[tuple[str, str]]()
@@ -60,7 +60,7 @@ def offer(
             sites.append(site)
             saving += saved
             claimed |= claims
-    if sites and saving >= _LEAST_SHARE * scene.ms:
+    if sites and saving >= _LEAST_SHARE * context.ms:
         module, function = entry.split(".")
         edit = GraphEdit(name, "rule", kernel_source(module), function, tuple(sites))
         yield Proposal(edit, direction, f"{evidence} (sites: {len(sites)})", saving)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, DispatchEdit, Recipe
 from kernelopt.measure.roofline import Hardware
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 EDIT = DispatchEdit("CUDA graph", "rule", "cuda_graph")
 _EVENT_MS = 0.003  # what timing a call alone adds to it
@@ -15,10 +15,10 @@ def could_help(recipe: Recipe, hardware: Hardware) -> bool:
     return hardware.kind == "cuda" and not (recipe.mode in WITHOUT_CUDA_GRAPHS and recipe.edits)
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    if not could_help(scene.recipe, scene.hardware) or scene.dispatch.file:
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    if not could_help(context.recipe, context.hardware) or context.dispatch.file:
         return
-    busy = sum(max(call.ms - _EVENT_MS, 0) for call in scene.dispatch.calls)
-    if busy < 0.9 * scene.ms:
-        evidence = f"kernels fill {busy:.3g} ms of a {scene.ms:.3g} ms call"
-        yield Proposal(EDIT, "cuda_graph", evidence, scene.ms - busy)
+    busy = sum(max(call.ms - _EVENT_MS, 0) for call in context.dispatch.calls)
+    if busy < 0.9 * context.ms:
+        evidence = f"kernels fill {busy:.3g} ms of a {context.ms:.3g} ms call"
+        yield Proposal(EDIT, "cuda_graph", evidence, context.ms - busy)

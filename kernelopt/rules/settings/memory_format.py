@@ -7,22 +7,24 @@ from collections.abc import Iterator
 
 from kernelopt.ir.recipe import DispatchEdit
 from kernelopt.measure.roofline import is_convolution
-from kernelopt.rules.proposal import Proposal, Scene
+from kernelopt.rules.proposal import Proposal, RuleContext
 
 
-def propose(scene: Scene) -> Iterator[Proposal]:
-    convolutions = [op for graph in scene.dispatch.graphs for op in graph.of_kind("convolution")]
-    calls = [call for call in scene.dispatch.calls if is_convolution(call)]
+def propose(context: RuleContext) -> Iterator[Proposal]:
+    convolutions = [op for graph in context.dispatch.graphs for op in graph.of_kind("convolution")]
+    calls = [call for call in context.dispatch.calls if is_convolution(call)]
     if not calls or not any(op.type and len(op.type.shape) in (4, 5) for op in convolutions):
         return
-    gap = sum(max(call.ms - scene.hardware.floor_ms(call, scene.precision), 0.2 * call.ms) for call in calls)
+    gap = sum(max(call.ms - context.hardware.floor_ms(call, context.precision), 0.2 * call.ms) for call in calls)
     inputs = [argument for call in calls for argument in call.arguments[:1] if not isinstance(argument, str)]
     last = {kind.strides[1] == 1 and kind.shape[1] > 1 for kind in inputs}
-    exact = all(scene.forbids_tf32(graph, op) for graph in scene.dispatch.graphs for op in graph.of_kind("convolution"))
+    exact = all(
+        context.forbids_tf32(graph, op) for graph in context.dispatch.graphs for op in graph.of_kind("convolution")
+    )
     # The map is of compiled code, which says nothing of the formats that an eager recipe uses.
-    if (last != {True} or scene.recipe.mode == "eager") and not exact:
+    if (last != {True} or context.recipe.mode == "eager") and not exact:
         edit = DispatchEdit("channels-last convolutions", "rule", "channels_last")
         yield Proposal(edit, "memory_format", "convolutions get channels-first data", gap / 2)
-    if last != {False} and scene.recipe.mode != "eager":
+    if last != {False} and context.recipe.mode != "eager":
         edit = DispatchEdit("channels-first convolutions", "rule", "contiguous")
         yield Proposal(edit, "memory_format", "data is copied to channels-last for convolutions", gap / 3)

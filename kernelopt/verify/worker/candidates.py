@@ -11,11 +11,11 @@ from kernelopt.compiler.tracing import room_to_compile
 from kernelopt.errors import InputError, StaleEditError
 from kernelopt.runtime.module import Forward, optimized_module
 from kernelopt.verify.static import vendor_objection
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import restored
 from kernelopt.verify.worker.side_effects import candidate_code
 from kernelopt.verify.worker.tensors import Rejected
-from kernelopt.workers.protocol import Contender, Draw, Edited, Foreign, Stock
+from kernelopt.workers.protocol import CandidateSpec, Draw, Edited, Foreign, Stock
 from kernelopt.workload.problem import KernelModule, Problem, explain, import_source, placement
 from kernelopt.workload.source import check_siblings
 from kernelopt.workload.spec import SourceFile
@@ -25,55 +25,55 @@ from kernelopt.workload.weights import elements_of, stored_weights
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
 
-def build(contender: Contender, judge: Judge, frozen: bool) -> Entrant:
+def build(spec: CandidateSpec, judge: Judge, frozen: bool) -> Candidate:
     model, facts = judge.problem.model, judge.facts
     if isinstance(model, KernelModule):
-        entrant = _kernel(contender, judge.problem, model)
-    elif isinstance(contender, Stock):
-        entrant = Entrant(stock_module(model, contender.mode, facts.random, frozen), model)
-    elif isinstance(contender, Edited):
+        candidate = _kernel(spec, judge.problem, model)
+    elif isinstance(spec, Stock):
+        candidate = Candidate(stock_module(model, spec.mode, facts.random, frozen), model)
+    elif isinstance(spec, Edited):
         # The weights are shared, and a frozen module must notice their redraws itself.
-        module = optimized_module(model, contender.recipe, facts.signatures, True, frozen)
-        entrant = Entrant(module, module)
+        module = optimized_module(model, spec.recipe, facts.signatures, True, frozen)
+        candidate = Candidate(module, module)
     else:
-        entrant = _foreign(contender, judge)
+        candidate = _foreign(spec, judge)
     with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
         for case in range(len(facts.signatures)):
-            _dry_run(entrant, judge, case)
-    if isinstance(contender, Edited) and not contender.recipe.file:
-        _check_applied(entrant.module.forward)
-        _check_vendor_calls(entrant.module.forward, contender)
-    return entrant
+            _dry_run(candidate, judge, case)
+    if isinstance(spec, Edited) and not spec.recipe.file:
+        _check_applied(candidate.module.forward)
+        _check_vendor_calls(candidate.module.forward, spec)
+    return candidate
 
 
-def _kernel(contender: Contender, problem: Problem, own: KernelModule) -> Entrant:
-    if isinstance(contender, Stock):
-        return Entrant(own.run, own)
-    if isinstance(contender, Edited):
-        return kernel_entrant(problem, contender.recipe.file or "")
-    assert contender.source is not None  # `verify` asks for a second file
-    return _imported_kernel(contender.source)
+def _kernel(spec: CandidateSpec, problem: Problem, own: KernelModule) -> Candidate:
+    if isinstance(spec, Stock):
+        return Candidate(own.run, own)
+    if isinstance(spec, Edited):
+        return kernel_candidate(problem, spec.recipe.file or "")
+    assert spec.source is not None  # `verify` asks for a second file
+    return _imported_kernel(spec.source)
 
 
-def kernel_entrant(problem: Problem, text: str) -> Entrant:
+def kernel_candidate(problem: Problem, text: str) -> Candidate:
     """The problem's Triton or Helion file with another text, beside the same sibling files."""
     assert problem.source is not None
     return _imported_kernel(SourceFile(problem.source.path, problem.source.texts | {problem.source.name: text}))
 
 
-def _imported_kernel(source: SourceFile) -> Entrant:
+def _imported_kernel(source: SourceFile) -> Candidate:
     with candidate_code(f"Importing {source.name}"):
         run = vars(import_source(source, f"kernelopt_candidate_{source.hash}"))["run"]
-    return Entrant(run, KernelModule(run))
+    return Candidate(run, KernelModule(run))
 
 
-def _dry_run(entrant: Entrant, judge: Judge, case: int) -> None:
+def _dry_run(candidate: Candidate, judge: Judge, case: int) -> None:
     args, kwargs = judge.samples.inputs(Draw("as given"), case, 0)
-    forward = entrant.module.forward
-    with restored(entrant.module, judge.facts.changed_state), candidate_code("The first call"):
+    forward = candidate.module.forward
+    with restored(candidate.module, judge.facts.changed_state), candidate_code("The first call"):
         try:
             for _ in range(WARM_CALLS):
-                entrant.call(*args, **kwargs)
+                candidate.call(*args, **kwargs)
         except StaleEditError:
             if isinstance(forward, Forward) and forward.backend.failure:
                 raise Rejected(f"Compiling or launching raised {explain(forward.backend.failure)}") from None
@@ -87,26 +87,26 @@ def _check_applied(forward: Forward) -> None:
         raise Rejected(f"The edit {names} never ran: {why}.")
 
 
-def _check_vendor_calls(forward: Forward, contender: Edited) -> None:
-    for edit in contender.recipe.edits:
-        if refusal := vendor_objection(edit, (), contender.vendor):
+def _check_vendor_calls(forward: Forward, spec: Edited) -> None:
+    for edit in spec.recipe.edits:
+        if refusal := vendor_objection(edit, (), spec.vendor):
             raise Rejected(refusal)
-    for program in forward.backend.programs if contender.vendor != "replace" else ():
+    for program in forward.backend.programs if spec.vendor != "replace" else ():
         for region in program.regions:
             if frozen := [op.kind for op in capture.describe(region.original).ops if op.is_vendor]:
                 raise Rejected(
-                    f"The edit '{region.edit.name}' replaces {frozen[0]}, which --vendor {contender.vendor} forbids."
+                    f"The edit '{region.edit.name}' replaces {frozen[0]}, which --vendor {spec.vendor} forbids."
                 )
 
 
-def _foreign(contender: Foreign, judge: Judge) -> Entrant:
+def _foreign(spec: Foreign, judge: Judge) -> Candidate:
     problem, facts = judge.problem, judge.facts
     namespace = problem.namespace
-    if contender.source:
+    if spec.source:
         if problem.source:
-            check_siblings(problem.source, contender.source)
-        with candidate_code(f"Importing {contender.source.name}"), placement(problem.device):
-            namespace = import_source(contender.source, "kernelopt_candidate")
+            check_siblings(problem.source, spec.source)
+        with candidate_code(f"Importing {spec.source.name}"), placement(problem.device):
+            namespace = import_source(spec.source, "kernelopt_candidate")
     if not hasattr(namespace, "ModelNew") or problem.build is None:
         raise InputError("The candidate's file does not define `ModelNew`.")
     with candidate_code("ModelNew(*get_init_inputs())"):
@@ -122,7 +122,7 @@ def _foreign(contender: Foreign, judge: Judge) -> Entrant:
         - dict(module.named_parameters()).keys()
     )
     unplaced = tuple(name for name in held if name not in places and name not in loose)
-    return Entrant(module, module, take_weights, own, unplaced)
+    return Candidate(module, module, take_weights, own, unplaced)
 
 
 def _places(ours: Weights, theirs: Weights) -> dict[str, str]:

@@ -28,7 +28,7 @@ Tallies = dict[str, Tally]
 
 
 @dataclass
-class Entrant:
+class Candidate:
     """What is being judged: a way to call it, the module that holds its state, and how it gets weights."""
 
     call: Callable[..., Any]
@@ -48,15 +48,17 @@ class Judge:
         self.stock_modes: tuple[Mode, ...] = ()  # those whose errors count, beside the baseline's
         self._stock = functools.cache(lambda mode: stock_module(problem.model, mode, facts.random))
 
-    def check(self, entrant: Entrant, draws: Sequence[Draw], baseline: Mode = "eager", drop_in: bool = True) -> Passed:
+    def check(
+        self, candidate: Candidate, draws: Sequence[Draw], baseline: Mode = "eager", drop_in: bool = True
+    ) -> Passed:
         """Raises Rejected at the first draw that fails."""
         tallies, dropped, compared = [Tally()], [], False
         watch = side_effects.Watch(self.problem.device, self.facts, drop_in=drop_in)
-        with self.weights_kept(entrant):
+        with self.weights_kept(candidate):
             for draw in draws:
                 for case in range(len(self.facts.signatures)):
                     try:
-                        tallies += self.check_draw(entrant, draw, case, baseline, once(entrant.call), watch)
+                        tallies += self.check_draw(candidate, draw, case, baseline, once(candidate.call), watch)
                         compared = True
                     except Undefined as why:
                         dropped.append(f"{draw}: {why}")
@@ -70,17 +72,17 @@ class Judge:
         )
 
     @contextlib.contextmanager
-    def weights_kept(self, entrant: Entrant | None = None) -> Iterator[None]:
+    def weights_kept(self, candidate: Candidate | None = None) -> Iterator[None]:
         try:
             yield
         finally:
             with self.link.lease("shared", "weights"):
-                if self.samples.use_weights(AS_GIVEN) and entrant:
-                    entrant.take_weights()
+                if self.samples.use_weights(AS_GIVEN) and candidate:
+                    candidate.take_weights()
 
     def check_draw(
         self,
-        entrant: Entrant,
+        candidate: Candidate,
         draw: Draw,
         case: int,
         baseline: Mode,
@@ -90,7 +92,7 @@ class Judge:
         floor: float = accuracy.FLOOR,
     ) -> list[Tally]:
         """The draw's errors, if they pass. A draw that fails gets every allowance before the verdict."""
-        trial = _Trial(self, entrant, draw, case, baseline, run, watch, self.new_tallies(floor))
+        trial = _Trial(self, candidate, draw, case, baseline, run, watch, self.new_tallies(floor))
         with prefixed(f"On {draw}" + (f", case {case}: " if len(self.facts.signatures) > 1 else ": ")):
             trial.judge_on(seeds or range(1 if self.samples.large else accuracy.SEEDS))
         return list(trial.tallies.values())
@@ -151,7 +153,7 @@ class _Trial:
     """One candidate on one draw of one case, with its errors pooled over seeds."""
 
     judge: Judge
-    entrant: Entrant
+    candidate: Candidate
     draw: Draw
     case: int
     baseline: Mode
@@ -179,8 +181,8 @@ class _Trial:
                 self.tallies[name].add_stock_mode(error)
         for name, tally in self._failing().items():
             reason = f"{name} is wrong: {tally.violation()}"
-            if self.entrant.unplaced:
-                names = ", ".join(self.entrant.unplaced[:3])
+            if self.candidate.unplaced:
+                names = ", ".join(self.candidate.unplaced[:3])
                 reason += f" ModelNew has no place for the reference's {names}: keep each weight's name or shape."
             raise Rejected(reason, tally.ratio)
 
@@ -210,19 +212,19 @@ class _Trial:
                     raise
 
     def _sample(self, seed: int) -> None:
-        judge, entrant = self.judge, self.entrant
+        judge, candidate = self.judge, self.candidate
         if judge.samples.use_weights(self.draw):
-            entrant.take_weights()
+            candidate.take_weights()
         inputs = judge.samples.inputs(self.draw, self.case, seed)
         expected = expect(judge.reference, inputs, seed, self.draw.nonfinite)
         judge.add_reference(self.tallies, expected)
         parts = self.watch.call(
-            lambda: observe(self.run, entrant.module, inputs, judge.facts, seed),
-            entrant.module,
+            lambda: observe(self.run, candidate.module, inputs, judge.facts, seed),
+            candidate.module,
             inputs,
             expected.eager,
             expected.aliases,
-            entrant.own,
+            candidate.own,
         )
         errors, misplaced = expected.measure(parts)
         for path, (count, reason) in misplaced.items():

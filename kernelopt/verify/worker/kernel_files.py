@@ -6,7 +6,7 @@ import torch
 from kernelopt.errors import InputError
 from kernelopt.measure.ncu import RANGE
 from kernelopt.verify.worker import fills
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.side_effects import shapes
 from kernelopt.verify.worker.tensors import magnitude
 from kernelopt.workers.protocol import Draw, Facts
@@ -39,14 +39,14 @@ def with_reference(judge: Judge) -> Facts:
     return msgspec.structs.replace(judge.facts, narrow=judge.facts.narrow or worst > _COARSE)
 
 
-def expose(judge: Judge, entrant: Entrant) -> None:
+def expose(judge: Judge, candidate: Candidate) -> None:
     """Switch an attached profiler on round one warm call."""
     with judge.link.lease("shared", "first call"):
         args, kwargs = judge.samples.inputs(Draw("as given"), 0, 0)
-        entrant.call(*args, **kwargs)
+        candidate.call(*args, **kwargs)
         with (
             judge.link.lease("exclusive", "profile"),
             torch.cuda.profiler.profile(),
             torch.cuda.nvtx.range(f"{RANGE}0_"),
         ):
-            entrant.call(*args, **kwargs)
+            candidate.call(*args, **kwargs)

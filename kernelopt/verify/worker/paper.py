@@ -4,7 +4,7 @@ import torch
 
 from kernelopt.verify import accuracy
 from kernelopt.verify.worker import side_effects
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import observe, once
 from kernelopt.verify.worker.tensors import Rejected, chunks, distance, magnitude
 from kernelopt.workers.protocol import Draw, Passed
@@ -26,20 +26,22 @@ def is_bounded(candidate: float, reference: float, largest: float) -> bool:
     return candidate <= max(10 * reference, 5e-3, 1e-3 * largest)
 
 
-def check(judge: Judge, entrant: Entrant, draw: Draw, whole_model: bool) -> Passed:
+def check(judge: Judge, candidate: Candidate, draw: Draw, whole_model: bool) -> Passed:
     ratios = [0.0]
     for case in range(len(judge.facts.signatures)):
         for seed in range(accuracy.SEEDS):
             with judge.link.lease("shared", "verify"):
-                ratios.append(_check_sample(judge, entrant, judge.samples.inputs(draw, case, seed), seed, whole_model))
+                ratios.append(
+                    _check_sample(judge, candidate, judge.samples.inputs(draw, case, seed), seed, whole_model)
+                )
     return Passed(max(ratios), (), {})
 
 
-def _check_sample(judge: Judge, entrant: Entrant, inputs: Inputs, seed: int, whole_model: bool) -> float:
+def _check_sample(judge: Judge, candidate: Candidate, inputs: Inputs, seed: int, whole_model: bool) -> float:
     eager = judge.reference.run(judge.problem.model, inputs, seed)
     truth = judge.reference.truth(inputs, seed)
     with side_effects.candidate_code("The call"):
-        parts = observe(once(entrant.call), entrant.module, inputs, judge.facts, seed)
+        parts = observe(once(candidate.call), candidate.module, inputs, judge.facts, seed)
     if side_effects.shapes(parts) != side_effects.shapes(eager):
         raise Rejected("The result differs from the reference's in structure or shape.")
     ratios = [0.0]

@@ -10,7 +10,7 @@ from kernelopt.ir.dispatch_map import RecurrentCall
 from kernelopt.ir.recipe import KernelEdit
 from kernelopt.runtime.recurrent import ProbedLayers, Tensors
 from kernelopt.verify.worker import paper
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import inspect, restored
 from kernelopt.verify.worker.tensors import prefixed
 from kernelopt.workers.link import Link
@@ -65,8 +65,8 @@ def _check_call(edit: KernelEdit, call: RecurrentCall, device: torch.device, lin
         alone = _Alone(call).eval()
         problem = Problem(alone, device, make_cases)
         judge = Judge(problem, inspect(problem), link, load.precision)
-    entrant = Entrant(edited, alone)
+    candidate = Candidate(edited, alone)
     with prefixed(f"The edit '{edit.name}' alone, in place of {call.name}. "):
         if load.paper:
-            return paper.check(judge, entrant, Draw("signed", positive=True), whole_model=False).error_ratio
-        return judge.check(entrant, [Draw("signed")]).error_ratio
+            return paper.check(judge, candidate, Draw("signed", positive=True), whole_model=False).error_ratio
+        return judge.check(candidate, [Draw("signed")]).error_ratio

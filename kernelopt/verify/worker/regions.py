@@ -11,7 +11,7 @@ from kernelopt.compiler import float64_kernel
 from kernelopt.compiler.backend import Program, Region, launcher
 from kernelopt.compiler.capture import tensor_type
 from kernelopt.compiler.graph_edit import replacement
-from kernelopt.compiler.kernel_edit import Seam
+from kernelopt.compiler.kernel_edit import LaunchSite
 from kernelopt.compiler.precision import NARROW
 from kernelopt.ir.wrapper import buffer_of
 from kernelopt.record import digest
@@ -19,7 +19,7 @@ from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
 from kernelopt.verify.worker import fills, nonfinite, paper
 from kernelopt.verify.worker.expected import KEEP_NAN
-from kernelopt.verify.worker.judge import Entrant, Judge
+from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import Parts, Undefined, inspect
 from kernelopt.verify.worker.side_effects import candidate_code
 from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned, prefixed
@@ -44,11 +44,11 @@ def check_regions(
             if (key := digest(region.edit.id, region.site.constants, types, region.original.code)) not in ratios:
                 exact = _exact_inputs(program, region, run_model, link)
                 ratios[key] = _check_graph_edit(region, exact, device, link, load)
-        for seam in program.seams:
-            if seam.edit.id not in ratios:
-                check = _KernelCheck(program, seam, link, load.paper)
-                ratios[seam.edit.id] = check.run(run_model, device)
-                alone[seam.edit.name] = check.speedup
+        for launch_site in program.launch_sites:
+            if launch_site.edit.id not in ratios:
+                check = _KernelCheck(program, launch_site, link, load.paper)
+                ratios[launch_site.edit.id] = check.run(run_model, device)
+                alone[launch_site.edit.name] = check.speedup
     return Passed(max(ratios.values(), default=0.0), (), {}, alone)
 
 
@@ -95,27 +95,27 @@ def _check_graph_edit(
     # A value that the site lists twice, as in `x @ x`, is drawn twice. The region reads the last draw.
     function, names = replacement(region.edit, region.site), region.site.inputs
     last = {name: index for index, name in enumerate(names)}
-    entrant = Entrant(lambda *values: function(*(values[last[name]] for name in names)), region.original)
+    candidate = Candidate(lambda *values: function(*(values[last[name]] for name in names)), region.original)
     with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. "):
         if load.paper:
-            return paper.check(judge, entrant, Draw("signed", positive=True), whole_model=False).error_ratio
+            return paper.check(judge, candidate, Draw("signed", positive=True), whole_model=False).error_ratio
         try:
-            passed = judge.check(entrant, [draw := Draw("signed")], drop_in=False)
+            passed = judge.check(candidate, [draw := Draw("signed")], drop_in=False)
         except Undefined:
-            passed = judge.check(entrant, [draw := Draw("signed", positive=True)], drop_in=False)
+            passed = judge.check(candidate, [draw := Draw("signed", positive=True)], drop_in=False)
         with link.lease("shared", "verify"):
-            _check_nans_kept(judge, entrant, draw)
+            _check_nans_kept(judge, candidate, draw)
         return passed.error_ratio
 
 
-def _check_nans_kept(judge: Judge, entrant: Entrant, draw: Draw) -> None:
+def _check_nans_kept(judge: Judge, candidate: Candidate, draw: Draw) -> None:
     inputs = judge.samples.inputs(draw, 0, 0)
 
-    def candidate() -> Parts:
+    def run() -> Parts:
         with candidate_code("A call with an infinity"):
-            return judge.reference.run(entrant.call, inputs, 0)
+            return judge.reference.run(candidate.call, inputs, 0)
 
-    for place, path, count in nonfinite.lost_nans(judge.reference, inputs, candidate):
+    for place, path, count in nonfinite.lost_nans(judge.reference, inputs, run):
         raise Rejected(
             f"With an infinity in input {place}: {path} is not NaN at {count} positions where the reference is. "
             f"Even an infinity will not do, since a later op could make it finite. {KEEP_NAN}"
@@ -125,13 +125,13 @@ def _check_nans_kept(judge: Judge, entrant: Entrant, draw: Draw) -> None:
 class _KernelCheck:
     """Stands in the wrapper in the edit's place, and so sees the buffers that the model really passes."""
 
-    def __init__(self, program: Program, seam: Seam, link: Link, as_in_paper: bool) -> None:
+    def __init__(self, program: Program, launch_site: LaunchSite, link: Link, as_in_paper: bool) -> None:
         self.as_in_paper = as_in_paper
-        self.scope, self.seam, self.link = vars(program.module), seam, link
-        self.kernels = [launch.kernel for launch in seam.replaced if launch.kernel]
+        self.scope, self.launch_site, self.link = vars(program.module), launch_site, link
+        self.kernels = [launch.kernel for launch in launch_site.replaced if launch.kernel]
         slots = [
             (parameter, buffer_of(argument))
-            for launch, kernel in zip(seam.replaced, self.kernels, strict=True)
+            for launch, kernel in zip(launch_site.replaced, self.kernels, strict=True)
             for parameter, argument in zip(
                 [*kernel.parameters, *[""] * len(launch.call.args)], launch.call.args, strict=False
             )
@@ -140,23 +140,25 @@ class _KernelCheck:
             index for index, (name, _) in enumerate(slots) if name.startswith(("out_ptr", "in_out_ptr", "ws_ptr"))
         ]
         self.compared = {
-            f"{slots[index][0]} (argument {index})": index for index in self.written if slots[index][1] in seam.needed
+            f"{slots[index][0]} (argument {index})": index
+            for index in self.written
+            if slots[index][1] in launch_site.needed
         }
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self.against_twin = self.compared_any = False
         self.speedup = 0.0
 
     def run(self, run_model: Callable[[int], object], device: torch.device) -> float:
-        name, original = self.seam.name, self.scope[self.seam.name]
+        name, original = self.launch_site.name, self.scope[self.launch_site.name]
         self.scope[name] = self
         try:
-            with prefixed(f"The edit '{self.seam.edit.name}' alone, on signed inputs: "):
+            with prefixed(f"The edit '{self.launch_site.edit.name}' alone, on signed inputs: "):
                 return self._judge(run_model, device)
         finally:
             self.scope[name] = original
 
     def _judge(self, run_model: Callable[[int], object], device: torch.device) -> float:
-        """The float64 twin costs a compile and much memory, so it is used only where it can change the verdict."""
+        """The float64 kernel costs a compile and much memory, so it is used only where it can change the verdict."""
         for seeds, against_twin in ((accuracy.SEEDS, False), (accuracy.SEEDS, True), (accuracy.SEEDS_FOR_FEW, True)):
             self.against_twin = against_twin
             self.tallies.clear()
@@ -182,7 +184,7 @@ class _KernelCheck:
         }
         edited = _copied(arguments, lambda tensor: tensor.dtype if address(tensor) in written else None)
         with candidate_code("launch()"):
-            launcher(self.seam.edit)(*edited)
+            launcher(self.launch_site.edit)(*edited)
         for index, before in read.items():
             if checksum(arguments[index]) != before:
                 raise Rejected(f"launch() changed argument {index}, which the stock kernel only reads.")
@@ -206,14 +208,14 @@ class _KernelCheck:
         from triton.testing import do_bench  # a CPU build of torch may come without Triton
 
         stock = functools.partial(self._launch, [self.scope[kernel.name] for kernel in self.kernels], spare)
-        edited = functools.partial(launcher(self.seam.edit), *spare)
+        edited = functools.partial(launcher(self.launch_site.edit), *spare)
         with candidate_code("launch()"):
             old, new = (do_bench(launch, warmup=2, rep=15, return_mode="median") for launch in (stock, edited))
         return float(old / new)
 
     def _launch(self, kernels: Sequence[Any], arguments: Sequence[Any]) -> None:
         start = 0
-        for kernel, launch in zip(kernels, self.seam.replaced, strict=True):
+        for kernel, launch in zip(kernels, self.launch_site.replaced, strict=True):
             kernel.run(
                 *arguments[start : start + len(launch.call.args)], stream=torch.cuda.current_stream().cuda_stream
             )

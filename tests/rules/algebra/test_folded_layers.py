@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from kernelopt.rules.algebra import pool_through_layer, scale_into_weights, sum_through_convolution
 from tests.compiler.replay import graphs_of, loaded
-from tests.rules.contexts import GPU, scene
+from tests.rules.contexts import GPU, context
 from tests.rules.rewrites import SLOW, assert_as_accurate, kinds, proposed, rewritten, signed
 
 
@@ -162,7 +162,7 @@ def test_a_pool_that_is_out_of_step_with_a_transposed_convolution_stays():
 def test_the_replayed_edit_follows_new_weights():
     model = nn.Sequential(nn.ConvTranspose2d(2, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.AdaptiveAvgPool2d(1)).eval()
     x = torch.randn(2, 2, 5, 5)
-    (proposal,) = sum_through_convolution.propose(scene(graphs_of(model, x), hardware=SLOW))
+    (proposal,) = sum_through_convolution.propose(context(graphs_of(model, x), hardware=SLOW))
     module = loaded(model, [proposal.edit], x)
     for tensor in (model[0].weight, model[1].weight, model[1].running_mean):
         tensor.normal_()

@@ -7,11 +7,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import splice
+from kernelopt.compiler.graph_edit import replace_region
 from kernelopt.kernels.summed_product import summed_product
 from kernelopt.rules.algebra.sum_through_linear import propose
 from tests.compiler.replay import graphs_of, loaded
-from tests.rules.contexts import scene
+from tests.rules.contexts import context
 
 STEPS = (
     lambda y, bias: y * -1.5,
@@ -26,9 +26,9 @@ STEPS = (
 
 def rewritten(function, inputs):
     module = trace(function, inputs)
-    (proposal,) = propose(scene([describe(module)]))
+    (proposal,) = propose(context([describe(module)]))
     for site in proposal.edit.sites:
-        splice(module, proposal.edit, site)
+        replace_region(module, proposal.edit, site)
     return module
 
 
@@ -110,7 +110,7 @@ def test_the_rule_looks_through_views_expands_and_transposes(function):
     ],
 )
 def test_the_rule_does_not_fire(function):
-    assert list(propose(scene([describe(trace(function, operands()))]))) == []
+    assert list(propose(context([describe(trace(function, operands()))]))) == []
 
 
 def test_a_half_precision_mean_over_many_rows_does_not_overflow():
@@ -127,7 +127,7 @@ class Summed(nn.Linear):
 @torch.no_grad()
 def test_the_replayed_edit_has_no_product_and_follows_new_weights():
     model, x = Summed(4, 3).eval(), torch.randn(2, 5, 4)
-    (proposal,) = propose(scene(graphs_of(model, x)))
+    (proposal,) = propose(context(graphs_of(model, x)))
     module = loaded(model, [proposal.edit], x)
     assert_close(module(x), model(x))
     assert module.forward.backend.programs[0].graph.of_kind("mm", "addmm") == []

@@ -6,12 +6,12 @@ from torch.testing import assert_close
 
 from benchmarks.convolutions import LAYERS
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import splice
+from kernelopt.compiler.graph_edit import replace_region
 from kernelopt.compiler.precision import round_to_tf32
 from kernelopt.rules.algebra import pool_through_layer, sum_through_convolution
 from kernelopt.rules.fusion import depthwise_convolution, implicit_gemm_convolution
 from kernelopt.verify.static import objection
-from tests.rules.contexts import GPU, call, scene
+from tests.rules.contexts import GPU, call, context
 from tests.rules.rewrites import signed
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -26,7 +26,7 @@ def proposed(rule, module, ms=1.0, device="cuda", hardware=GPU, neighbours=(), *
         for op in graph.of_kind("convolution")
     ]
     calls = [*neighbours, *calls, *neighbours]
-    return list(rule.propose(scene([replace(graph, ops=ops)], calls, hardware=hardware, **setting)))
+    return list(rule.propose(context([replace(graph, ops=ops)], calls, hardware=hardware, **setting)))
 
 
 def check(rule, function, inputs, **tolerances):
@@ -36,7 +36,7 @@ def check(rule, function, inputs, **tolerances):
     (proposal,) = proposed(rule, module, hardware=msgspec.structs.replace(GPU, bytes_per_ms=1e5))
     assert objection(proposal.edit, [], "replace") is None
     for site in proposal.edit.sites:
-        splice(module, proposal.edit, site)
+        replace_region(module, proposal.edit, site)
     exact = function(*(value.double().cpu() for value in inputs))
     tolerances = {"rtol": 1e-4, "atol": 1e-4} | tolerances
     assert_close(module(*inputs), exact, check_dtype=False, check_device=False, equal_nan=True, **tolerances)
@@ -216,7 +216,7 @@ def test_algebra_keeps_a_plain_fp32_convolution_off_tf32(rule, tail, tf32, libra
     module = trace(function, inputs)
     (proposal,) = proposed(rule, module, ms=100, tf32=tf32)
     assert objection(proposal.edit, [], "replace") is None
-    splice(module, proposal.edit, *proposal.edit.sites)
+    replace_region(module, proposal.edit, *proposal.edit.sites)
     assert [op.target for op in describe(module).of_kind("convolution")] == [f"{library}.convolution.default"]
     assert proposed(implicit_gemm_convolution, module)
     exact = function(*(value.double() for value in inputs))

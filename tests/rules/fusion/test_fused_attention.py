@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import splice
+from kernelopt.compiler.graph_edit import replace_region
 from kernelopt.rules.fusion import fused_attention
 from kernelopt.verify.static import objection
-from tests.rules.contexts import scene
+from tests.rules.contexts import context
 from tests.rules.measured import on_gpu
 from tests.rules.rewrites import SLOW, assert_as_accurate, kinds, proposed, rewritten, signed
 
@@ -50,9 +50,9 @@ def fused(request, device):
     def rewrite(function, inputs):
         module = trace(function, [value.to(place) for value in inputs])
         graph = on_gpu(describe(module)) if is_gpu else describe(module)
-        (proposal,) = fused_attention.propose(scene([graph], hardware=SLOW))
+        (proposal,) = fused_attention.propose(context([graph], hardware=SLOW))
         assert objection(proposal.edit, [], "replace") is None
-        splice(module, proposal.edit, *proposal.edit.sites)
+        replace_region(module, proposal.edit, *proposal.edit.sites)
         assert "_softmax" not in kinds(module) and not (is_gpu and "transpose" in kinds(module)[-3:])
         return lambda *values: module(*(value.to(place) for value in values)).cpu()
 

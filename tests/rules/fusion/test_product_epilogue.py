@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import splice
+from kernelopt.compiler.graph_edit import replace_region
 from kernelopt.rules.fusion import two_term_matmul
 from kernelopt.verify.static import objection
-from tests.rules.contexts import GPU, scene
+from tests.rules.contexts import GPU, context
 from tests.rules.measured import on_gpu
 from tests.rules.rewrites import signed
 
@@ -21,7 +21,7 @@ SLOW = replace(GPU, capability=(8, 0), bytes_per_ms=1e4, flops_per_ms={"float32"
 
 
 def proposed(module, hardware=SLOW, ms=1.0):
-    return list(two_term_matmul.propose(scene([on_gpu(describe(module))], hardware=hardware, ms=ms)))
+    return list(two_term_matmul.propose(context([on_gpu(describe(module))], hardware=hardware, ms=ms)))
 
 
 def left_by_fusion(function, inputs):
@@ -30,7 +30,7 @@ def left_by_fusion(function, inputs):
     edit = proposed(module)[-1].edit
     assert objection(edit, [], "replace") is None
     for site in edit.sites:
-        splice(module, edit, site)
+        replace_region(module, edit, site)
     exact = function(*(value.double().cpu() for value in inputs))
     assert_close(module(*inputs), exact, check_dtype=False, check_device=False, equal_nan=True, rtol=2e-5, atol=2e-5)
     moves = ("t", "view", "expand", "_unsafe_view", "permute", "clone")

@@ -11,12 +11,12 @@ from kernelopt.ir.dispatch_map import DispatchMap, RecurrentCall
 from kernelopt.ir.graph import TensorType
 from kernelopt.ir.recipe import RECURRENT, KernelEdit, Recipe
 from kernelopt.rules.fusion.recurrent_wavefront import propose
-from kernelopt.rules.proposal import Scene, kernel_source
+from kernelopt.rules.proposal import RuleContext, kernel_source
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
 from kernelopt.verify.static import objection
 from kernelopt.workers import protocol as p
-from tests.rules.scenes import GPU
+from tests.rules.contexts import GPU
 from tests.test_real_models import Worker
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -32,7 +32,7 @@ STACK = RecurrentCall("LSTM", 64, 0, 4, True, False, False, sequence(128, 4, 64)
 
 def proposed(*calls):
     dispatch = DispatchMap((), (), {}, recurrent_calls=calls)
-    return [proposal.edit for proposal in propose(Scene(Recipe("eager"), 0.3, dispatch, GPU, "default"))]
+    return [proposal.edit for proposal in propose(RuleContext(Recipe("eager"), 0.3, dispatch, GPU, "default"))]
 
 
 def edit_for(call, source=SOURCE):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from kernelopt.rules.fusion.tiled_pooling import propose
 from kernelopt.verify.static import objection
-from tests.rules.contexts import scene
+from tests.rules.contexts import context
 from tests.rules.measured import both_ways, measured
 
 IMAGE = torch.empty(8, 16, 512, 512, device="meta")  # its floor is 0.056 ms
@@ -55,4 +55,4 @@ def test_a_pool_that_inductor_moved_to_channels_last_is_left_alone():
     view = measured(halve, [IMAGE], ["avg_pool2d"])
     (call,) = view.dispatch.calls
     call = replace(call, arguments=(replace(call.arguments[0], strides=(1 << 22, 1, 1 << 13, 16)),))
-    assert list(propose(scene(view.dispatch.graphs, [call]))) == []
+    assert list(propose(context(view.dispatch.graphs, [call]))) == []

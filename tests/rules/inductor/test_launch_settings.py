@@ -7,7 +7,7 @@ from kernelopt.compiler.edit_source import load_source
 from kernelopt.ir.wrapper import Wrapper
 from kernelopt.rules.inductor.launch_settings import propose, retuned
 from kernelopt.verify.static import objection
-from tests.rules.contexts import call, scene
+from tests.rules.contexts import call, context
 
 pytestmark = pytest.mark.usefixtures("interpreted_loop_bounds")
 RECORDED = Path(__file__).parents[2] / "recorded"
@@ -21,7 +21,9 @@ TRANSPOSE = WRAPPED["triton_poi_fused_convolution_1"]
 
 
 def view(source, ms=2.0, moved=3 * 10**9, **options):
-    return scene(calls=[call("kernel", ms, "triton", moved=moved, kernel="hash")], kernels={"hash": source}, **options)
+    return context(
+        calls=[call("kernel", ms, "triton", moved=moved, kernel="hash")], kernels={"hash": source}, **options
+    )
 
 
 def normal(device, *shape):
@@ -37,7 +39,7 @@ def test_each_recorded_kernel_above_its_floor_gets_an_edit(name):
 
 
 @pytest.mark.parametrize(
-    "scene",
+    "context",
     [
         pytest.param(view(ROW_SUM, ms=1.2), id="near the floor"),
         pytest.param(view(ROW_SUM, ms=0.03, moved=0), id="short"),
@@ -47,8 +49,8 @@ def test_each_recorded_kernel_above_its_floor_gets_an_edit(name):
         pytest.param(view(ROW_SUM.replace("out_ptr0, xnumel", "out_ptr0, ks0, xnumel")), id="scalar argument"),
     ],
 )
-def test_other_kernels_are_left_alone(scene):
-    assert list(propose(scene)) == []
+def test_other_kernels_are_left_alone(context):
+    assert list(propose(context)) == []
 
 
 def each_setting(source):
