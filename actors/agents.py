@@ -7,24 +7,15 @@ from actors.device import client_for
 from actors.gateway import llm_for
 from actors.mailbox import Actor
 from kernelopt.agents import analyst, executor, planner, profiler, summarizer
-from kernelopt.measure import baselines
-from kernelopt.verify import calibration, gates
 
 log = structlog.get_logger()
 
 
 class Verifier(Actor):
-    accepts = m.Prepare | m.Survey | m.Examine
+    accepts = m.Verify
 
-    async def serve(self, request: m.Prepare | m.Survey | m.Examine) -> object:
-        client = client_for(request)
-        match request:
-            case m.Prepare():
-                return await calibration.prepare(client, request.workload, request.settings)
-            case m.Survey():
-                return await baselines.survey(client, request.setup)
-            case m.Examine():
-                return await gates.examine(client, request.setup, request.examination)
+    async def serve(self, request: m.Verify) -> object:
+        return await request.operation.perform(client_for(request))
 
 
 class ProfilerAgent(Actor):

@@ -15,25 +15,21 @@ from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.errors import InputError
+from kernelopt.ir.lesson import Lesson
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.exchange import Correction
-from kernelopt.measure.baselines import Baselines
 from kernelopt.measure.roofline import Hardware
 from kernelopt.search import loop
 from kernelopt.search.diagnosis import diagnose
-from kernelopt.search.lessons import Lesson
 from kernelopt.search.stored_steps import StoredSteps
-from kernelopt.settings import Settings
 from kernelopt.store.artifact import write_artifact
 from kernelopt.store.files import write_json
 from kernelopt.store.run import RunDirectory
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.calibration import Prepared
-from kernelopt.verify.gates import Examination, Verdict
 from kernelopt.workers.client import Setup
 from kernelopt.workers.scheduler import Release
-from kernelopt.workload.spec import FileWorkload, Workload
+from kernelopt.workload.spec import FileWorkload
 
 
 class Coordinator(Actor):
@@ -71,14 +67,8 @@ class RemoteTeam:
     async def hardware(self) -> Hardware:
         return await self._device.hardware()
 
-    async def prepare(self, workload: Workload, settings: Settings) -> Prepared:
-        return await ask("Verifier", m.Prepare(workload, settings, **self._about), Prepared)
-
-    async def survey(self, setup: Setup) -> Baselines:
-        return await ask("Verifier", m.Survey(setup, **self._about), Baselines)
-
-    async def examine(self, setup: Setup, examination: Examination) -> Verdict:
-        return await ask("Verifier", m.Examine(setup, examination, **self._about), Verdict)
+    async def verify(self, operation: Any) -> Any:
+        return await ask("Verifier", m.Verify(operation, **self._about), operation.answer)
 
     async def profile(self, setup: Setup, recipe: Recipe, counters: bool) -> Profile:
         return await ask("ProfilerAgent", m.ProfileRecipe(setup, recipe, counters, **self._about), Profile)

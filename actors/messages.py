@@ -13,11 +13,9 @@ from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.exchange import Correction, Prompt
 from kernelopt.record import Tagged
-from kernelopt.settings import Settings
-from kernelopt.verify.gates import Examination
+from kernelopt.verify.operations import AnyOperation
 from kernelopt.workers.client import Setup
 from kernelopt.workers.scheduler import Operation
-from kernelopt.workload.spec import Workload
 
 T = TypeVar("T")
 
@@ -39,18 +37,8 @@ class UseDevice(Request, frozen=True):
     operation: Operation
 
 
-class Prepare(Request, frozen=True):
-    workload: Workload
-    settings: Settings
-
-
-class Survey(Request, frozen=True):
-    setup: Setup
-
-
-class Examine(Request, frozen=True):
-    setup: Setup
-    examination: Examination
+class Verify(Request, frozen=True):
+    operation: AnyOperation
 
 
 class ProfileRecipe(Request, frozen=True):

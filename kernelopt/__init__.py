@@ -1,11 +1,13 @@
 """Verified drop-in speedups for PyTorch models."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, KernelOptWarning, StaleEditError
 
 if TYPE_CHECKING:
-    from kernelopt.api import Optimization, load, optimize
+    from kernelopt.api import Optimization, optimize
+    from kernelopt.runtime.loading import load
 
 __all__ = [
     "AwaitingRelay",
@@ -20,9 +22,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The API needs torch, which the command and the actors never import."""
+    """These need torch, which the command and the actors never import. `load` needs nothing of the search."""
     if name in __all__:
-        from kernelopt import api
-
-        return getattr(api, name)
+        return getattr(
+            importlib.import_module("kernelopt.runtime.loading" if name == "load" else "kernelopt.api"), name
+        )
     raise AttributeError(f"module 'kernelopt' has no attribute {name!r}")

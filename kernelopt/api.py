@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""The Python interface to the search."""
 
 import contextlib
 import tempfile
@@ -10,16 +10,16 @@ from typing import Any
 import msgspec
 import torch
 
-from kernelopt.compiler import flags
-from kernelopt.compiler.internals import pytree, uncompiled
+from kernelopt.compiler.internals import pytree
 from kernelopt.config import resolve
 from kernelopt.errors import InputError, KernelOptWarning
 from kernelopt.ir.recipe import Recipe
 from kernelopt.isolation import our_packages
-from kernelopt.measure.ceilings import device_name
+from kernelopt.report.progress import Progress
 from kernelopt.result import Result
-from kernelopt.runtime.module import optimized_module
-from kernelopt.store.artifact import MANIFEST, Manifest, read_artifact, write_artifact
+from kernelopt.runtime.handle import uncompiled
+from kernelopt.runtime.loading import delivered_module
+from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file
 from kernelopt.workload.live import copied_to, pack
@@ -73,9 +73,8 @@ def optimize(
     `settings` are those of the settings file, such as `device` and `effort`.
     With `out`, the run is kept there, and the same call goes on with it after an interruption.
     """
-    with our_packages():  # imported here, since `load` needs none of the search
+    with our_packages():
         from kernelopt import runs
-    from kernelopt.report.progress import Progress
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"optimize() takes a torch.nn.Module, not a {type(model).__name__}.")
@@ -106,7 +105,7 @@ def optimize(
         manifest, recipe = read_artifact(run.artifact)
     if home != chosen.device:
         model = copied_to(model, chosen.device)
-    return Optimization(_module(model, manifest, recipe, strict=False), result, recipe)
+    return Optimization(delivered_module(model, manifest, recipe, strict=False), result, recipe)
 
 
 def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorkload:
@@ -121,38 +120,3 @@ def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorklo
         stacklevel=3,
     )
     return msgspec.structs.replace(workload, weights=first.weights)
-
-
-def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) -> torch.nn.Module:
-    """The optimized module for `model`, sharing its weights. No search runs, and Ray is not imported.
-
-    Edits are applied at the first call. One that does not fit is dropped with a warning, or with
-    `strict` raises StaleEditError. An artifact that was changed raises InputError.
-    That guards against accidents only: an artifact is Python code, so load only those that you trust.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(
-            f"load() takes the artifact's folder and then a torch.nn.Module, not a {type(model).__name__}."
-        )
-    folder = Path(artifact)
-    if not (folder / MANIFEST).exists() and RunDirectory(folder).artifact.exists():
-        folder = RunDirectory(folder).artifact
-    manifest, recipe = read_artifact(folder)
-    if manifest.language != "torch":
-        raise InputError(f"This artifact is a kernel file, which needs no loading: import {folder / manifest.problem}.")
-    here = {device_name("cpu"), *([device_name("cuda")] if torch.cuda.is_available() else [])}
-    if recipe.edits and (manifest.device not in here or manifest.versions["torch"] != torch.__version__):
-        warnings.warn(
-            f"This artifact was verified and timed on {manifest.device} with torch {manifest.versions['torch']}, "
-            f"which is not what runs here. Its speedup may not hold.",
-            KernelOptWarning,
-            stacklevel=2,
-        )
-    return _module(uncompiled(model), manifest, recipe, strict)
-
-
-def _module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
-    cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
-    expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
-    verified = manifest.flags | (flags.TF32_MATMULS if manifest.precision == "tf32" else {})
-    return optimized_module(model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified)

@@ -2,13 +2,13 @@
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile
+from kernelopt.ir.lesson import Lesson
 from kernelopt.ir.plan import Direction
 from kernelopt.ir.recipe import Recipe
 from kernelopt.record import Record
 from kernelopt.rules import catalog
 from kernelopt.rules.proposal import Proposal, RuleContext
 from kernelopt.rules.settings.idle_settings import has_idle_setting
-from kernelopt.search.lessons import Lesson
 from kernelopt.verify import static
 from kernelopt.workers.client import Setup
 

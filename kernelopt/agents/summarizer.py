@@ -1,11 +1,11 @@
 """The summarizer: it turns an attempt into a lesson."""
 
 from kernelopt.agents.prompt_text import render
+from kernelopt.ir.lesson import Lesson
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Edit
 from kernelopt.llm.exchange import Ask, Malformed, Prompt, parse, schema_of
 from kernelopt.record import Record, digest
-from kernelopt.search.lessons import Lesson
 
 _MOST_CHARACTERS = 600
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
@@ -24,7 +24,9 @@ from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe, Site
 from kernelopt.ir.wrapper import Wrapper
-from kernelopt.runtime.cuda_graph import CudaGraphs
+
+if TYPE_CHECKING:
+    from kernelopt.runtime.cuda_graph import CudaGraphs
 
 
 @dataclass
@@ -65,13 +67,13 @@ class Backend:
     Starting the whole call again would repeat what its earlier part had done to the model's state.
     """
 
-    def __init__(self, recipe: Recipe, frozen: bool = False, is_stock: bool = False) -> None:
+    def __init__(self, recipe: Recipe, cuda_graphs: "CudaGraphs", frozen: bool = False, is_stock: bool = False) -> None:
         self.recipe, self.frozen, self.is_stock = recipe, frozen, is_stock
         self.programs: list[Program] = []
         self.runs = 0
         self._recurrent_run = 0  # as a program's `last_run`, for the edit of recurrent layers
         self.failure: Exception | None = None
-        self.cuda_graphs = CudaGraphs()
+        self.cuda_graphs = cuda_graphs
         self.configurations = Configurations(recipe.configurations)
         if any(uses_triton(edit.source) for edit in recipe.edits if isinstance(edit, GraphEdit | KernelEdit)):
             watch_triton()

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelopt.runtime.handle import model_behind
-
 __all__ = [
     "BatchNorm",
     "Event",
@@ -16,7 +14,6 @@ __all__ = [
     "pytree",
     "synchronize",
     "tables_of",
-    "uncompiled",
     "version_of",
 ]
 
@@ -50,8 +47,3 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 def version_of(tensor: torch.Tensor) -> int:
     """Grows with every write that autograd can see. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """The model inside what `torch.compile` or `kernelopt.load` returns, or else the module itself."""
-    return model_behind(getattr(module, "_orig_mod", module))

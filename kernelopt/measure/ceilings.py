@@ -4,13 +4,13 @@ import importlib.metadata
 import platform
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import psutil
 import torch
 
 from kernelopt.errors import InputError
 from kernelopt.measure.roofline import Hardware
+from kernelopt.runtime.device import device_name
 from kernelopt.settings import DeviceKind
 
 
@@ -30,15 +30,6 @@ def measure_hardware(kind: DeviceKind) -> Hardware:
         flops_per_ms=_matrix_rates(kind),
         versions=versions(),
     )
-
-
-def device_name(kind: str) -> str:
-    if kind == "cuda":
-        return str(torch.cuda.get_device_name())
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{models[0] if models else platform.machine()} (CPU, {torch.get_num_threads()} threads)"
 
 
 def versions() -> dict[str, str | None]:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from kernelopt.compiler.internals import Event, synchronize
-from kernelopt.verify.worker.reference import Reset
 from kernelopt.workers.link import Link
 from kernelopt.workload.draws import compact, fold_into, input_tensors
 from kernelopt.workload.problem import Inputs, Problem
@@ -27,7 +26,7 @@ class Stopwatch:
         self.cuda = problem.device.type == "cuda"
         self.ms = math.nan  # the median of the latest round
 
-    def round(self, call: Callable[..., Any], inputs: Inputs, reset: Reset) -> Any:
+    def round(self, call: Callable[..., Any], inputs: Inputs, reset: Callable[[], None]) -> Any:
         """Every call sees other contents at the same addresses. The last sees `inputs`, and its result is returned."""
         args, kwargs = inputs
         refill = self._refiller(inputs)

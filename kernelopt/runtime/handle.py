@@ -88,3 +88,8 @@ def second_handle(model: torch.nn.Module, forward: Callable[..., Any]) -> torch.
 def model_behind(module: torch.nn.Module) -> torch.nn.Module:
     """The model of a handle, or else the module itself."""
     return module._kernelopt_model if isinstance(module, _Handle) else module
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside what `torch.compile` or `kernelopt.load` returns, or else the module itself."""
+    return model_behind(getattr(module, "_orig_mod", module))

@@ -21,6 +21,7 @@ from kernelopt.compiler.stock import compiled_for_any_inputs
 from kernelopt.compiler.tracing import room_to_compile, traced
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
 from kernelopt.ir.recipe import PROCESS_WIDE, Recipe
+from kernelopt.runtime.cuda_graph import CudaGraphs
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.recurrent import RecordedLayers, has_recurrent_layer
 from kernelopt.runtime.signature import key_of, signature_of
@@ -97,7 +98,9 @@ class Forward:
         self.__wrapped__ = _own_forward(model)  # by this name for inspect.signature
         self._stock, self._code = _unbound(self.__wrapped__, model), CodeWatch(model)
         self.__code__ = self._stock.__code__  # torch.export reads it
-        self.backend = Backend(recipe, self.terms.frozen, self.terms.signatures is not None and not recipe.edits)
+        self.backend = Backend(
+            recipe, CudaGraphs(), self.terms.frozen, self.terms.signatures is not None and not recipe.edits
+        )
         self._compiled = self._untraced = self._stock
         if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
             self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings, watch=self._code)

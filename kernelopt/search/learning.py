@@ -6,13 +6,15 @@ from pathlib import Path
 
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.dispatch_map import DispatchMap
-from kernelopt.search.lessons import Lesson, is_instructive, retain
+from kernelopt.ir.lesson import Lesson
+from kernelopt.search.lessons import is_instructive, retain
 from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
 from kernelopt.settings import cache_root
 from kernelopt.store import experience
 from kernelopt.waiting import settled
 
 _HISTORY = 24
+_KEPT_FROM_A_RUN = 4
 _BOOKKEEPING = {"input", "weight", "output", "constant", "getitem", "view", "_unsafe_view", "t", "clone", "expand"}
 
 
@@ -38,7 +40,10 @@ class Learning:
             arguments = (self._folder, self.steps.setup.hardware.name, self._pattern)
             # A step of its own, so that a resumed run is not changed by what other runs have learnt since.
             self._recalled = await self.steps.once(
-                "recall", tuple[Lesson, ...], lambda: asyncio.to_thread(experience.recall, *arguments), budgeted=False
+                "recall",
+                tuple[Lesson, ...],
+                lambda: asyncio.to_thread(lambda: retain(experience.recall(*arguments))),
+                budgeted=False,
             )
 
     def note(self, attempt: Attempt) -> None:
@@ -56,4 +61,5 @@ class Learning:
         if self._folder and self._pattern:
             with contextlib.suppress(OutOfBudget):
                 await self.learn()
-            experience.remember(self._folder, self.steps.setup.hardware.name, self._pattern, self._own)
+            kept = retain(self._own, _KEPT_FROM_A_RUN)
+            experience.remember(self._folder, self.steps.setup.hardware.name, self._pattern, kept)

@@ -1,27 +1,20 @@
-"""Lessons: what an attempt taught, and which of them are worth keeping."""
+"""Which lessons are worth keeping."""
 
 import math
 from collections.abc import Iterable
 
-from kernelopt.ir.plan import Direction
-from kernelopt.record import Record
+from kernelopt.ir.lesson import Lesson
 
 GAIN, LOSS = 1.05, 1.20
 CAPACITY = 8
 _FAILURE_WEIGHT = math.log(LOSS)
 
 
-class Lesson(Record, frozen=True):
-    text: str
-    direction: Direction
-    gain: float | None  # over the parent; None for a failure
-
-    @property
-    def weight(self) -> float:
-        """A gain teaches more than a loss of the same size."""
-        if self.gain is None:
-            return _FAILURE_WEIGHT
-        return 1 + math.log(self.gain) if self.gain > 1 else min(-math.log(self.gain), 1)
+def weight(lesson: Lesson) -> float:
+    """How much a lesson is worth keeping. A gain teaches more than a loss of the same size."""
+    if lesson.gain is None:
+        return _FAILURE_WEIGHT
+    return 1 + math.log(lesson.gain) if lesson.gain > 1 else min(-math.log(lesson.gain), 1)
 
 
 def is_instructive(gain: float | None) -> bool:
@@ -34,5 +27,5 @@ def retain(lessons: Iterable[Lesson], capacity: int = CAPACITY) -> tuple[Lesson,
     for lesson in lessons:
         latest.pop(lesson.text, None)
         latest[lesson.text] = lesson
-    kept = sorted(latest.values(), key=lambda lesson: lesson.weight)[::-1][:capacity]
+    kept = sorted(latest.values(), key=weight)[::-1][:capacity]
     return tuple(lesson for lesson in latest.values() if lesson in kept)

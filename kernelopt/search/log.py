@@ -2,10 +2,10 @@
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile
+from kernelopt.ir.lesson import Lesson
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.record import FORMAT_VERSION, Record
-from kernelopt.search.lessons import Lesson
 from kernelopt.verify.gates import Verdict
 
 

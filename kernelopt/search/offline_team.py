@@ -7,11 +7,11 @@ from kernelopt.agents import analyst, executor, planner, summarizer
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.errors import Paused
+from kernelopt.ir.lesson import Lesson
 from kernelopt.ir.plan import Plan
 from kernelopt.llm.exchange import Correction, Prompt, Reply
 from kernelopt.llm.gateway import Gateway
 from kernelopt.measure.roofline import Hardware
-from kernelopt.search.lessons import Lesson
 from kernelopt.workers.client import Setup
 
 
@@ -29,7 +29,7 @@ class OfflineTeam:
     async def _measure(self, *_: object) -> NoReturn:
         raise NeedsDevice("The next step needs the device.")
 
-    prepare = survey = examine = profile = abandon = _measure
+    verify = profile = abandon = _measure
 
     async def hardware(self) -> Hardware:
         return self._hardware or await self._measure()

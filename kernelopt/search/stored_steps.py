@@ -22,6 +22,7 @@ from kernelopt.settings import Settings
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.gates import STRICTNESS, Examination, Verdict
+from kernelopt.verify.operations import Examine, Prepare, Survey
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Setup
 from kernelopt.workload.spec import Workload
@@ -57,7 +58,7 @@ class StoredSteps:
         hardware = await self.once("hardware", type(hardware), lambda: asyncio.sleep(0, hardware), budgeted=False)
         log.info("started")
         prepared = await self.once(
-            "prepare", Prepared, lambda: self.team.prepare(self.workload, self.settings), budgeted=False
+            "prepare", Prepared, lambda: self.team.verify(Prepare(self.workload, self.settings)), budgeted=False
         )
         self.setup = Setup(self.workload, self.settings, hardware, prepared.facts, prepared.trials)
         log.info(
@@ -81,7 +82,7 @@ class StoredSteps:
         return bool(self._against)
 
     async def _survey(self, name: str) -> Baselines:
-        baselines = await self.once(name, Baselines, lambda: self.team.survey(self.setup), budgeted=False)
+        baselines = await self.once(name, Baselines, lambda: self.team.verify(Survey(self.setup)), budgeted=False)
         log.info("baselines", ms=baselines.ms, best=baselines.best, missing=baselines.missing)
         return baselines
 
@@ -105,7 +106,7 @@ class StoredSteps:
             spec = p.Edited(recipe, self.settings.vendor)
             modes = tuple(self.baselines.ms)
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes)
-            return self.team.examine(self.setup, examination)
+            return self.team.verify(Examine(self.setup, examination))
 
         verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
         self._known = self._known | verdict.known

@@ -18,6 +18,7 @@ from kernelopt.text import decoded
 from kernelopt.workload.spec import Language, SourceFile
 
 MANIFEST = "manifest.json"
+IN_A_RUN = "artifact"  # its folder's name in a run directory
 _UNCHECKED = ("checksum", "device", "versions")  # the last two decide only whether `load` warns
 _MEND = "Copy it again from its run, or optimize the model again."
 

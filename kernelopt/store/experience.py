@@ -8,13 +8,12 @@ from pathlib import Path
 import structlog
 
 from kernelopt.errors import InputError
+from kernelopt.ir.lesson import Lesson
 from kernelopt.record import FORMAT_VERSION, Record, digest
-from kernelopt.search.lessons import Lesson, retain
 from kernelopt.store.files import read_json, write_json
 
 log = structlog.get_logger()
 _ALIKE = 0.5  # the share of op kinds that two models must have in common
-_KEPT_FROM_A_RUN = 4
 
 
 class Experience(Record, frozen=True):
@@ -33,12 +32,12 @@ def recall(folder: Path, device: str, pattern: Iterable[str]) -> tuple[Lesson, .
             past = read_json(path, Experience, "memory file")
             if len(ops.intersection(past.pattern)) >= _ALIKE * len(ops.union(past.pattern)):
                 lessons += past.lessons
-    return retain(lessons)
+    return tuple(lessons)
 
 
 def remember(folder: Path, device: str, pattern: Iterable[str], lessons: Iterable[Lesson]) -> None:
     """Each run adds a file, named by its content, so that runs side by side need no lock."""
-    experience = Experience(device, tuple(sorted(pattern)), retain(lessons, _KEPT_FROM_A_RUN))
+    experience = Experience(device, tuple(sorted(pattern)), tuple(lessons))
     path = folder / digest(device) / f"{digest(experience)}.json"
     if experience.lessons and not os.path.lexists(path):
         with _tolerated():

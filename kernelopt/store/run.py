@@ -15,6 +15,7 @@ from kernelopt.errors import InputError, RunBusy
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.result import Result
 from kernelopt.settings import Settings
+from kernelopt.store.artifact import IN_A_RUN
 from kernelopt.store.files import check_replaceable, read_json, write_json
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.spec import Workload
@@ -69,7 +70,7 @@ class RunDirectory:
 
     @property
     def artifact(self) -> Path:
-        return self.path / "artifact"
+        return self.path / IN_A_RUN
 
     @property
     def failure(self) -> Path:

@@ -1,24 +1,20 @@
 """One candidate's way through the four gates. The search and `kernelopt verify` both come here."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from kernelopt.errors import InputError
 from kernelopt.ir.recipe import Mode
-from kernelopt.measure import speed
+from kernelopt.measure.race import as_ours, race
 from kernelopt.measure.speed import Speed
 from kernelopt.record import Record
 from kernelopt.workers import protocol as p
-from kernelopt.workers.client import Client, Handle, R, Setup, WorkerFailed
+from kernelopt.workers.client import Client, Handle, Setup, WorkerFailed
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
 STRICTNESS = 3  # raised whenever a gate tightens, so that what an earlier release stored is checked again
-_BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
-_SPARE_ROUNDS = 3
-_DISTURBED_WIDTH = 1.15
 
 
 class Examination(Record, frozen=True):
@@ -101,11 +97,14 @@ class _Run:
                     await self._check_model(candidate)
                 for outcome in await building:
                     if isinstance(outcome, BaseException):
-                        raise _as_ours(outcome)
+                        raise as_ours(outcome)
             finally:
                 building.cancel()
             if stock:
-                measured = await self._race(candidate, stock)
+                self.gate = 3  # what can fail while timing is the timed output, or the candidate itself
+                measured = await race(
+                    candidate, stock, exam.baseline, self.setup.settings.timing, exam.timing == "final"
+                )
                 self.note(speed=measured)
                 if exam.model_gate_above and measured.speedup > exam.model_gate_above:
                     await self._check_model(candidate)
@@ -130,53 +129,3 @@ class _Run:
             raise WorkerFailed(p.Failed("candidate", reason))
         self.note(model_checked=True, dropped=dropped, known=passed.known)
         self.note(error_ratio=passed.error_ratio, eager_error_ratio=passed.eager_error_ratio)
-
-    async def _race(self, candidate: Handle, stock: Sequence[Handle]) -> Speed:
-        self.gate = 3  # what can fail here is the timed output, or the candidate itself
-        timing, final = self.setup.settings.timing, self.examination.timing == "final"
-        count = timing.final_rounds if final else timing.rounds
-        workers = [*stock, candidate]
-        rounds: list[list[tuple[float, ...]]] = [[] for _ in workers]
-
-        async def time_each(index: int) -> None:
-            for turn in range(len(workers)):
-                place = (index + turn) % len(workers)  # each goes first in turn
-                checked = workers[place] is candidate and index == count - 1
-                command = p.TimeRound(100 + index, self.examination.baseline if checked else None)
-                rounds[place].append((await self._ask(workers[place], candidate, command, p.Timed)).ms)
-
-        for index in range(count):
-            await time_each(index)
-        if final:
-            return await self._confirm(speed.compare(rounds[0], rounds[2], rounds[1]), stock[0], candidate)
-        # The search claims nothing, so it may replace a disturbed round, which would hide a gain as noise.
-        measured = speed.compare(*rounds)
-        for index in range(count, count + _SPARE_ROUNDS):
-            if measured.interval[1] < 1 or measured.width < _DISTURBED_WIDTH:
-                break
-            await time_each(index)
-            measured = speed.compare(*(speed.fastest(own, count) for own in rounds))
-        return measured
-
-    async def _confirm(self, measured: Speed, baseline: Handle, candidate: Handle) -> Speed:
-        batches: tuple[list[list[float]], list[list[float]]] = ([], [])
-        for index in range(_BATCHES[1]):
-            for times, worker in zip(batches, (baseline, candidate), strict=True):
-                calls = (await self._ask(worker, candidate, p.TimeBatch(200 + index), p.Batched)).calls
-                spans = zip(worker.clock[::2], worker.clock[1::2], calls, strict=True)
-                times.append([(end - start) * 1000 / count for start, end, count in spans])
-            if index + 1 >= _BATCHES[0] and speed.confirms(speed.compare(*batches), measured):
-                break
-        return speed.settle(measured, speed.compare(*batches))
-
-    async def _ask(self, worker: Handle, candidate: Handle, command: p.Command, expected: type[R]) -> R:
-        try:
-            return await worker.ask(command, expected)
-        except WorkerFailed as failure:
-            raise failure if worker is candidate else _as_ours(failure) from None
-
-
-def _as_ours(error: BaseException) -> BaseException:
-    if isinstance(error, WorkerFailed) and error.blame != "memory":
-        return WorkerFailed(p.Failed("ours", f"the baseline could not be timed. {error}"))
-    return error

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 from structlog.testing import capture_logs
 
 from kernelopt.agents.profiler import Profile
@@ -64,6 +65,9 @@ class ScriptedDevice(OfflineTeam):
         self.gateway = Gateway(settings)
         super().__init__(run, self.gateway, hardware)
         self.dispatch, self.examined, self.counted = dispatch, [], 0
+
+    def verify(self, operation):
+        return getattr(self, type(operation).__name__.lower())(*msgspec.structs.astuple(operation))
 
     async def prepare(self, workload, settings):
         flags = dict.fromkeys(("has_weights", "finite", "random", "narrow", "all_narrow", "tf32"), False)

@@ -4,6 +4,8 @@ import asyncio
 import math
 from dataclasses import dataclass, field
 
+import msgspec
+
 from kernelopt.agents import analyst, summarizer
 from kernelopt.agents.executor import Execution
 from kernelopt.agents.profiler import Profile
@@ -64,6 +66,9 @@ class ScriptedTeam:
         await self._serve()
         versions = {"torch": "2", "triton": "3"}
         return Hardware("cuda", self.device, 2**30, 1, None, None, None, 1.0, {"float32": 1.0}, versions)
+
+    def verify(self, operation):
+        return getattr(self, type(operation).__name__.lower())(*msgspec.structs.astuple(operation))
 
     async def prepare(self, workload, settings):
         await self._serve("prepare")

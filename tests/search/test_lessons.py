@@ -1,6 +1,7 @@
 import pytest
 
-from kernelopt.search.lessons import Lesson, is_instructive, retain
+from kernelopt.ir.lesson import Lesson
+from kernelopt.search.lessons import is_instructive, retain
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ import torch
 
 import kernelopt
 from kernelopt.agents.profiler import Profile
+from kernelopt.ir.lesson import Lesson
 from kernelopt.llm.transcript import Transcript
 from kernelopt.measure.baselines import Baselines
 from kernelopt.measure.roofline import Hardware
 from kernelopt.report.html import write_report
-from kernelopt.search.lessons import Lesson
 from kernelopt.search.log import SearchLog
 from kernelopt.store import experience
 from kernelopt.store.artifact import read_artifact

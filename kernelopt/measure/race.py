@@ -1,0 +1,66 @@
+"""Gate 4: timing a candidate and its baseline in alternating rounds."""
+
+from collections.abc import Sequence
+
+from kernelopt.ir.recipe import Mode
+from kernelopt.measure import speed
+from kernelopt.measure.speed import Speed
+from kernelopt.settings import Timing
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Handle, R, WorkerFailed
+
+_BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
+_SPARE_ROUNDS = 3
+_DISTURBED_WIDTH = 1.15
+
+
+async def race(candidate: Handle, stock: Sequence[Handle], baseline: Mode, timing: Timing, final: bool) -> Speed:
+    """A final race has the baseline in two workers, and is confirmed by the outside clock."""
+    count = timing.final_rounds if final else timing.rounds
+    workers = [*stock, candidate]
+    rounds: list[list[tuple[float, ...]]] = [[] for _ in workers]
+
+    async def time_each(index: int) -> None:
+        for turn in range(len(workers)):
+            place = (index + turn) % len(workers)  # each goes first in turn
+            checked = workers[place] is candidate and index == count - 1
+            command = p.TimeRound(100 + index, baseline if checked else None)
+            rounds[place].append((await _ask(workers[place], candidate, command, p.Timed)).ms)
+
+    for index in range(count):
+        await time_each(index)
+    if final:
+        return await _confirm(speed.compare(rounds[0], rounds[2], rounds[1]), stock[0], candidate)
+    # The search claims nothing, so it may replace a disturbed round, which would hide a gain as noise.
+    measured = speed.compare(*rounds)
+    for index in range(count, count + _SPARE_ROUNDS):
+        if measured.interval[1] < 1 or measured.width < _DISTURBED_WIDTH:
+            break
+        await time_each(index)
+        measured = speed.compare(*(speed.fastest(own, count) for own in rounds))
+    return measured
+
+
+async def _confirm(measured: Speed, baseline: Handle, candidate: Handle) -> Speed:
+    batches: tuple[list[list[float]], list[list[float]]] = ([], [])
+    for index in range(_BATCHES[1]):
+        for times, worker in zip(batches, (baseline, candidate), strict=True):
+            calls = (await _ask(worker, candidate, p.TimeBatch(200 + index), p.Batched)).calls
+            spans = zip(worker.clock[::2], worker.clock[1::2], calls, strict=True)
+            times.append([(end - start) * 1000 / count for start, end, count in spans])
+        if index + 1 >= _BATCHES[0] and speed.confirms(speed.compare(*batches), measured):
+            break
+    return speed.settle(measured, speed.compare(*batches))
+
+
+async def _ask(worker: Handle, candidate: Handle, command: p.Command, expected: type[R]) -> R:
+    try:
+        return await worker.ask(command, expected)
+    except WorkerFailed as failure:
+        raise failure if worker is candidate else as_ours(failure) from None
+
+
+def as_ours(error: BaseException) -> BaseException:
+    if isinstance(error, WorkerFailed) and error.blame != "memory":
+        return WorkerFailed(p.Failed("ours", f"the baseline could not be timed. {error}"))
+    return error

@@ -1,0 +1,49 @@
+"""`kernelopt.load`: from an artifact and a model to the delivered module."""
+
+import warnings
+from pathlib import Path
+
+import torch
+
+from kernelopt.compiler import flags
+from kernelopt.errors import InputError, KernelOptWarning
+from kernelopt.ir.recipe import Recipe
+from kernelopt.runtime.device import device_name
+from kernelopt.runtime.handle import uncompiled
+from kernelopt.runtime.module import optimized_module
+from kernelopt.store.artifact import IN_A_RUN, MANIFEST, Manifest, read_artifact
+
+
+def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) -> torch.nn.Module:
+    """The optimized module for `model`, sharing its weights. No search runs, and Ray is not imported.
+
+    Edits are applied at the first call. One that does not fit is dropped with a warning, or with
+    `strict` raises StaleEditError. An artifact that was changed raises InputError.
+    That guards against accidents only: an artifact is Python code, so load only those that you trust.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"load() takes the artifact's folder and then a torch.nn.Module, not a {type(model).__name__}."
+        )
+    folder = Path(artifact)
+    if not (folder / MANIFEST).exists() and (folder / IN_A_RUN).exists():
+        folder /= IN_A_RUN
+    manifest, recipe = read_artifact(folder)
+    if manifest.language != "torch":
+        raise InputError(f"This artifact is a kernel file, which needs no loading: import {folder / manifest.problem}.")
+    here = {device_name("cpu"), *([device_name("cuda")] if torch.cuda.is_available() else [])}
+    if recipe.edits and (manifest.device not in here or manifest.versions["torch"] != torch.__version__):
+        warnings.warn(
+            f"This artifact was verified and timed on {manifest.device} with torch {manifest.versions['torch']}, "
+            f"which is not what runs here. Its speedup may not hold.",
+            KernelOptWarning,
+            stacklevel=2,
+        )
+    return delivered_module(uncompiled(model), manifest, recipe, strict)
+
+
+def delivered_module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
+    cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
+    expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
+    verified = manifest.flags | (flags.TF32_MATMULS if manifest.precision == "tf32" else {})
+    return optimized_module(model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified)

@@ -1,0 +1,55 @@
+"""What the Verifier can be asked. A new operation is one class here, and its place in `AnyOperation`."""
+
+from typing import ClassVar, Protocol, TypeVar
+
+from kernelopt.measure import baselines
+from kernelopt.record import Tagged
+from kernelopt.settings import Settings
+from kernelopt.verify import calibration, gates
+from kernelopt.workers.client import Client, Setup
+from kernelopt.workload.spec import Workload
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Operation(Protocol[T_co]):
+    """A request that is carried out on one device."""
+
+    answer: ClassVar[type]
+
+    async def perform(self, client: Client) -> T_co: ...
+
+
+class Prepare(Tagged, frozen=True):
+    """Learn what the reference does, and choose the draws."""
+
+    answer: ClassVar[type] = calibration.Prepared
+    workload: Workload
+    settings: Settings
+
+    async def perform(self, client: Client) -> calibration.Prepared:
+        return await calibration.prepare(client, self.workload, self.settings)
+
+
+class Survey(Tagged, frozen=True):
+    """Time the stock modes."""
+
+    answer: ClassVar[type] = baselines.Baselines
+    setup: Setup
+
+    async def perform(self, client: Client) -> baselines.Baselines:
+        return await baselines.survey(client, self.setup)
+
+
+class Examine(Tagged, frozen=True):
+    """Put one candidate through the gates."""
+
+    answer: ClassVar[type] = gates.Verdict
+    setup: Setup
+    examination: gates.Examination
+
+    async def perform(self, client: Client) -> gates.Verdict:
+        return await gates.examine(client, self.setup, self.examination)
+
+
+AnyOperation = Prepare | Survey | Examine
