@@ -33,9 +33,9 @@ from kernelopt.workload.spec import Workload
 def bench(
     campaign: CampaignDirectory, request: CampaignRequest, resume: bool, ray_address: str | None, listener: Listener
 ) -> CampaignResult:
-    check_usable(campaign.path, campaign.request)
+    check_usable(campaign.path, campaign.campaign_request)
     with locked(campaign.path) as lock:
-        if not (fresh := claim(campaign.path, campaign.request, resume)):
+        if not (fresh := claim(campaign.path, campaign.campaign_request, resume)):
             before = campaign.read_campaign()
             _check_same_problems(campaign, before.problems, request.problems)
             check_same_settings(campaign, before.settings, request.settings)

@@ -33,7 +33,7 @@ def relay(
     """Answer the requests of a run made with --llm relay, from a machine that has a network."""
     with reported(json):
         campaign, total = CampaignDirectory(run.absolute()), None
-        if campaign.request.exists():
+        if campaign.campaign_request.exists():
             request = campaign.read_campaign()
             started, total = request.settings, request.total_budget_usd
             directories = [

@@ -123,7 +123,7 @@ def resume(
     """Go on with a run or a campaign. No finished measurement or LLM reply is repeated."""
     with reported(json) as advice:
         path = _directory(run, "", True, advice)
-        if (campaign := CampaignDirectory(path)).request.exists():
+        if (campaign := CampaignDirectory(path)).campaign_request.exists():
             before = campaign.read_campaign()
             total = _checked(total_budget_usd) or before.total_budget_usd
             request = msgspec.structs.replace(

@@ -102,7 +102,7 @@ def _labels(paths: Sequence[Path]) -> list[str]:
 
 def _read(path: Path, label: str) -> Subject:
     directory = CampaignDirectory(path)
-    is_campaign = os.path.exists(directory.request)  # noqa: PTH110 (pathlib raises in a forbidden folder)
+    is_campaign = os.path.exists(directory.campaign_request)  # noqa: PTH110 (pathlib raises in a forbidden folder)
     if not is_campaign:
         directory.read_request()
     if not directory.result.exists():

@@ -26,7 +26,7 @@ class CampaignRequest(Record, frozen=True):
 @dataclass(frozen=True)
 class CampaignDirectory(RunDirectory):
     @property
-    def request(self) -> Path:
+    def campaign_request(self) -> Path:
         return self.path / CAMPAIGN
 
     @property
@@ -38,10 +38,10 @@ class CampaignDirectory(RunDirectory):
         check_replaceable(self.table, lambda content: content.startswith(_TABLE_HEADER))
 
     def read_campaign(self) -> CampaignRequest:
-        return read_json(self.request, CampaignRequest, "campaign")
+        return read_json(self.campaign_request, CampaignRequest, "campaign")
 
     def write_campaign(self, request: CampaignRequest) -> None:
-        write_json(self.request, msgspec.structs.replace(request, settings=request.settings.storable()))
+        write_json(self.campaign_request, msgspec.structs.replace(request, settings=request.settings.storable()))
 
     def has_begun(self) -> bool:
         return any(self.run_of(problem).has_begun() for problem in self.read_campaign().problems)
@@ -51,7 +51,7 @@ class CampaignDirectory(RunDirectory):
         for run in map(self.run_of, self.read_campaign().problems):
             run.clear_failure()
             run.discard()
-        self.request.unlink()
+        self.campaign_request.unlink()
         with contextlib.suppress(OSError):
             (self.path / PROBLEMS).rmdir()
         super().discard()

@@ -85,8 +85,8 @@ class RunDirectory:
     def read_request(self) -> RunRequest:
         return read_json(self.request, RunRequest, "run")
 
-    def write_request(self, order: RunRequest) -> None:
-        write_json(self.request, msgspec.structs.replace(order, settings=order.settings.storable()))
+    def write_request(self, request: RunRequest) -> None:
+        write_json(self.request, msgspec.structs.replace(request, settings=request.settings.storable()))
 
     def read_result(self) -> Result:
         return read_json(self.result, Result, "result")
