@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe, Site
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
 from kernelopt.rules.proposal import kernel_source
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of

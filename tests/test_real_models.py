@@ -31,7 +31,7 @@ from kernelopt.workers.scheduler import Answer, Ask, Book, Describe
 from kernelopt.workers.session import Session
 from kernelopt.workload.live import pack
 from kernelopt.workload.problem import Arguments, host_random_state
-from tests.compiler.replay import edit_of, setting, site_of
+from tests.compiler.replay import edit_of, pattern_of, setting
 from tests.rules.contexts import GPU, context
 
 CPU = Hardware("cpu", "test", 2**36, 1, None, None, None, 1e7, {"float32": 1e8}, {})
@@ -145,7 +145,7 @@ def swapped_sums(graphs, expression="lambda a, b: b + a"):
         for op in graph.of_kind("add")
         if len(set(op.operands)) == 2 and "float" in op.tensor.dtype
     ]
-    return edit_of(expression, *(site_of(graph, op.name) for graph, op in sums))
+    return edit_of(expression, *(pattern_of(graph, op.name) for graph, op in sums))
 
 
 def on_gpu(graph):

@@ -19,16 +19,8 @@ class Execution(Record, frozen=True):
 
 
 async def execute(ask: Ask, context: PlanningContext, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
-    if plan.origin == "rule":
-        return _execute_rule(context, plan)
-    return await _execute_with_llm(ask, context, plan, corrections)
-
-
-def _execute_rule(context: PlanningContext, plan: Plan) -> Execution:
-    for proposal in context.proposals():
-        if context.recipe.extended(proposal.edit).id == plan.recipe:
-            return Execution(proposal.edit)
-    return Execution(None, "No rule gives this edit.")
+    """A rule's plan comes with its edit."""
+    return Execution(plan.edit) if plan.edit else await _execute_with_llm(ask, context, plan, corrections)
 
 
 class _Code(Record, frozen=True, kw_only=True):
@@ -61,7 +53,6 @@ async def _execute_with_llm(
         edit = target.edit(parse(reply, _Code).source)
     except Malformed as error:
         return Execution(None, str(error), reply)
-    dispatch = context.profile.dispatch
-    if objection := static.objection(edit, dispatch.graphs, context.setup.settings.vendor, dispatch.file):
+    if objection := static.objection(edit, context.setup.settings.vendor, context.profile.dispatch.file):
         return Execution(None, objection, reply)
     return Execution(edit, "", reply, target.contract)

@@ -1,6 +1,7 @@
 """The planner: what to try next on one recipe."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec import Meta
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import SETTINGS, BadTarget, resolve
+from kernelopt.ir.graph import Graph
 from kernelopt.ir.plan import Kind, OfferedDirection, Plan
 from kernelopt.ir.recipe import DispatchEdit, Edit, GraphEdit
 from kernelopt.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, parse, schema_of
@@ -28,14 +30,16 @@ def plan_from_rules(context: PlanningContext) -> tuple[Plan, ...]:
         remaining = max(context.ms - proposal.saving_ms, min(context.analysis.floor_ms, context.ms / 2))
         gain = context.ms / max(remaining, context.ms / 1000)
         if gain >= _LEAST_GAIN and proposal.direction not in context.barred:
-            recipe = context.recipe.extended(edit)
-            plans.append(Plan(edit.name, "rule", proposal.direction, _target(edit), proposal.evidence, gain, recipe.id))
+            target, recipe = _target(edit, context.profile.dispatch.graphs), context.recipe.extended(edit).id
+            plans.append(
+                Plan(edit.name, "rule", proposal.direction, target, proposal.evidence, gain, recipe, edit=edit)
+            )
     return tuple(plans)
 
 
-def _target(edit: Edit) -> tuple[str, ...]:
+def _target(edit: Edit, graphs: Sequence[Graph]) -> tuple[str, ...]:
     if isinstance(edit, GraphEdit):
-        return tuple(name for site in edit.sites for name in site.ops)
+        return tuple(name for site in edit.sites_in(*graphs) for name in site.ops)
     return (edit.setting,) if isinstance(edit, DispatchEdit) else edit.kernels
 
 

@@ -33,6 +33,6 @@ class PlanningContext(Record, frozen=True):
         return [
             proposal
             for proposal in proposals
-            if not static.objection(proposal.edit, dispatch.graphs, settings.vendor, dispatch.file)
+            if not static.objection(proposal.edit, settings.vendor, dispatch.file)
             and not has_idle_setting(self.recipe.extended(proposal.edit), dispatch.graphs)
         ]

@@ -9,8 +9,9 @@ from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, ops_named, render
 from kernelopt.ir.dispatch_map import Call
 from kernelopt.ir.graph import Graph
+from kernelopt.ir.pattern import Site, patterns_of
 from kernelopt.ir.plan import Direction, Plan
-from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Site
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit
 from kernelopt.ir.wrapper import parameters_of
 from kernelopt.measure.ncu import Counters
 from kernelopt.verify import static
@@ -45,9 +46,7 @@ def resolve(context: PlanningContext, plan: Plan) -> Target:
         )
         return Target(KernelEdit(plan.name, "llm", "", WHOLE_FILE), contract, "", context.profile.counters)
     target = {"graph": _region, "kernel": _kernels, "dispatch": _setting, "revise": _revision}[plan.kind](context, plan)
-    if objection := static.vendor_objection(
-        target.blank, context.profile.dispatch.graphs, context.setup.settings.vendor
-    ):
+    if objection := static.vendor_objection(target.blank, context.setup.settings.vendor):
         raise BadTarget(objection)
     return target
 
@@ -90,10 +89,10 @@ def _region(context: PlanningContext, plan: Plan) -> Target:
         raise BadTarget("A region must read tensors and give tensors.")
     region = [op for op in graph.ops if op.name in names]
     site = Site(graph.fingerprint, tuple(op.name for op in region), inputs, outputs)
-    contract = render(
-        "graph_contract", region=region, inputs=ops_named(graph, inputs), outputs=ops_named(graph, outputs)
-    )
-    return Target(GraphEdit(plan.name, "llm", "", "replacement", (site,)), contract, "", context.profile.counters)
+    blank = GraphEdit(plan.name, "llm", "", "replacement", patterns_of([graph], [site]))
+    ends = {"inputs": ops_named(graph, inputs), "outputs": ops_named(graph, outputs)}
+    contract = render("graph_contract", region=region, matches=len(blank.sites_in(*graphs)), **ends)
+    return Target(blank, contract, "", context.profile.counters)
 
 
 def _closed(graph: Graph, names: set[str]) -> set[str]:

@@ -18,26 +18,15 @@ from torch.fx import GraphModule
 from kernelopt.compiler import capture, freezing
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.edit_source import load_source, uses_triton
-from kernelopt.compiler.graph_edit import extract, input_names, replace_region
+from kernelopt.compiler.graph_edit import Region, apply_edit, copy_of
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, instrument, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.ir.graph import Graph
-from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe
 from kernelopt.ir.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from kernelopt.runtime.cuda_graph import CudaGraphs
-
-
-@dataclass
-class Region:
-    """A graph edit's site, with the code that stood there."""
-
-    edit: GraphEdit
-    site: Site
-    original: GraphModule
-    before: GraphModule  # computes the site's inputs from the graph's
-    input_values: list[torch.Tensor]  # fake
 
 
 @dataclass
@@ -171,15 +160,15 @@ class Backend:
             return compile_fx(module, inputs, inner_compile=inner, config_patches=options)
 
     def _edit_graph(self, program: Program, aten: GraphModule, options: dict[str, Any]) -> GraphModule:
-        fingerprint = capture.describe(aten).fingerprint
+        graph = capture.describe(aten)
         for edit in (edit for edit in self.recipe.edits if isinstance(edit, GraphEdit)):
-            for site in edit.sites:
-                if site.graph == fingerprint:
-                    program.regions.append(_region(aten, edit, site))
-                    if op := replace_region(aten, edit, site):
-                        program.edit_names[op] = edit.name
-                    program.edits.add(edit.id)
-        program.graph = capture.describe(aten, fingerprint)
+            if sites := edit.sites_in(graph):
+                before = copy_of(aten)
+                program.regions += [Region(edit, site, before, graph) for site in sites]
+                program.edit_names |= dict.fromkeys(apply_edit(aten, edit, sites), edit.name)
+                program.edits.add(edit.id)
+                graph = capture.describe(aten, graph.fingerprint)
+        program.graph = graph
         layout = self.recipe.dispatch("channels_last") or self.recipe.dispatch("contiguous")
         if layout and convolutions(aten):
             aten = with_memory_format(aten, channels_last=layout.setting == "channels_last")
@@ -243,17 +232,3 @@ def probed(programs: Sequence[Program], probe: Callable[..., Any]) -> Iterator[N
     finally:
         for (_, program), original in zip(compiled, saved, strict=True):
             program.inductor.current_callable = original
-
-
-def _region(aten: GraphModule, edit: GraphEdit, site: Site) -> Region:
-    original = extract(aten, site)
-    graph = torch.fx.Graph()
-    copies: dict[torch.fx.Node, torch.fx.Node] = {}
-    graph.graph_copy(aten.graph, copies)
-    nodes = {node.name: node for node in copies}
-    names = input_names(aten, site)
-    graph.output([copies[nodes[name]] for name in names])
-    before = GraphModule(aten, graph)
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    before.recompile()
-    return Region(edit, site, original, before, [nodes[name].meta["val"] for name in names])

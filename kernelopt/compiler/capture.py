@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -90,6 +91,7 @@ def describe(module: GraphModule, fingerprint: str | None = None) -> Graph:
     ops = tuple(_describe(node) for node in module.graph.nodes)
     # Whether an input is a weight changes no result, and so is no part of the fingerprint.
     content = [(op.name, op.target.replace("weight", "input"), op.args, op.type) for op in ops]
+    ops = tuple(_with_values(module, node, op) for node, op in zip(module.graph.nodes, ops, strict=True))
     return Graph(fingerprint or digest(content), ops)
 
 
@@ -109,6 +111,15 @@ def _describe(node: Node) -> Op:
         target = "constant" if node.op == "get_attr" else node.op
     arguments = {name: _plain(argument) for name, argument in _named_arguments(node).items()}
     return Op(node.name, target, arguments, tensor_type(value) if concrete else None)
+
+
+def _with_values(module: GraphModule, node: Node, op: Op) -> Op:
+    """A constant gets a hash of its values, so that a pattern can tell one index or mask from another."""
+    value: Any = getattr(module, node.target, None) if node.op == "get_attr" else None
+    if type(value) is not torch.Tensor or value.is_meta:
+        return op
+    with unset_fake_temporarily():
+        return replace(op, args={"values": digest(str(value.tolist()))})
 
 
 def _named_arguments(node: Node) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.fx import GraphModule, Node
 from kernelopt.compiler.capture import has_effect, tensor_type, trace
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.launch_tape import taped
-from kernelopt.ir.graph import TensorType
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.graph import Graph, TensorType
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import GraphEdit
 from kernelopt.record import digest
 
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
@@ -22,6 +24,40 @@ _SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced ou
 
 class EditError(Exception):
     """An edit does not fit the code that it is applied to."""
+
+
+@dataclass
+class Region:
+    """A site of a graph edit, with the code that stood there."""
+
+    edit: GraphEdit
+    site: Site
+    module: GraphModule  # as it was before the edit
+    graph: Graph  # the same, as data
+
+    @functools.cached_property
+    def original(self) -> GraphModule:
+        return extract(self.module, self.site)
+
+    @property
+    def input_values(self) -> list[torch.Tensor]:
+        """Fake tensors."""
+        return [node.meta["val"] for node in _locate(self.module, self.site)[0]]
+
+
+def copy_of(module: GraphModule, outputs: Sequence[str] | None = None) -> GraphModule:
+    """With the same names, constants and fake tensors. Given `outputs`, it computes only those ops."""
+    graph, copies = torch.fx.Graph(), dict[Node, Node]()
+    results = graph.graph_copy(module.graph, copies)
+    named = {node.name: copy for node, copy in copies.items()}
+    for name, copy in named.items():
+        copy.name = name
+    graph.output(results if outputs is None else [named[name] for name in outputs])
+    if outputs is not None:
+        graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    copied = GraphModule(module, graph)
+    copied.meta[_SUCCESSORS] = dict(module.meta.get(_SUCCESSORS, {}))
+    return copied
 
 
 def replacement(edit: GraphEdit, site: Site) -> Callable[..., tuple[Any, ...]]:
@@ -46,18 +82,39 @@ def extract(module: GraphModule, site: Site) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def replace_region(module: GraphModule, edit: GraphEdit, site: Site) -> str | None:
-    """Gives the name of the opaque op, where the replacement becomes one."""
-    inputs, region, outputs = _locate(module, site)
+def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> set[str]:
+    """Replaces the sites, and gives the names of the opaque ops that took their place. Equal sites are traced once."""
+    bodies: dict[str, tuple[GraphModule, str | None]] = {}
+    for site in sites:
+        inputs, region, outputs = _locate(module, site)
+        values = [node.meta["val"].detach() for node in inputs]  # a trace takes one object for one input
+        wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
+        key = digest(site.constants, list(map(tensor_type, values)), [x.storage_offset() for x in values], wanted)
+        if key not in bodies:
+            bodies[key] = _traced_replacement(edit, site, values, wanted)
+        _replace(module, bodies[key][0], site, inputs, region, outputs)
+    module.graph.eliminate_dead_code(has_effect)
+    module.recompile()
+    return {f"kernelopt.{name}" for _, name in bodies.values() if name}
+
+
+def _traced_replacement(
+    edit: GraphEdit, site: Site, inputs: Sequence[torch.Tensor], wanted: tuple[TensorType, ...]
+) -> tuple[GraphModule, str | None]:
     function = replacement(edit, site)
-    wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
     name = None
     if uses_triton(edit.source):
         name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, len(inputs))}"
         function = _opaque(function, name, len(inputs), wanted, edit.origin == "rule")
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
-    body = trace(lambda *values: _conform(function(*values), wanted), [node.meta["val"] for node in inputs])
+    body = trace(lambda *values: _conform(function(*values), wanted), inputs)
     _copy_views_of_inputs(body)
+    return body, name
+
+
+def _replace(
+    module: GraphModule, body: GraphModule, site: Site, inputs: list[Node], region: list[Node], outputs: list[Node]
+) -> None:
     with module.graph.inserting_after(region[-1]):
         anchor = module.graph.call_function(operator.pos)
     with module.graph.inserting_before(anchor):
@@ -67,14 +124,12 @@ def replace_region(module: GraphModule, edit: GraphEdit, site: Site) -> str | No
         module.meta.setdefault(_SUCCESSORS, {})[old.name] = new.name
     for node in (anchor, *reversed(region)):
         module.graph.erase_node(node)
-    stable_topological_sort(module.graph)
-    module.graph.eliminate_dead_code(has_effect)
-    module.recompile()
-    return name and f"kernelopt.{name}"
+    if outputs != region[-1:]:  # an early output may have readers before the region's last op
+        stable_topological_sort(module.graph)
 
 
-def input_names(module: GraphModule, site: Site) -> list[str]:
-    """What the site's inputs are called now: an earlier edit may have replaced the ops that gave them."""
+def _input_names(module: GraphModule, site: Site) -> list[str]:
+    """What the site's inputs are called now: an earlier site may have replaced the ops that gave them."""
     successors = module.meta.get(_SUCCESSORS, {})
 
     def current(name: str) -> str:
@@ -84,20 +139,21 @@ def input_names(module: GraphModule, site: Site) -> list[str]:
 
 
 def _locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], list[Node]]:
-    nodes, reads = {node.name: node for node in module.graph.nodes}, input_names(module, site)
+    nodes, reads = {node.name: node for node in module.graph.nodes}, _input_names(module, site)
     if missing := [name for name in (*site.ops, *reads, *site.outputs) if name not in nodes]:
         raise EditError(f"the graph has no op named {', '.join(missing)}")
     if not site.outputs:
         raise EditError("the region has no outputs")
     if foreign := [name for name in site.outputs if name not in site.ops]:
         raise EditError(f"{', '.join(foreign)} is among the outputs, but not in the region")
-    region = [node for name, node in nodes.items() if name in site.ops]
+    named = set(site.ops)
+    region = [node for name, node in nodes.items() if name in named]
     inputs, outputs = [nodes[name] for name in reads], [nodes[name] for name in site.outputs]
     inside = set(region)
     for node in region:
         if node.op != "call_function" or has_effect(node):
             raise EditError(f"{node.name} cannot be replaced: it is an input, is random, or writes in place")
-        if unlisted := [read.name for read in node.all_input_nodes if read not in (*region, *inputs)]:
+        if unlisted := [read.name for read in node.all_input_nodes if read not in inside and read not in inputs]:
             raise EditError(f"the region reads {', '.join(unlisted)}, which is not among its inputs")
         if node not in outputs and not inside.issuperset(node.users):
             raise EditError(f"{node.name} is read outside the region, but is not among its outputs")

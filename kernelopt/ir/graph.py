@@ -11,6 +11,22 @@ from kernelopt.record import Record
 # Ops that end in cuBLAS, cuDNN or a fused attention library.
 GEMM_OPS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm"})
 CONVOLUTION_OPS = frozenset({"convolution", "_convolution"})
+VIEW_OPS = frozenset(
+    {
+        "view",
+        "_unsafe_view",
+        "reshape",
+        "squeeze",
+        "unsqueeze",
+        "expand",
+        "t",
+        "transpose",
+        "permute",
+        "alias",
+        "detach",
+    }
+    | {"select", "slice", "split", "unbind", "as_strided", "getitem"}
+)
 
 
 class TensorType(Record, frozen=True):
@@ -54,6 +70,10 @@ class Op(Record, frozen=True):
     @property
     def operands(self) -> list[str]:
         return list(_references(self.args))
+
+    @property
+    def is_view(self) -> bool:
+        return self.kind in VIEW_OPS
 
     @property
     def is_vendor(self) -> bool:

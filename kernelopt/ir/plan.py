@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from kernelopt.ir.recipe import Origin
+from kernelopt.ir.recipe import Edit, Origin
 from kernelopt.record import Record
 
 # A fixed vocabulary, so that rewording an approach does not make it a new one.
@@ -32,6 +32,7 @@ class Plan(Record, frozen=True):
     evidence: str
     predicted_gain: float  # the whole model's speedup over the recipe that the plan is for
     recipe: str | None = None  # the id of the recipe that a rule will give
-    kind: Kind = "graph"  # this and the rest are an LLM's: a rule makes its own edit
+    kind: Kind = "graph"  # this and the next two are an LLM's
     graph: int = 0
     approach: str = ""
+    edit: Edit | None = None  # a rule's; it is not stored, since the recipe has it

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from kernelopt.ir.graph import Graph
+from kernelopt.ir.pattern import Pattern, Site, matches
 from kernelopt.record import Record, digest
 
 Mode = Literal["eager", "default", "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune"]
@@ -17,16 +19,6 @@ PROCESS_WIDE: tuple[DispatchSetting, ...] = ("cudnn_benchmark", "cublaslt")
 WITHOUT_CUDA_GRAPHS: dict[Mode, Mode] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 WHOLE_FILE = ("file",)  # as a kernel edit's `kernels`: its source replaces a Triton or Helion input file
 RECURRENT = "recurrent"  # as the first of a kernel edit's `kernels`: the others name calls of recurrent layers
-
-
-class Site(Record, frozen=True):
-    """One region of one captured graph, and the call that replaces it."""
-
-    graph: str  # the fingerprint of the graph as captured, before any edit
-    ops: tuple[str, ...]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    constants: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
 
 class _Edit(Record, frozen=True, tag_field="kind"):
@@ -43,12 +35,18 @@ class _Edit(Record, frozen=True, tag_field="kind"):
         return digest(msgspec.structs.replace(self, name="", origin="rule"))
 
 
-class GraphEdit(_Edit, frozen=True, tag="graph"):
-    """At each site, `entry(*inputs, **constants)` from `source` computes the outputs."""
+class GraphEdit(_Edit, frozen=True, tag="graph", omit_defaults=True):
+    """At every match of a pattern, `entry(*inputs, **constants)` from `source` computes the outputs."""
 
     source: str
     entry: str
-    sites: tuple[Site, ...]
+    patterns: tuple[Pattern, ...] = ()
+    # Format 1 stored only the names of a region's ops, so its edits apply to the one graph that they were made for.
+    pinned: tuple[Site, ...] = msgspec.field(default=(), name="sites")
+
+    def sites_in(self, *graphs: Graph) -> list[Site]:
+        found = [site for graph in graphs for site in matches(self.patterns, graph)]
+        return found + [site for graph in graphs for site in self.pinned if site.graph == graph.fingerprint]
 
 
 class KernelEdit(_Edit, frozen=True, tag="kernel"):
@@ -114,19 +112,30 @@ class Recipe(Record, frozen=True):
 
     def extended(self, edit: Edit) -> "Recipe":
         """This recipe with one more edit, which displaces any that changes the same thing."""
-        kept = tuple(old for old in self.edits if not overlap(old, edit))
+        edits = [old for old in self.edits if not displaces(edit, old)]
+        # A revised graph edit keeps its turn, since later patterns were made on what it leaves.
+        turns = (place for place, old in enumerate(self.edits) if isinstance(old, GraphEdit) and old not in edits)
+        edits.insert(next(turns, len(edits)), edit)
         needs_inductor = isinstance(edit, KernelEdit) and edit.kernels != WHOLE_FILE and not edit.recurrent_calls
-        return Recipe("default" if needs_inductor and self.mode == "eager" else self.mode, (*kept, edit))
+        return Recipe("default" if needs_inductor and self.mode == "eager" else self.mode, tuple(edits))
+
+
+def displaces(new: Edit, old: Edit) -> bool:
+    """A graph edit is made on the graph that the earlier ones left, so it displaces only one that it revises."""
+    if isinstance(new, GraphEdit) and isinstance(old, GraphEdit):
+        return [each.ops for each in new.patterns] == [each.ops for each in old.patterns] and new.pinned == old.pinned
+    return overlap(new, old)
 
 
 def overlap(first: Edit, second: Edit) -> bool:
+    """Whether two edits of the same recipe may change the same thing."""
     return not _claims(first).isdisjoint(_claims(second))
 
 
 def _claims(edit: Edit) -> set[object]:
     match edit:
         case GraphEdit():
-            return {(site.graph, op) for site in edit.sites for op in site.ops}
+            return {each.signatures[op.name] for each in edit.patterns for op in each.ops if not op.is_view}
         case KernelEdit():
             return set(edit.kernels)
         case DispatchEdit():

@@ -7,12 +7,13 @@ from typing import Literal
 
 from kernelopt.agents.prompt_text import op_line, readable_kernel
 from kernelopt.ir.dispatch_map import DispatchMap
-from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Recipe, Site, overlap
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit, Recipe, displaces
 
 Line = tuple[Literal["same", "removed", "added", "gap"], str]
 Basis = Literal["ops", "kernel", "file", "layer", "revision", "setting"]
 _CONTEXT = 4  # lines
-_MOST_SITES = 3
+_MOST_REGIONS = 3
 _MOST_CHARACTERS = 400  # of a line
 
 
@@ -30,7 +31,7 @@ def changes(parent: Recipe, recipe: Recipe, maps: Sequence[DispatchMap], origina
     inherited = {edit.id for edit in parent.edits}
     found = []
     for edit in (edit for edit in recipe.edits if edit.id not in inherited):
-        displaced = [old for old in parent.edits if overlap(old, edit)]
+        displaced = [old for old in parent.edits if displaces(edit, old)]
         basis: Basis
         if isinstance(edit, DispatchEdit):
             basis, lines = "setting", _replaced([_text(old) for old in displaced], _text(edit))
@@ -54,17 +55,23 @@ def _text(edit: Edit) -> str:
     if isinstance(edit, DispatchEdit):
         return edit.setting
     constants: list[Mapping[str, object]] = (
-        [edit.constants] if isinstance(edit, KernelEdit) else [site.constants for site in edit.sites]
+        [edit.constants]
+        if isinstance(edit, KernelEdit)
+        else [each.constants for each in edit.patterns] + [site.constants for site in edit.pinned]
     )
     calls = (", ".join(f"{name}={value!r}" for name, value in own.items()) for own in constants if own)
     return "".join(f"# called with {call}\n" for call in dict.fromkeys(calls)) + edit.source
 
 
 def _regions(edit: GraphEdit, maps: Sequence[DispatchMap]) -> Iterator[str]:
-    for site in edit.sites[:_MOST_SITES]:
-        yield from _ops(site, maps)
-    if more := len(edit.sites[_MOST_SITES:]):
-        yield f"# and the same at {more} more sites"
+    regions = [
+        *([op_line(op) for op in each.ops] for each in edit.patterns),
+        *(_ops(site, maps) for site in edit.pinned),
+    ]
+    for lines in regions[:_MOST_REGIONS]:
+        yield from lines
+    if more := len(regions[_MOST_REGIONS:]):
+        yield f"# and {more} more regions"
 
 
 def _ops(site: Site, maps: Sequence[DispatchMap]) -> Sequence[str]:

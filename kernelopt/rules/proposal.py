@@ -1,12 +1,14 @@
 """What a rule sees, and what it gives back. A rule is a module here with a function `propose(context)`."""
 
 import importlib.resources
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.pattern import Site, patterns_of
 from kernelopt.ir.plan import Direction
-from kernelopt.ir.recipe import Edit, Precision, Recipe
+from kernelopt.ir.recipe import Edit, GraphEdit, Precision, Recipe
 from kernelopt.measure.roofline import Hardware
 
 
@@ -22,6 +24,10 @@ class RuleContext:
         """Whether this is an fp32 convolution on a GPU whose replacement must be as accurate as fp32."""
         allowed = self.precision == "tf32" or (graph.fingerprint, convolution.name) in self.dispatch.tf32_convolutions
         return convolution.type is not None and convolution.type.is_gpu_float32 and not allowed
+
+    def edit(self, name: str, source: str, entry: str, sites: Iterable[Site]) -> GraphEdit:
+        """The edit that calls `entry` of `source` at these sites, and wherever else their patterns match."""
+        return GraphEdit(name, "rule", source, entry, patterns_of(self.dispatch.graphs, sites))
 
 
 @dataclass(frozen=True)

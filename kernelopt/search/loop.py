@@ -5,6 +5,7 @@ from itertools import cycle, islice
 from typing import Literal
 
 import structlog
+from msgspec.structs import replace
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.planning_context import PlanningContext
@@ -207,7 +208,8 @@ class Coordinator:
             if tried.execution.failure == "refusal":
                 self.refused.add((plan.graph, plan.target))
             if (edit := tried.execution.edit) and tried.verdict:
-                self.plans.setdefault(self.gating.record(parent, parent.recipe.extended(edit), tried.verdict), plan)
+                node = self.gating.record(parent, parent.recipe.extended(edit), tried.verdict)
+                self.plans.setdefault(node, replace(plan, edit=None))
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
 
     def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kernelopt.ir.recipe import Recipe, overlap
+from kernelopt.ir.recipe import Edit, Recipe, overlap
 
 LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
 
@@ -23,6 +23,12 @@ class Node:
     def gains_on(self, other: "Node") -> bool:
         """A gain inside the noise is no gain."""
         return self.low > other.score and self.score > other.score * LEAST_GAIN
+
+    @property
+    def edit(self) -> Edit:
+        """The one that its parent lacks: the last, but for a revision."""
+        inherited = self.parent.recipe.edits if self.parent else ()
+        return max(reversed(self.recipe.edits), key=lambda edit: edit not in inherited)
 
     @property
     def chain(self) -> "Node":
@@ -57,7 +63,7 @@ class Tree:
         best = self.best()
         recipe = best.recipe
         for node in self.finalists():
-            edit = node.recipe.edits[-1]
+            edit = node.edit
             apart = not any(overlap(edit, old) for old in recipe.edits)
             if node.parent and node.gains_on(node.parent) and apart and allowed(recipe.extended(edit)):
                 recipe = recipe.extended(edit)

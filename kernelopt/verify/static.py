@@ -2,11 +2,9 @@
 
 import ast
 import copy
-from collections.abc import Sequence
 
 from kernelopt.compiler.edit_source import imported_packages
 from kernelopt.ir.dispatch_map import KernelFile
-from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import DispatchEdit, Edit, GraphEdit, KernelEdit, Origin
 from kernelopt.settings import Vendor
 
@@ -25,27 +23,24 @@ _GLOBAL_SETTINGS = frozenset(
 )
 
 
-def objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor, file: KernelFile | None = None) -> str | None:
+def objection(edit: Edit, vendor: Vendor, file: KernelFile | None = None) -> str | None:
     if file:
         if not isinstance(edit, KernelEdit):
             return "A Triton or Helion file can only be given a new text."
         return _file_objection(edit.source, file.source, edit.origin)
-    if (refusal := vendor_objection(edit, graphs, vendor)) or isinstance(edit, DispatchEdit):
+    if (refusal := vendor_objection(edit, vendor)) or isinstance(edit, DispatchEdit):
         return refusal
     return _source_objection(edit.source, edit.entry if isinstance(edit, GraphEdit) else "launch")
 
 
-def vendor_objection(edit: Edit, graphs: Sequence[Graph], vendor: Vendor) -> str | None:
+def vendor_objection(edit: Edit, vendor: Vendor) -> str | None:
     if isinstance(edit, DispatchEdit):
         return "--vendor keep allows no dispatch edits." if vendor == "keep" else None
     if isinstance(edit, KernelEdit) and edit.recurrent_calls and vendor != "replace":
         return f"A recurrent layer is a vendor call, which --vendor {vendor} leaves as it is."
     if isinstance(edit, GraphEdit) and vendor != "replace":
-        replaced = {(site.graph, name) for site in edit.sites for name in site.ops}
-        for graph in graphs:
-            for op in graph.ops:
-                if op.is_vendor and (graph.fingerprint, op.name) in replaced:
-                    return f"{op.name} is a vendor call, which --vendor {vendor} leaves as it is."
+        for op in (op for pattern in edit.patterns for op in pattern.ops if op.is_vendor):
+            return f"{op.kind} is a vendor call, which --vendor {vendor} leaves as it is."
     return None
 
 

@@ -140,9 +140,9 @@ def test_a_helion_kernel_keeps_its_other_settings():
     ],
 )
 def test_a_rewritten_file_keeps_the_signature_and_the_language(text, words):
-    assert words in static.objection(KernelEdit("new", "llm", text, WHOLE_FILE), (), "keep", KernelFile(SCALE))
+    assert words in static.objection(KernelEdit("new", "llm", text, WHOLE_FILE), "keep", KernelFile(SCALE))
 
 
 def test_a_kernel_file_takes_no_dispatch_edit():
     edit = DispatchEdit("CUDA graph", "llm", "cuda_graph")
-    assert "only be given a new text" in static.objection(edit, (), "replace", KernelFile(SCALE))
+    assert "only be given a new text" in static.objection(edit, "replace", KernelFile(SCALE))

@@ -2,7 +2,8 @@
 
 import torch
 
-from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe, Site
+from kernelopt.ir.pattern import Site, patterns_of
+from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
 
@@ -32,8 +33,12 @@ def site_of(graph, *ops, **constants):
     return Site(graph.fingerprint, ops, *graph.boundary(ops), constants)
 
 
-def edit_of(expression, *sites, name="edit"):
-    return GraphEdit(name, "llm", f"import torch\nentry = {expression}\n", "entry", sites)
+def pattern_of(graph, *ops, **constants):
+    return patterns_of([graph], [site_of(graph, *ops, **constants)])[0]
+
+
+def edit_of(expression, *patterns, name="edit"):
+    return GraphEdit(name, "llm", f"import torch\nentry = {expression}\n", "entry", patterns)
 
 
 def loaded(model, edits, *inputs, mode="eager", strict=True):

@@ -13,7 +13,7 @@ from kernelopt.errors import KernelOptWarning
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
-from tests.compiler.replay import Function, graphs_of, site_of
+from tests.compiler.replay import Function, graphs_of, pattern_of
 
 # The result shows which configuration ran.
 SOURCE = """
@@ -52,7 +52,7 @@ def refuse(*args, **kwargs):
 @pytest.fixture
 def case(device):
     model, x = Function(torch.sin), torch.randn(8, device=device)
-    edit = GraphEdit("gain", "rule", SOURCE, "entry", (site_of(graphs_of(model, x)[0], "sin"),))
+    edit = GraphEdit("gain", "rule", SOURCE, "entry", (pattern_of(graphs_of(model, x)[0], "sin"),))
     return model, Recipe("eager", (edit,)), x
 
 
@@ -82,7 +82,7 @@ def test_inductors_choices_are_stored_too(mode, monkeypatch):
     model = Function(lambda x, w: (x.sin() @ w).softmax(-1).cos() + x[:, :1])
     inputs = torch.randn(2048, 511, device="cuda").half(), torch.randn(511, 1023, device="cuda").half()
     edit = GraphEdit(
-        "same", "rule", "entry = lambda x: x.sin()", "entry", (site_of(graphs_of(model, *inputs)[0], "sin"),)
+        "same", "rule", "entry = lambda x: x.sin()", "entry", (pattern_of(graphs_of(model, *inputs)[0], "sin"),)
     )
     with fresh_cache():
         expected = (verified := delivered(model, Recipe(mode, (edit,)), *inputs))(*inputs)

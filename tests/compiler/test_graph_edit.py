@@ -5,9 +5,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import EditError, extract, replace_region
-from kernelopt.ir.recipe import GraphEdit, Site
-from tests.compiler.replay import Function, edit_of, graphs_of, loaded, site_of
+from kernelopt.compiler.graph_edit import EditError, apply_edit, extract
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import GraphEdit
+from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of, site_of
 
 TRITON = """
 import torch
@@ -36,7 +37,7 @@ def chain(x):
 def edited(function, expression, *ops, x):
     module = trace(function, [x])
     site = site_of(describe(module), *ops)
-    replace_region(module, edit_of(expression, site), site)
+    apply_edit(module, edit_of(expression), [site])
     return module
 
 
@@ -57,7 +58,7 @@ def test_a_bad_region_is_refused_and_the_graph_left_alone(ops, inputs, outputs, 
     module = trace(lambda x: torch.rand_like(chain(x.exp())).sort()[0], [torch.randn(3)])
     before, site = describe(module), Site("", ops, inputs, outputs)
     with pytest.raises(EditError, match=message):
-        replace_region(module, edit_of("lambda *inputs: inputs[0]", site), site)
+        apply_edit(module, edit_of("lambda *inputs: inputs[0]"), [site])
     assert describe(module) == before
 
 
@@ -106,32 +107,39 @@ def test_attention_without_dropout_can_be_replaced_and_can_replace():
     module = trace(lambda x: F.scaled_dot_product_attention(x, x, x), [x])
     graph = describe(module)
     site = site_of(graph, *(op.name for op in graph.ops[1:-1]))
-    replace_region(module, edit_of("lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, -x)", site), site)
+    apply_edit(module, edit_of("lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, -x)"), [site])
     assert_close(module(x), -F.scaled_dot_product_attention(x, x, x))
 
 
 def test_one_site_may_read_the_output_of_another():
     model, x = Function(lambda x: x.sin().cos()), torch.randn(3)
     (graph,) = graphs_of(model, x)
-    edit = edit_of("lambda x, by: x + by", site_of(graph, "sin", by=1), site_of(graph, "cos", by=10))
+    edit = edit_of("lambda x, by: x + by", pattern_of(graph, "sin", by=1), pattern_of(graph, "cos", by=10))
     assert_close(loaded(model, [edit], x)(x), x + 11)
+
+
+def test_two_sites_that_share_a_trace_stay_two_inputs_of_a_later_edit():
+    model, x, y = Function(lambda x, y: x.sin() - y.sin()), torch.randn(3), torch.randn(3)
+    first = edit_of("torch.cos", pattern_of(graphs_of(model, x, y)[0], "sin"))
+    second = edit_of("lambda a, b: a - 2 * b", pattern_of(graphs_of(model, x, y, edits=[first])[0], "sub"))
+    assert_close(loaded(model, [first, second], x, y)(x, y), x.cos() - 2 * y.cos())
 
 
 def test_an_edit_applies_to_the_ops_of_an_earlier_one_whatever_else_is_applied():
     model, x = Function(chain), torch.randn(3)
     (graph,) = graphs_of(model, x)
-    first = edit_of("lambda x: x.exp() * 2", site_of(graph, "cos"))
+    first = edit_of("lambda x: x.exp() * 2", pattern_of(graph, "cos"))
     (after,) = graphs_of(model, x, edits=[first])
-    second = edit_of("lambda x: -x", site_of(after, after.of_kind("exp")[0].name))
-    other = edit_of("lambda x: x.exp()", site_of(graph, "sin"))
+    second = edit_of("lambda x: -x", pattern_of(after, after.of_kind("exp")[0].name))
+    other = edit_of("lambda x: x.tan()", pattern_of(graph, "sin"))
     assert_close(loaded(model, [first, second], x)(x), -x.sin())
-    assert_close(loaded(model, [first, other, second], x)(x), -x.exp())
+    assert_close(loaded(model, [first, other, second], x)(x), -x.tan())
 
 
 def test_triton_code_runs_as_one_opaque_op(device):
     model, x = Function(lambda x: x.sin() + 1), torch.randn(3, 4, device=device).t()
     (graph,) = graphs_of(model, x)
-    module = loaded(model, [GraphEdit("scale", "llm", TRITON, "entry", (site_of(graph, "sin", factor=3.0),))], x)
+    module = loaded(model, [GraphEdit("scale", "llm", TRITON, "entry", (pattern_of(graph, "sin", factor=3.0),))], x)
     assert_close(module(x), x * 3 + 1, check_stride=True)
     after = module.forward.backend.programs[0].graph
     assert after.sole_user(after.ops[0]).target.startswith("kernelopt.edit_")
@@ -141,7 +149,7 @@ def test_triton_code_runs_as_one_opaque_op(device):
 def test_a_fresh_result_does_not_become_an_alias_of_the_input(source):
     model, x = Function(lambda x: x * 1), torch.ones(3)
     (graph,) = graphs_of(model, x)
-    edit = GraphEdit("identity", "llm", source, "entry", (site_of(graph, "mul", factor=1),))
+    edit = GraphEdit("identity", "llm", source, "entry", (pattern_of(graph, "mul", factor=1),))
     loaded(model, [edit], x)(x).zero_()
     assert x.tolist() == [1, 1, 1]
 
@@ -149,13 +157,13 @@ def test_a_fresh_result_does_not_become_an_alias_of_the_input(source):
 def test_a_write_to_an_input_still_happens_once_and_cannot_be_replaced():
     model, x = Function(lambda x: x.add_(1).sin()), torch.zeros(3)
     (graph,) = graphs_of(model, x.clone())
-    assert loaded(model, [edit_of("lambda x: x * 5", site_of(graph, "sin"))], x)(x).tolist() == [5, 5, 5]
+    assert loaded(model, [edit_of("lambda x: x * 5", pattern_of(graph, "sin"))], x)(x).tolist() == [5, 5, 5]
     assert x.tolist() == [1, 1, 1]
     with pytest.raises(EditError, match="copy_ cannot be replaced"):
         edited(model, "lambda x, y: y", "copy_", "sin", x=x)
 
 
-def test_an_edit_reaches_only_its_own_side_of_a_graph_break():
+def test_an_edit_reaches_both_sides_of_a_graph_break():
     def broken(x):
         y = x.sin() + 1
         torch._dynamo.graph_break()
@@ -163,7 +171,7 @@ def test_an_edit_reaches_only_its_own_side_of_a_graph_break():
 
     model, x = Function(broken), torch.randn(3)
     _, second = graphs_of(model, x)
-    assert_close(loaded(model, [edit_of("lambda x: -x", site_of(second, "sin"))], x)(x), -2 * (x.sin() + 1))
+    assert_close(loaded(model, [edit_of("lambda x: -x", pattern_of(second, "sin"))], x)(x), -2 * (1 - x))
 
 
 def test_a_bare_lstm_has_no_graph_and_still_runs():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from kernelopt.ir.recipe import GraphEdit, KernelEdit
 from kernelopt.ir.wrapper import Kernel, Wrapper
 from kernelopt.measure.call_times import dispatch_map
-from tests.compiler.replay import Function, edit_of, graphs_of, loaded, site_of
+from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_live_recipes_with_the_same_stitched_text_keep_their_own_edits():
 def test_the_dispatch_map_calls_edits_by_their_names():
     model, x = Function(lambda x: x.sin().cos()), torch.randn(8)
     source = "import triton\nentry = lambda x: x + 1\n"
-    opaque = GraphEdit("plus one", "llm", source, "entry", (site_of(graphs_of(model, x)[0], "sin"),))
+    opaque = GraphEdit("plus one", "llm", source, "entry", (pattern_of(graphs_of(model, x)[0], "sin"),))
     module = loaded(model, [opaque], x, mode="default")
     module(x)
     calls = dispatch_map(module.forward.backend.programs, lambda: module(x), False, contextlib.nullcontext).calls
@@ -70,6 +70,6 @@ def test_the_dispatch_map_calls_edits_by_their_names():
 
 def test_a_graph_edit_and_a_write_to_the_input_survive_inductor():
     model, x = Function(lambda x: x.add_(1).sin()), torch.zeros(3)
-    edit = edit_of("lambda x: x * 5", site_of(graphs_of(model, x.clone())[0], "sin"))
+    edit = edit_of("lambda x: x * 5", pattern_of(graphs_of(model, x.clone())[0], "sin"))
     assert loaded(model, [edit], x, mode="default")(x).tolist() == [5, 5, 5]
     assert x.tolist() == [1, 1, 1]

@@ -15,7 +15,7 @@ from kernelopt.kernels import depthwise, implicit_gemm
 from kernelopt.kernels.pooling import pool
 from kernelopt.kernels.scan import scan
 from kernelopt.kernels.split_matmul import matmul
-from tests.compiler.replay import Function, graphs_of, loaded, site_of
+from tests.compiler.replay import Function, graphs_of, loaded, pattern_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 
@@ -164,7 +164,9 @@ def test_triton_is_left_as_it_was_when_the_recorded_call_raises(device):
 def test_only_a_rules_edit_runs_from_a_tape(origin, reaching, device):
     model, x, source = Function(lambda x: x.sin() + 1), torch.ones(1, device=device), f"{COUNTING}# {origin}\n"
     (graph,) = graphs_of(model, x)
-    module = loaded(model, [GraphEdit("double", origin, source, "entry", (site_of(graph, "sin"),))], x, mode="default")
+    module = loaded(
+        model, [GraphEdit("double", origin, source, "entry", (pattern_of(graph, "sin"),))], x, mode="default"
+    )
     assert [module(x * step).item() for step in range(CALLS)] == [2 * step + 1 for step in range(CALLS)]
     assert len(load_source(source).calls) == reaching
 

@@ -16,7 +16,8 @@ from kernelopt.cli.main import app
 from kernelopt.config import resolve
 from kernelopt.ir.dispatch_map import Call, DispatchMap
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.pattern import Site, patterns_of
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe
 from kernelopt.measure import ncu
 from kernelopt.record import FORMAT_VERSION
 from kernelopt.report.html import write_report
@@ -222,9 +223,12 @@ def test_a_new_triton_file_is_set_against_the_original(page, tmp_path):
 
 def test_a_graph_edit_is_set_against_the_ops_that_it_replaces():
     graph = Graph("g", (Op("x", "input", {}), Op("relu", "aten.relu.default", {"0": {"ref": "x"}})))
-    edit = GraphEdit("clamp", "rule", "def run(x): ...", "run", (Site("g", ("relu",), ("x",), ("relu",)),))
+    edit = GraphEdit("clamp", "rule", "def run(x): ...", "run", pinned=(Site("g", ("relu",), ("x",), ("relu",)),))
     (change,) = changes(Recipe("default"), Recipe("default", (edit,)), [DispatchMap((graph,), (), {})], "", 100)
     assert change.lines == [("removed", "relu = aten.relu.default(x)"), ("added", "def run(x): ...")]
+    edit = GraphEdit("clamp", "rule", edit.source, "run", patterns_of([graph], edit.pinned))
+    (change,) = changes(Recipe("default"), Recipe("default", (edit,)), [], "", 100)
+    assert change.lines == [("removed", "relu_0 = aten.relu.default(input0)"), ("added", "def run(x): ...")]
 
 
 def test_a_revision_is_set_against_the_old_source_and_inherited_edits_are_left_out():

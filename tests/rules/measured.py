@@ -22,7 +22,7 @@ def measured(function, inputs, *calls, ms=1.0):
 def both_ways(function, inputs, edit):
     """The one site's result by the edit, and by the ops that it replaces."""
     module = trace(function, inputs)
-    (site,) = edit.sites
+    (site,) = edit.sites_in(on_gpu(describe(module)))
     values = {}
 
     class Recorder(Interpreter):

@@ -4,7 +4,7 @@ import msgspec
 import torch
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import replace_region
+from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.verify.accuracy import FACTOR, FLOOR
 from tests.rules.contexts import GPU, context
 
@@ -20,8 +20,7 @@ def rewritten(rules, function, inputs, **setting):
     module = trace(function, inputs)
     for rule in rules:
         (proposal,) = rule.propose(context([describe(module)], **{"hardware": SLOW} | setting))
-        for site in proposal.edit.sites:
-            replace_region(module, proposal.edit, site)
+        apply_edit(module, proposal.edit, proposal.edit.sites_in(describe(module)))
     return module
 
 

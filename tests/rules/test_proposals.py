@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.ir.graph import Graph, Op, TensorType
-from kernelopt.ir.recipe import GraphEdit, Recipe, Site
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import Recipe
 from kernelopt.rules import catalog
 from kernelopt.rules.fusion import two_term_matmul
 from kernelopt.rules.inductor import long_row
@@ -81,7 +82,7 @@ def test_convolutions_that_run_in_plain_fp32_are_not_moved_to_channels_last():
 def test_a_large_fp32_product_is_split_with_tiles_that_fit(shared_kib, block_k):
     hardware = replace(GPU, shared_memory_bytes=shared_kib << 10)
     proposal, _ = two_term_matmul.propose(context([linear()], hardware=hardware))
-    (site,) = proposal.edit.sites
+    (site,) = proposal.edit.sites_in(linear())
     assert (site.graph, site.inputs, site.outputs) == ("print", ("x", "w", "bias"), ("addmm",))
     assert site.constants == {"block_k": block_k}
     assert proposal.saving_ms == pytest.approx(1.66, abs=0.01)
@@ -89,7 +90,7 @@ def test_a_large_fp32_product_is_split_with_tiles_that_fit(shared_kib, block_k):
 
 def test_tma_is_a_second_choice_on_hopper_only():
     plain, with_tma = two_term_matmul.propose(context([linear()]))
-    assert with_tma.edit.sites[0].constants == plain.edit.sites[0].constants | {"tma": True}
+    assert with_tma.edit.patterns[0].constants == plain.edit.patterns[0].constants | {"tma": True}
     assert 0 < with_tma.saving_ms < plain.saving_ms
     assert len(list(two_term_matmul.propose(context([linear()], hardware=replace(GPU, capability=(8, 0)))))) == 1
 
@@ -97,7 +98,7 @@ def test_tma_is_a_second_choice_on_hopper_only():
 def first_product(function, *shapes):
     graph = on_gpu(describe(trace(function, [torch.empty(shape, device="meta") for shape in shapes])))
     proposal = next(two_term_matmul.propose(context([graph])))
-    return proposal.edit.sites[0], proposal.saving_ms
+    return proposal.edit.sites_in(graph)[0], proposal.saving_ms
 
 
 @pytest.mark.parametrize(
@@ -185,6 +186,7 @@ def test_the_catalog_gathers_the_proposals_of_every_rule():
     ],
 )
 def test_a_convolution_setting_is_idle_once_no_vendor_convolution_is_left(kernel, replaced, name, idle):
-    graph = Graph("print", tuple(Op(op, "aten.convolution.default", {}, FIRST) for op in "ab"))
-    edit = GraphEdit("ours", "rule", kernel_source(kernel), "entry", (Site("print", tuple(replaced), (), ()),))
+    graph = Graph("print", tuple(Op(op, "aten.convolution.default", {"groups": ord(op)}, FIRST) for op in "ab"))
+    sites = [Site("print", (op,), (), (op,)) for op in replaced]
+    edit = context([graph]).edit("ours", kernel_source(kernel), "entry", sites)
     assert has_idle_setting(Recipe("default", (setting(name), edit)), [graph]) == idle

@@ -21,7 +21,7 @@ from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
-from tests.compiler.replay import Function, edit_of, graphs_of, loaded, setting, site_of
+from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of, setting
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernelopt.errors.KernelOptWarning")
 SHIFT = 0.0
@@ -120,8 +120,8 @@ def test_a_change_after_the_first_call_takes_effect(change, device, monkeypatch)
 
 def test_graph_edits_still_match_beside_a_recorded_layer(device):
     model, args = Reader().to(device).eval(), (torch.randn(3, 2, 4, device=device), Gain.PLAIN, 1.0, Options())
-    sites = [site_of(graph, op.name) for graph in graphs_of(model, *args) for op in graph.of_kind("add")]
-    module = optimized_module(model, Recipe("eager", (edit_of("torch.neg", *sites), setting("cuda_graph"))))
+    patterns = [pattern_of(graph, op.name) for graph in graphs_of(model, *args) for op in graph.of_kind("add")]
+    module = optimized_module(model, Recipe("eager", (edit_of("torch.neg", *patterns), setting("cuda_graph"))))
     assert_close([module(*args), module(*args)], [-model(*args)] * 2)
 
 
@@ -147,7 +147,7 @@ def x():
 
 
 def cosine(model, x):
-    return edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"), name="cosine")
+    return edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"), name="cosine")
 
 
 def test_a_hook_is_noticed_on_the_stock_path_too(x):
@@ -300,7 +300,7 @@ def entry(x):
 @pytest.mark.parametrize("source", [TOO_LARGE, "entry = lambda x: x[0]"], ids=["at launch", "when compiled"])
 def test_an_edit_that_cannot_run_here_leaves_the_stock_answer_and_state(x, source):
     model = Counter()
-    edit = GraphEdit("large", "llm", source, "entry", (site_of(graphs_of(model, x.clone())[1], "sin"),))
+    edit = GraphEdit("large", "llm", source, "entry", (pattern_of(graphs_of(model, x.clone())[1], "sin"),))
     module, given = loaded(model, [edit], x, strict=False), [x.clone(), x.clone()]
     with pytest.warns(KernelOptWarning, match="do not apply: large") as caught:
         assert_close([module(each) for each in given], [model.linear(x * 2).sin()] * 2)

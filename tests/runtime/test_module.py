@@ -13,7 +13,7 @@ from kernelopt.errors import KernelOptWarning, StaleEditError
 from kernelopt.ir.recipe import KernelEdit, Recipe
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
-from tests.compiler.replay import Function, edit_of, graphs_of, loaded, site_of
+from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of
 
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
 
@@ -51,7 +51,7 @@ def model():
 
 @pytest.fixture
 def cosine(model, x):
-    return edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"), name="cosine")
+    return edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"), name="cosine")
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ class Tempered(Net):
 @pytest.mark.parametrize("on_the_model", [True, False])
 def test_a_changed_attribute_takes_effect_and_lost_edits_are_named(x, on_the_model):
     model = Tempered()
-    module = loaded(model, [edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"), name="cosine")], x)
+    module = loaded(model, [edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"), name="cosine")], x)
     assert_close(module(x), model.with_cosine(x) / 2)
     changed = model if on_the_model else module
     changed.temperature = 5.0
@@ -155,8 +155,8 @@ def test_the_edit_runs_under_inference_mode(model, module, x):
 
 def test_a_dozen_recipes_on_one_forward_each_run_their_own_edit(x):
     model = Broken().eval()
-    site = site_of(graphs_of(model, x)[1], "sin")
-    modules = [loaded(model, [edit_of(f"lambda x: x * {factor}", site)], x) for factor in range(12)]
+    pattern = pattern_of(graphs_of(model, x)[1], "sin")
+    modules = [loaded(model, [edit_of(f"lambda x: x * {factor}", pattern)], x) for factor in range(12)]
     for _ in range(2):
         assert_close([module(x) for module in modules], [(x + 1) * factor for factor in range(12)])
 
@@ -177,7 +177,7 @@ def compile_own_models(count):
 @pytest.mark.parametrize("make", [lambda: nn.Sequential(Net()).eval(), Decorated], ids=["sequential", "decorated"])
 def test_a_forward_from_torch_is_edited_after_the_users_compiles_hit_dynamos_limit(make, x):
     model, limit = make(), torch._dynamo.config.recompile_limit
-    edit = edit_of("torch.cos", site_of(graphs_of(model, x)[0], "sin"))
+    edit = edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"))
     assert compile_own_models(limit + 1) == limit, "ours must take none of the user's room"
     net = next(part for part in model.modules() if isinstance(part, Net))
     assert_close(loaded(model, [edit], x)(x), net.with_cosine(x))
@@ -185,7 +185,7 @@ def test_a_forward_from_torch_is_edited_after_the_users_compiles_hit_dynamos_lim
 
 def test_a_call_at_another_shape_first_does_not_make_the_graph_symbolic(x):
     model = Broken().eval()
-    edit = edit_of("torch.cos", site_of(graphs_of(model, x)[1], "sin"))
+    edit = edit_of("torch.cos", pattern_of(graphs_of(model, x)[1], "sin"))
     module = optimized_module(model, Recipe("eager", (edit,)))
     assert_close(module(torch.ones(5, 4)), torch.full((5, 4), 2.0).sin())
     assert module.forward.edits_that_ran() == set()
@@ -198,8 +198,8 @@ def stale(request, model, x):
     if request.param == "another kernel":
         return KernelEdit("stale", "llm", "", ("0" * 16,))
     if request.param == "another graph":
-        return edit_of("torch.cos", site_of(graphs_of(Function(torch.sin), x)[0], "sin"), name="stale")
-    return edit_of("lambda x: x[0]", site_of(graphs_of(model, x)[0], "sin"), name="stale")
+        return edit_of("torch.cos", pattern_of(graphs_of(Function(torch.sin), x)[0], "sin"), name="stale")
+    return edit_of("lambda x: x[0]", pattern_of(graphs_of(model, x)[0], "sin"), name="stale")
 
 
 def test_an_edit_that_did_not_run_raises_on_every_strict_call(model, stale, x):

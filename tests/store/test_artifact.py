@@ -4,15 +4,18 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt.errors import InputError
-from kernelopt.ir.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.graph import Op
+from kernelopt.ir.pattern import Pattern
+from kernelopt.ir.recipe import DispatchEdit, GraphEdit, KernelEdit, Recipe
 from kernelopt.result import CaseResult
 from kernelopt.store.artifact import read_artifact, write_artifact
 
-SITE = Site("graph", ("mm", "sum"), ("x", "w"), ("sum",), {"dims": [1], "scale": 0.5})
+OPS = Op("x", "input", {}), Op("sum", "aten.sum.default", {"self": {"ref": "x"}})
+PATTERN = Pattern(OPS[:1], OPS[1:], ("x",), ("sum",), constants={"dims": [1], "scale": 0.5})
 RECIPE = Recipe(
     "default",
     (
-        GraphEdit("Sum / linear", "rule", "def summed(x, w): ...  # Σ\n", "summed", (SITE,)),
+        GraphEdit("Sum / linear", "rule", "def summed(x, w): ...  # Σ\n", "summed", (PATTERN,)),
         KernelEdit("one pass", "llm", "def launch(x): ...\n", ("hash",), {"block": 128}),
         DispatchEdit("graph", "rule", "cuda_graph"),
     ),
@@ -78,7 +81,7 @@ def test_a_changed_source_is_refused_by_name(folder):
     [
         ('"dispatch"', '"magic"'),
         ('"scale": 0.5', '"scale": 0.25'),
-        ('"mm"', '"bmm"'),
+        ("aten.sum.", "aten.mean."),
         ("float32 [8]", "float32 [9]"),
         ('"mode": "default"', '"mode": "eager"'),
         ('"frozen": false', '"frozen": true'),

@@ -10,7 +10,7 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.verify import gates
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client
-from tests.compiler.replay import Function, edit_of, graphs_of, site_of
+from tests.compiler.replay import Function, edit_of, graphs_of, pattern_of
 
 LOOKUP = """
     class Model(nn.Module):
@@ -33,7 +33,7 @@ def test_a_later_cases_region_gets_that_cases_own_indices(judge, write, replacem
         (graph,) = graphs_of(
             Function(lambda table, rows: table.index_select(0, rows)), torch.rand(8, 4), torch.arange(6)
         )
-    edit = edit_of(f"lambda table, rows: {replacement}", site_of(graph, "index_select"))
+    edit = edit_of(f"lambda table, rows: {replacement}", pattern_of(graph, "index_select"))
     verdict = examine(judge, write(LOOKUP), edit)
     assert verdict.failed_gate == failed_gate, verdict.reason
     assert verdict.edits_by_case == (() if failed_gate else ((), (0,)))
@@ -57,7 +57,7 @@ def test_a_frozen_module_follows_the_redraw_of_an_unsaved_buffer(judge, write):
     setup = judge.prepare(write(FOLDED), freeze_weights=True)
     with torch.no_grad():
         (graph,) = graphs_of(judge.session.problem.model, torch.rand(8, 8))
-    recipe = Recipe("eager", (edit_of("lambda x: -(-x).sin()", site_of(graph, "sin")),))
+    recipe = Recipe("eager", (edit_of("lambda x: -(-x).sin()", pattern_of(graph, "sin")),))
     examination = gates.Examination(p.Edited(recipe, "replace"), "eager", "none")
     verdict = asyncio.run(gates.examine(Client(judge.perform, "test"), setup, examination))
     assert (verdict.reason, verdict.model_checked) == ("", True)
@@ -78,8 +78,8 @@ SQUARE = """
 def test_a_value_that_a_site_lists_twice_is_one_value(judge, write, replacement, failed_gate):
     with torch.no_grad():
         (graph,) = graphs_of(Function(lambda x: x @ x), torch.rand(8, 8))
-    site = site_of(graph, "mm")
-    edit = edit_of(f"lambda a, b: {replacement}", replace(site, inputs=site.inputs * 2))
+    pattern = pattern_of(graph, "mm")
+    edit = edit_of(f"lambda a, b: {replacement}", replace(pattern, inputs=pattern.inputs * 2))
     verdict = examine(judge, write(SQUARE), edit)
     assert verdict.failed_gate == failed_gate, verdict.reason
 
@@ -92,7 +92,7 @@ def test_an_edited_module_follows_the_redraw_of_a_global(judge, write, frozen):
     assert "global GAIN" in setup.facts.weights
     with torch.no_grad():
         (graph,) = graphs_of(judge.session.problem.model, torch.rand(8, 8))
-    recipe = Recipe("eager", (edit_of("lambda x: -(-x).sin()", site_of(graph, "sin")),))
+    recipe = Recipe("eager", (edit_of("lambda x: -(-x).sin()", pattern_of(graph, "sin")),))
     examination = gates.Examination(p.Edited(recipe, "replace"), "eager", "none")
     assert asyncio.run(gates.examine(Client(judge.perform, "test"), setup, examination)).reason == ""
 
@@ -113,7 +113,7 @@ def test_a_region_may_not_give_an_infinity_for_a_nan(judge, write, keeps_nan):
         (graph,) = graphs_of(Function(lambda a, b: (a @ b).sum(1).sigmoid()), torch.rand(8, 16), torch.rand(16, 32))
     ending = ".nan_to_num(torch.nan, torch.nan, torch.nan)" * keeps_nan
     verdict = examine(
-        judge, write(SUMMED), edit_of(f"lambda a, b: (a @ b.sum(1)){ending}", site_of(graph, "mm", "sum_1"))
+        judge, write(SUMMED), edit_of(f"lambda a, b: (a @ b.sum(1)){ending}", pattern_of(graph, "mm", "sum_1"))
     )
     assert verdict.failed_gate == (None if keeps_nan else 2), verdict.reason
     assert keeps_nan or "is not NaN" in verdict.reason

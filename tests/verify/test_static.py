@@ -2,7 +2,8 @@ import pytest
 
 from kernelopt.ir.dispatch_map import KernelFile
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe, Site
+from kernelopt.ir.pattern import Site, patterns_of
+from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe
 from kernelopt.verify.static import objection
 from kernelopt.workers import protocol as p
 
@@ -11,7 +12,7 @@ SOURCE = "import torch\nimport triton.language as tl\n\ndef launch(x):\n    retu
 
 
 def graph_edit(*ops):
-    return GraphEdit("edit", "llm", SOURCE, "launch", (Site("g", ops, ("x",), ops[-1:]),))
+    return GraphEdit("edit", "llm", SOURCE, "launch", patterns_of(GRAPHS, [Site("g", ops, (), ops[-1:])]))
 
 
 def kernel_edit(source):
@@ -28,11 +29,11 @@ def kernel_edit(source):
     ],
 )
 def test_each_vendor_setting_allows_more_than_the_one_before(edit, allowed):
-    assert [vendor for vendor in ("keep", "tune", "replace") if not objection(edit, GRAPHS, vendor)] == allowed
+    assert [vendor for vendor in ("keep", "tune", "replace") if not objection(edit, vendor)] == allowed
 
 
 def test_the_vendor_objection_names_the_call_and_the_option():
-    assert objection(graph_edit("mm"), GRAPHS, "keep") == "mm is a vendor call, which --vendor keep leaves as it is."
+    assert objection(graph_edit("mm"), "keep") == "mm is a vendor call, which --vendor keep leaves as it is."
 
 
 @pytest.mark.parametrize(
@@ -48,12 +49,12 @@ def test_the_vendor_objection_names_the_call_and_the_option():
     ],
 )
 def test_a_bad_source_is_refused_with_its_cause(source, cause):
-    assert cause in objection(kernel_edit(source), GRAPHS, "replace")
+    assert cause in objection(kernel_edit(source), "replace")
 
 
 @pytest.mark.parametrize("line", ["from torch.backends import cudnn", "from torch import manual_seed"])
 def test_a_global_setting_imported_by_name_is_refused_too(line):
-    assert "leave global settings alone" in (objection(kernel_edit(f"{line}\n{SOURCE}"), GRAPHS, "replace") or "")
+    assert "leave global settings alone" in (objection(kernel_edit(f"{line}\n{SOURCE}"), "replace") or "")
 
 
 def test_a_worker_refuses_a_dispatch_edit_under_vendor_keep(judge, write):
@@ -81,5 +82,5 @@ def test_a_worker_refuses_a_dispatch_edit_under_vendor_keep(judge, write):
 )
 def test_a_rewritten_kernel_file_may_not_tune_itself(decorator, is_refused):
     source = f"import triton\n@{decorator}\ndef kernel(): ...\ndef run(x): ...\n"
-    refusal = objection(KernelEdit("new", "llm", source, WHOLE_FILE), (), "replace", KernelFile(source))
+    refusal = objection(KernelEdit("new", "llm", source, WHOLE_FILE), "replace", KernelFile(source))
     assert ("one configuration" in (refusal or "")) == is_refused

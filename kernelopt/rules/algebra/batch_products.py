@@ -6,7 +6,7 @@ An unrolled loop makes many small products with one weight, and each costs a lau
 from collections.abc import Iterator
 
 from kernelopt.ir.graph import Graph
-from kernelopt.ir.recipe import Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.products import Product
 from kernelopt.rules.matching.savings import Match, launch_ms, offer, pass_ms
 from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source

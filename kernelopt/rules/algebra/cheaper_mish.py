@@ -7,7 +7,7 @@ The written-out `x * tanh(softplus(x))` is matched too.
 from collections.abc import Iterator
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.savings import is_real, offer
 from kernelopt.rules.proposal import Proposal, RuleContext
 

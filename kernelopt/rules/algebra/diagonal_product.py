@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kernelopt.ir.graph import Graph
-from kernelopt.ir.recipe import Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.products import Product, products
 from kernelopt.rules.matching.savings import Match, arithmetic_ms, is_real, measured_ms, offer, pass_ms
 from kernelopt.rules.matching.views import before_reshapes

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.products import Product
 from kernelopt.rules.matching.savings import Match, arithmetic_ms, launch_ms, measured_ms, offer, pass_ms
 from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source

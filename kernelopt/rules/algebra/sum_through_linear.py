@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.products import Product, products
 from kernelopt.rules.matching.views import RESHAPES, constant_factor, permutation
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
@@ -27,7 +27,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         sites = tuple(site for _, site in matches)
         flops = sum(product.flops for product, _ in matches)
         yield Proposal(
-            GraphEdit("sum through linear", "rule", kernel_source("summed_product"), "summed_product", sites),
+            context.edit("sum through linear", kernel_source("summed_product"), "summed_product", sites),
             "algebra",
             f"{flops / 1e9:.3g} GFLOP of matrix products are only summed",
             flops / context.hardware.flops_per_ms["float32"],

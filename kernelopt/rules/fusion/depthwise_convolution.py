@@ -27,7 +27,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         if found.is_depthwise and (saved := saving_ms(found.ms, _kernel_ms(context, found))) > 0
     ]
     if replacements:
-        edit = edit_of("depthwise convolution", "depthwise", replacements)
+        edit = edit_of(context, "depthwise convolution", "depthwise", replacements)
         evidence = f"{len(replacements)} depthwise convolutions run far from the memory roofline"
         yield Proposal(edit, "replace_vendor_call", evidence, sum(each.saving_ms for each in replacements))
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.savings import Match, is_real, offer, pass_ms
 from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_reshape, permutation, slot
 from kernelopt.rules.proposal import Proposal, RuleContext

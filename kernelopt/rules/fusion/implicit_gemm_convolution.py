@@ -46,7 +46,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
             best = max(_replacements(context, found), key=lambda replacement: replacement.saving_ms)
             replacements += [best] if best.saving_ms > 0 else []
     if replacements:
-        edit = edit_of("implicit-GEMM convolution", "implicit_gemm", replacements)
+        edit = edit_of(context, "implicit-GEMM convolution", "implicit_gemm", replacements)
         evidence = f"{len(replacements)} convolutions lose time to layout copies, few channels or stored outputs"
         yield Proposal(edit, "replace_vendor_call", evidence, sum(each.saving_ms for each in replacements))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op, TensorType
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, LAUNCH_MS, is_contiguous, own_ms
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
@@ -39,7 +39,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
                 taken.update(names)
                 saving += saved
     if sites:
-        edit = GraphEdit("one-pass scan", "rule", kernel_source("scan"), "scan", tuple(sites))
+        edit = context.edit("one-pass scan", kernel_source("scan"), "scan", sites)
         yield Proposal(edit, "fewer_passes", f"{len(sites)} scans take longer than one pass over memory", saving)
 
 

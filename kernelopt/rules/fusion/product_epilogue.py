@@ -1,9 +1,12 @@
 """The pointwise ops after a two-term matmul, applied to each tile before it is stored."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import GraphEdit
 from kernelopt.rules.matching.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.matching.savings import KERNEL_MS, pass_ms
 from kernelopt.rules.matching.views import RESHAPES, is_reshape
@@ -14,21 +17,20 @@ _MOVES = frozenset({*RESHAPES, "t", "transpose", "permute"})
 _LEAST_SHARE = 0.005  # of the whole call; a smaller saving is not worth one more candidate
 
 
-def with_epilogues(context: RuleContext, edit: GraphEdit) -> tuple[GraphEdit, float] | None:
-    """The edit with each site grown by its epilogue, and the milliseconds that this saves."""
+def with_epilogues(context: RuleContext, name: str, plain: Sequence[Site]) -> tuple[GraphEdit, float] | None:
+    """The edit with each of the `plain` sites grown by its epilogue, and the milliseconds that this saves."""
     graphs = {graph.fingerprint: graph for graph in context.dispatch.graphs}
-    tails = {index: tail for index, site in enumerate(edit.sites) if (tail := _tail(graphs[site.graph], site))}
+    tails = {index: tail for index, site in enumerate(plain) if (tail := _tail(graphs[site.graph], site))}
     saving = sum(2 * pass_ms(context, epilogue.ops[0]) + KERNEL_MS for _, epilogue in tails.values())
     if not tails or saving < _LEAST_SHARE * context.ms:
         return None
     source, names = compose("split_matmul", _ENTRY, [epilogue for _, epilogue in tails.values()])
     sites = [
-        replace(site, constants=site.constants | {"biased": len(site.inputs) == 3, "epilogue": None})
-        for site in edit.sites
+        replace(site, constants=site.constants | {"biased": len(site.inputs) == 3, "epilogue": None}) for site in plain
     ]
-    for (index, (views, epilogue)), name in zip(tails.items(), names, strict=True):
-        sites[index] = _grown(sites[index], views, epilogue, name)
-    return replace(edit, name=f"{edit.name}, fused", source=source, entry=_ENTRY, sites=tuple(sites)), saving
+    for (index, (views, epilogue)), function in zip(tails.items(), names, strict=True):
+        sites[index] = _grown(sites[index], views, epilogue, function)
+    return context.edit(f"{name}, fused", source, _ENTRY, sites), saving
 
 
 def _tail(graph: Graph, site: Site) -> tuple[list[Op], Epilogue] | None:

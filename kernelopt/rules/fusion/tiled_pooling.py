@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, LAUNCH_MS, is_contiguous, own_ms
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
@@ -34,7 +34,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
                 sites.append(Site(graph.fingerprint, names, (source.name,), (values.name,), _constants(op)))
                 saving += ms - floor * _EXPECTED - LAUNCH_MS
     if sites:
-        edit = GraphEdit("tiled pooling", "rule", kernel_source("pooling"), "pool", tuple(sites))
+        edit = context.edit("tiled pooling", kernel_source("pooling"), "pool", sites)
         yield Proposal(edit, "memory_access", f"{len(sites)} pools run well above their memory floor", saving)
 
 

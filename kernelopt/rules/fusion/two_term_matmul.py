@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kernelopt.ir.graph import Graph, Op, TensorType
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.pattern import Site
 from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.fusion.product_epilogue import with_epilogues
 from kernelopt.rules.matching.products import Product, products
@@ -43,15 +43,15 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
                     saving += saved
     if not sites:
         return
-    edit = GraphEdit("two-term matmul", "rule", kernel_source("split_matmul"), "matmul", tuple(sites))
+    edit = context.edit("two-term matmul", kernel_source("split_matmul"), "matmul", sites)
     evidence = f"{len(sites)} fp32 products run without tensor cores"
     yield Proposal(edit, "tensor_cores", evidence, saving)
     if capability[0] == 9:
-        with_tma = tuple(replace(site, constants=site.constants | {"tma": True}) for site in sites)
-        edit = replace(edit, name="two-term matmul with TMA", sites=with_tma)
+        sites = [replace(site, constants=site.constants | {"tma": True}) for site in sites]
+        edit = context.edit("two-term matmul with TMA", edit.source, edit.entry, sites)
         saving *= _TMA_RANK
         yield Proposal(edit, "tensor_cores", evidence, saving)
-    if fusion := with_epilogues(context, edit):
+    if fusion := with_epilogues(context, edit.name, sites):
         fused, saved = fusion
         yield Proposal(fused, "tensor_cores", f"{evidence}, and pointwise ops read their results back", saving + saved)
 

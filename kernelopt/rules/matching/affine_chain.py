@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.ir.recipe import Site
+from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.products import products
 from kernelopt.rules.matching.savings import arithmetic_ms, is_real, measured_ms, pass_ms
 from kernelopt.rules.matching.views import constant_factor, is_reshape, same_dims, slot

@@ -7,7 +7,8 @@ from typing import Any
 
 from kernelopt.ir.dispatch_map import Call
 from kernelopt.ir.graph import Graph, Op, TensorType
-from kernelopt.ir.recipe import GraphEdit, Site
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import GraphEdit
 from kernelopt.measure.roofline import is_convolution
 from kernelopt.rules.matching.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
@@ -81,9 +82,9 @@ def convolutions(context: RuleContext) -> Iterator[Convolution]:
                 yield Convolution(graph, op, x, weight, bias, epilogue, ms)
 
 
-def edit_of(name: str, kernel: str, replacements: Sequence[Replacement]) -> GraphEdit:
+def edit_of(context: RuleContext, name: str, kernel: str, replacements: Sequence[Replacement]) -> GraphEdit:
     source, epilogues = compose(kernel, _ENTRY, [replacement.convolution.epilogue for replacement in replacements])
-    return GraphEdit(name, "rule", source, _ENTRY, tuple(map(_site, replacements, epilogues)))
+    return context.edit(name, source, _ENTRY, map(_site, replacements, epilogues))
 
 
 def _site(replacement: Replacement, epilogue: str) -> Site:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from kernelopt.ir.graph import Op, TensorType
+from kernelopt.ir.pattern import Site
 from kernelopt.ir.plan import Direction
-from kernelopt.ir.recipe import GraphEdit, Site
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 KERNEL_MS = 0.002  # the least that one more kernel adds on the device
@@ -62,5 +62,5 @@ def offer(
             claimed |= claims
     if sites and saving >= _LEAST_SHARE * context.ms:
         module, function = entry.split(".")
-        edit = GraphEdit(name, "rule", kernel_source(module), function, tuple(sites))
+        edit = context.edit(name, kernel_source(module), function, sites)
         yield Proposal(edit, direction, f"{evidence} (sites: {len(sites)})", saving)

@@ -12,12 +12,10 @@ _CALLS_VENDOR = re.compile(r"\.(convolution|conv(_transpose)?\dd)\b")
 
 def has_idle_setting(recipe: Recipe, graphs: Sequence[Graph]) -> bool:
     """`graphs` may have some of the recipe's edits applied."""
-    replaced = {
-        (site.graph, name)
-        for edit in recipe.edits
-        if isinstance(edit, GraphEdit) and not _CALLS_VENDOR.search(edit.source)
-        for site in edit.sites
-        for name in site.ops
-    }
     convolutions = {(graph.fingerprint, op.name) for graph in graphs for op in graph.of_kind("convolution")}
-    return any(map(recipe.dispatch, _SETTINGS)) and bool(convolutions) and convolutions <= replaced
+    if not convolutions or not any(map(recipe.dispatch, _SETTINGS)):
+        return False
+    edits = (edit for edit in recipe.edits if isinstance(edit, GraphEdit) and not _CALLS_VENDOR.search(edit.source))
+    return convolutions <= {
+        (site.graph, name) for edit in edits for site in edit.sites_in(*graphs) for name in site.ops
+    }

@@ -89,7 +89,7 @@ def _check_applied(forward: Forward) -> None:
 
 def _check_vendor_calls(forward: Forward, spec: Edited) -> None:
     for edit in spec.recipe.edits:
-        if refusal := vendor_objection(edit, (), spec.vendor):
+        if refusal := vendor_objection(edit, spec.vendor):
             raise Rejected(refusal)
     for program in forward.backend.programs if spec.vendor != "replace" else ():
         for region in program.regions:

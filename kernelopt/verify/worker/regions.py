@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from kernelopt.compiler import float64_kernel
-from kernelopt.compiler.backend import Program, Region, launcher
-from kernelopt.compiler.capture import tensor_type
-from kernelopt.compiler.graph_edit import replacement
+from kernelopt.compiler.backend import Program, launcher
+from kernelopt.compiler.graph_edit import Region, copy_of, replacement
 from kernelopt.compiler.kernel_edit import LaunchSite
 from kernelopt.compiler.precision import NARROW
+from kernelopt.ir.pattern import patterns_of
 from kernelopt.ir.wrapper import buffer_of
 from kernelopt.record import digest
 from kernelopt.verify import accuracy
@@ -39,10 +39,9 @@ def check_regions(
     ratios: dict[str, float] = {}
     alone: dict[str, float] = {}
     for program in programs:
-        for region in program.regions:
-            types = [tensor_type(value) for value in region.input_values]
-            if (key := digest(region.edit.id, region.site.constants, types, region.original.code)) not in ratios:
-                exact = _exact_inputs(program, region, run_model, link)
+        for region, exact in zip(program.regions, _exact_inputs(program, run_model, link), strict=True):
+            values = [(place, int(checksum(value))) for place, value in exact.items()]
+            if (key := digest(region.edit.id, patterns_of([region.graph], [region.site]), values)) not in ratios:
                 ratios[key] = _check_graph_edit(region, exact, device, link, load)
         for launch_site in program.launch_sites:
             if launch_site.edit.id not in ratios:
@@ -52,22 +51,22 @@ def check_regions(
     return Passed(max(ratios.values(), default=0.0), (), {}, alone)
 
 
-def _exact_inputs(
-    program: Program, region: Region, run_model: Callable[[int], object], link: Link
-) -> dict[int, torch.Tensor]:
-    """Indices and masks cannot be made up, so they are taken from a real call."""
-    found: dict[int, torch.Tensor] = {}
+def _exact_inputs(program: Program, run_model: Callable[[int], object], link: Link) -> list[dict[int, torch.Tensor]]:
+    """Each region's indices and masks, by their place. They cannot be made up, so they are taken from a real call."""
+    found: list[dict[int, torch.Tensor]] = [{} for _ in program.regions]
+    wanted: dict[torch.fx.GraphModule, list[tuple[dict[int, torch.Tensor], int, str]]] = defaultdict(list)
+    for region, own in zip(program.regions, found, strict=True):
+        for place, name in enumerate(region.site.inputs):
+            if "float" not in region.graph.by_name[name].tensor.dtype:
+                wanted[region.module].append((own, place, name))
 
     def tap(arguments: Sequence[Any]) -> None:
-        found.update(
-            {
-                index: value.clone()
-                for index, value in enumerate(region.before(*arguments))
-                if not value.is_floating_point()
-            }
-        )
+        for module, slots in wanted.items():
+            values = copy_of(module, [name for _, _, name in slots])(*arguments)
+            for (own, place, _), value in zip(slots, values, strict=True):
+                own[place] = value.clone()
 
-    if not all(value.is_floating_point() for value in region.input_values):
+    if wanted:
         program.tap = tap
         try:
             with link.lease("shared", "verify"):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import replace_region
+from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.kernels.summed_product import summed_product
 from kernelopt.rules.algebra.sum_through_linear import propose
 from tests.compiler.replay import graphs_of, loaded
@@ -27,8 +27,7 @@ STEPS = (
 def rewritten(function, inputs):
     module = trace(function, inputs)
     (proposal,) = propose(context([describe(module)]))
-    for site in proposal.edit.sites:
-        replace_region(module, proposal.edit, site)
+    apply_edit(module, proposal.edit, proposal.edit.sites_in(describe(module)))
     return module
 
 

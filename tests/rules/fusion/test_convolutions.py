@@ -6,12 +6,13 @@ from torch.testing import assert_close
 
 from benchmarks.convolutions import LAYERS
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import replace_region
+from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.compiler.precision import round_to_tf32
 from kernelopt.rules.algebra import pool_through_layer, sum_through_convolution
 from kernelopt.rules.fusion import depthwise_convolution, implicit_gemm_convolution
 from kernelopt.verify.static import objection
 from tests.rules.contexts import GPU, call, context
+from tests.rules.measured import on_gpu
 from tests.rules.rewrites import signed
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -34,9 +35,8 @@ def check(rule, function, inputs, **tolerances):
     module = trace(function, inputs)
     # Slow memory makes fusion pay even on tiny tensors.
     (proposal,) = proposed(rule, module, hardware=msgspec.structs.replace(GPU, bytes_per_ms=1e5))
-    assert objection(proposal.edit, [], "replace") is None
-    for site in proposal.edit.sites:
-        replace_region(module, proposal.edit, site)
+    assert objection(proposal.edit, "replace") is None
+    apply_edit(module, proposal.edit, proposal.edit.sites_in(on_gpu(describe(module))))
     exact = function(*(value.double().cpu() for value in inputs))
     tolerances = {"rtol": 1e-4, "atol": 1e-4} | tolerances
     assert_close(module(*inputs), exact, check_dtype=False, check_device=False, equal_nan=True, **tolerances)
@@ -150,7 +150,7 @@ def test_tf32_is_used_only_where_stock_used_it_or_the_user_allows_it(dtype, sett
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((8, 3, 64, 64), (3, 3, 3, 3))]
     module = trace(lambda x, weight: F.conv2d(F.conv2d(x, weight), weight), inputs)
     (proposal,) = proposed(implicit_gemm_convolution, module, **setting)
-    assert [site.constants["arithmetic"] for site in proposal.edit.sites] == expected
+    assert [pattern.constants["arithmetic"] for pattern in proposal.edit.patterns] == expected
 
 
 H100 = msgspec.structs.replace(GPU, bytes_per_ms=3.15e9, flops_per_ms={"float32": 5.2e10, "tf32": 4e11, "half": 7.6e11})
@@ -169,7 +169,7 @@ def benchmarked(name):
 def test_fp32_layers_that_won_on_an_h100_are_proposed_with_room_to_spare(name, cudnn_ms, kernel_ms, hardware):
     module = benchmarked(name)
     (proposal,) = proposed(implicit_gemm_convolution, module, ms=cudnn_ms, hardware=hardware)
-    assert proposal.edit.sites[0].constants["arithmetic"] == "three_tf32"
+    assert proposal.edit.patterns[0].constants["arithmetic"] == "three_tf32"
     assert proposal.saving_ms >= 0.9 * (cudnn_ms - kernel_ms)
     assert proposed(implicit_gemm_convolution, module, ms=0.7 * cudnn_ms, hardware=hardware)
 
@@ -215,8 +215,8 @@ def test_algebra_keeps_a_plain_fp32_convolution_off_tf32(rule, tail, tf32, libra
     inputs = signed((4, 32, 16, 16), (32, 32, 3, 3), (32,), device=device)
     module = trace(function, inputs)
     (proposal,) = proposed(rule, module, ms=100, tf32=tf32)
-    assert objection(proposal.edit, [], "replace") is None
-    replace_region(module, proposal.edit, *proposal.edit.sites)
+    assert objection(proposal.edit, "replace") is None
+    apply_edit(module, proposal.edit, proposal.edit.sites_in(on_gpu(describe(module))))
     assert [op.target for op in describe(module).of_kind("convolution")] == [f"{library}.convolution.default"]
     assert proposed(implicit_gemm_convolution, module)
     exact = function(*(value.double() for value in inputs))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import replace_region
+from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.rules.fusion import fused_attention
 from kernelopt.verify.static import objection
 from tests.rules.contexts import context
@@ -51,8 +51,8 @@ def fused(request, device):
         module = trace(function, [value.to(place) for value in inputs])
         graph = on_gpu(describe(module)) if is_gpu else describe(module)
         (proposal,) = fused_attention.propose(context([graph], hardware=SLOW))
-        assert objection(proposal.edit, [], "replace") is None
-        replace_region(module, proposal.edit, *proposal.edit.sites)
+        assert objection(proposal.edit, "replace") is None
+        apply_edit(module, proposal.edit, proposal.edit.sites_in(graph))
         assert "_softmax" not in kinds(module) and not (is_gpu and "transpose" in kinds(module)[-3:])
         return lambda *values: module(*(value.to(place) for value in values)).cpu()
 

@@ -26,15 +26,15 @@ def test_a_scan_takes_in_its_neighbours(device, function, calls, ops):
     x = torch.randn(5, 12, generator=torch.Generator().manual_seed(0)).to(device)
     inputs = [x, x.roll(1) > 0]
     (proposal,) = propose(measured(function, inputs, *calls))
-    assert len(proposal.edit.sites[0].ops) == ops
+    assert len(proposal.edit.patterns[0].ops) == ops
     assert proposal.saving_ms == pytest.approx(len(calls), abs=0.02)
-    assert objection(proposal.edit, (), "keep") is None
+    assert objection(proposal.edit, "keep") is None
     torch.testing.assert_close(*both_ways(function, inputs, proposal.edit))
 
 
 def test_a_flip_between_two_scans_belongs_to_one():
     (proposal,) = propose(measured(lambda x: x.cumsum(1).flip(1).cumprod(1), [ROWS], ["cumsum"], ["cumprod"]))
-    assert [site.ops for site in proposal.edit.sites] == [("cumsum", "flip"), ("cumprod",)]
+    assert [[op.kind for op in each.ops] for each in proposal.edit.patterns] == [["cumsum", "flip"], ["cumprod"]]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import replace_region
+from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.rules.fusion import two_term_matmul
 from kernelopt.verify.static import objection
 from tests.rules.contexts import GPU, context
@@ -28,9 +28,8 @@ def left_by_fusion(function, inputs):
     """Splice the fused edit in, compare with float64, and give the kinds of the ATen ops that still compute."""
     module = trace(function, inputs)
     edit = proposed(module)[-1].edit
-    assert objection(edit, [], "replace") is None
-    for site in edit.sites:
-        replace_region(module, edit, site)
+    assert objection(edit, "replace") is None
+    apply_edit(module, edit, edit.sites_in(on_gpu(describe(module))))
     exact = function(*(value.double().cpu() for value in inputs))
     assert_close(module(*inputs), exact, check_dtype=False, check_device=False, equal_nan=True, rtol=2e-5, atol=2e-5)
     moves = ("t", "view", "expand", "_unsafe_view", "permute", "clone")
@@ -92,7 +91,7 @@ def large(a, b):
 
 def test_on_hopper_fusion_adds_to_tma_and_is_measured_beside_the_plain_products():
     _, with_tma, fused = proposed(large((4096, 4096), (4096, 4096)), GPU)
-    assert fused.edit.sites[0].constants["tma"]
+    assert fused.edit.patterns[0].constants["tma"]
     assert fused.saving_ms - with_tma.saving_ms == pytest.approx(0.047, abs=0.001)
 
 

@@ -45,7 +45,7 @@ def test_it_names_the_calls_that_gain_and_needs_no_compiler():
     recipe = Recipe("eager").extended(edit)
     assert set(edit.recurrent_calls) == {STACK.name, gru.name}
     assert (recipe.mode, recipe.needs_capture) == ("eager", False)
-    assert [bool(objection(edit, (), vendor)) for vendor in ("keep", "tune", "replace")] == [True, True, False]
+    assert [bool(objection(edit, vendor)) for vendor in ("keep", "tune", "replace")] == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def halve(x):
 def test_a_slow_pool_is_replaced_by_an_equal_one(device, function, shape, kinds):
     inputs = [torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)]
     (proposal,) = propose(measured(function, inputs, kinds))
-    assert objection(proposal.edit, (), "keep") is None
+    assert objection(proposal.edit, "keep") is None
     torch.testing.assert_close(*both_ways(function, inputs, proposal.edit))
 
 

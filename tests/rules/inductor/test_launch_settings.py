@@ -34,7 +34,7 @@ def normal(device, *shape):
 def test_each_recorded_kernel_above_its_floor_gets_an_edit(name):
     (proposal,) = propose(view(WRAPPED[name]))
     assert proposal.edit.kernels == ("hash",) and 0 < proposal.saving_ms < 0.5
-    assert objection(proposal.edit, (), "keep") is None
+    assert objection(proposal.edit, "keep") is None
     assert "triton_heuristics" not in proposal.edit.source
 
 

@@ -1,0 +1,212 @@
+"""Patterns: a region of a graph with its names taken out, and the search for every place where it occurs."""
+
+import bisect
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, reduce
+from typing import Any
+
+from msgspec.structs import replace
+
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.record import Record, digest
+
+_PLACEHOLDERS = ("input", "weight")
+
+
+class Site(Record, frozen=True):
+    """One region of one graph, and the arguments of the call that replaces it."""
+
+    graph: str  # the fingerprint of the graph as captured, before any edit
+    ops: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+class Pattern(Record, frozen=True, dict=True):
+    """A region that matches wherever the same ops, with the same constant arguments, work on tensors of the same types.
+
+    A type is a shape, strides, a dtype and a kind of device. Gate 2 draws a region's floating inputs, but takes indices
+    and masks from a real call. So each of those must also be computed in the same way, which `origins` holds a hash of.
+    """
+
+    reads: tuple[Op, ...]  # one for each distinct input
+    ops: tuple[Op, ...]
+    inputs: tuple[str, ...]  # the replacement's arguments, among `reads`
+    outputs: tuple[str, ...]
+    origins: dict[str, str] = {}  # noqa: RUF012
+    constants: dict[str, Any] = {}  # noqa: RUF012
+
+    @cached_property
+    def by_name(self) -> dict[str, Op]:
+        return {op.name: op for op in (*self.reads, *self.ops)}
+
+    @cached_property
+    def signatures(self) -> dict[str, str]:
+        return {op.name: _signature(op, self.by_name) for op in self.ops}
+
+    @cached_property
+    def roots(self) -> list[Op]:
+        """The ops that no other reads, the last first."""
+        read = {name for op in self.ops for name in op.operands}
+        return [op for op in reversed(self.ops) if op.name not in read]
+
+
+def patterns_of(graphs: Sequence[Graph], sites: Iterable[Site]) -> tuple[Pattern, ...]:
+    """One pattern for each distinct site, the largest first, so that none is robbed by a part of itself."""
+    indexes = {graph.fingerprint: _Index(graph) for graph in graphs}
+    distinct: dict[str, Pattern] = {}
+    for site in sites:
+        pattern = _pattern_of(indexes[site.graph], site)
+        distinct.setdefault(digest(replace(pattern, constants={})), pattern)
+    return tuple(sorted(distinct.values(), key=lambda pattern: -len(pattern.ops)))
+
+
+def matches(patterns: Iterable[Pattern], graph: Graph) -> list[Site]:
+    """The patterns' sites in the graph's order. They share no op, and all can be replaced together."""
+    index = _Index(graph)
+    sites = [site for pattern in patterns for site in index.claim(pattern)]
+    return sorted(sites, key=lambda site: index.places[site.ops[-1]])
+
+
+def _pattern_of(index: "_Index", site: Site) -> Pattern:
+    by_name = index.graph.by_name
+    region = [by_name[name] for name in sorted(site.ops, key=index.places.__getitem__)]
+    read = [by_name[name] for name in dict.fromkeys(site.inputs)]
+    names = {op.name: f"input{place}" for place, op in enumerate(read)}
+    names |= {op.name: f"{op.kind}_{place}" for place, op in enumerate(region)}
+    return Pattern(
+        tuple(Op(names[op.name], "input", {}, op.type) for op in read),
+        tuple(Op(names[op.name], op.target, _renamed(op.args, names.__getitem__), op.type) for op in region),
+        tuple(names[name] for name in site.inputs),
+        tuple(names[name] for name in site.outputs),
+        {names[op.name]: index.origins[op.name] for op in read if not _is_drawn(op)},
+        site.constants,
+    )
+
+
+class _Index:
+    """A graph, with what matching looks up, and the ops that earlier matches have claimed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.places = {op.name: place for place, op in enumerate(graph.ops)}
+        self._claimed: set[str] = set()
+
+    @cached_property
+    def signatures(self) -> dict[str, str]:
+        return {op.name: _signature(op, self.graph.by_name) for op in self.graph.ops}
+
+    @cached_property
+    def _alike(self) -> dict[str, list[Op]]:
+        alike = defaultdict(list)
+        for op in self.graph.ops:
+            alike[self.signatures[op.name]].append(op)
+        return alike
+
+    @cached_property
+    def _ancestors(self) -> dict[str, int]:
+        """For each op, a bit for itself and for each op that it depends on."""
+        ancestors: dict[str, int] = {}
+        for place, op in enumerate(self.graph.ops):
+            ancestors[op.name] = _union([1 << place, *(ancestors[name] for name in op.operands)])
+        return ancestors
+
+    @cached_property
+    def origins(self) -> dict[str, str]:
+        """For each op, a hash of how it is computed from the graph's inputs and from floating data."""
+        origins: dict[str, str] = {}
+        data: set[str] = set()
+        for op in self.graph.ops:
+            if op.target in _PLACEHOLDERS or not data.isdisjoint(op.operands):
+                data.add(op.name)
+            is_leaf = op.target in _PLACEHOLDERS or (op.name in data and _is_drawn(op))
+            origins[op.name] = "" if is_leaf else digest(self.signatures[op.name], [origins[n] for n in op.operands])
+        return origins
+
+    def claim(self, pattern: Pattern) -> Iterator[Site]:
+        for anchor in reversed(self._alike.get(pattern.signatures[pattern.roots[0].name], ())):
+            if bound := self._match(pattern, anchor):
+                ops = sorted((bound[op.name] for op in pattern.ops), key=self.places.__getitem__)
+                inputs, outputs = (tuple(bound[name] for name in names) for names in (pattern.inputs, pattern.outputs))
+                self._claimed.update(ops)
+                if len(outputs) > 1:
+                    self._merge(ops)
+                yield Site(self.graph.fingerprint, tuple(ops), inputs, outputs, pattern.constants)
+
+    def _match(self, pattern: Pattern, anchor: Op) -> dict[str, str] | None:
+        """The graph's name for each of the pattern's. Each further root takes the nearest op that fits."""
+        bound = self._bind(pattern, pattern.roots[0], anchor, {})
+        for root in pattern.roots[1:]:
+            if not bound:
+                return None
+            options = (self._bind(pattern, root, op, bound) for op in self._nearest(pattern, root, anchor))
+            bound = next(filter(None, options), None)
+        if not bound:
+            return None
+        inside = {bound[op.name] for op in pattern.ops}
+        hidden = (self.graph.by_name[bound[op.name]] for op in pattern.ops if op.name not in pattern.outputs)
+        return bound if all(user.name in inside for op in hidden for user in self.graph.users(op)) else None
+
+    def _nearest(self, pattern: Pattern, root: Op, anchor: Op) -> list[Op]:
+        alike = self._alike.get(pattern.signatures[root.name], [])
+        split = bisect.bisect(alike, self.places[anchor.name], key=lambda op: self.places[op.name])
+        return alike[:split][::-1] + alike[split:]
+
+    def _bind(self, pattern: Pattern, root: Op, op: Op, earlier: dict[str, str]) -> dict[str, str] | None:
+        """`earlier`, with the root bound to `op` and all that it reads bound likewise, if that makes no cycle."""
+        bound, waiting = dict(earlier), [(root.name, op.name)]
+        while waiting:
+            own, name = waiting.pop()
+            if own in bound:
+                fits = bound[own] == name
+            elif own in pattern.signatures:
+                fits = name not in self._claimed and self.signatures[name] == pattern.signatures[own]
+                if fits:
+                    waiting += zip(pattern.by_name[own].operands, self.graph.by_name[name].operands, strict=True)
+            else:
+                fits = own not in pattern.origins or pattern.origins[own] == self.origins[name]
+            if not fits:
+                return None
+            bound[own] = name
+        region = [name for own, name in bound.items() if own in pattern.signatures]
+        read = _union(self._ancestors[name] for own, name in bound.items() if own not in pattern.signatures)
+        return bound if len(set(region)) == len(region) and not read & self._bits(region) else None
+
+    def _merge(self, ops: Sequence[str]) -> None:
+        """Once the ops are one call, whatever depends on one of them depends on all that any of them reads."""
+        bits, merged = self._bits(ops), _union(self._ancestors[name] for name in ops)
+        self._ancestors.update({name: own | merged for name, own in self._ancestors.items() if own & bits})
+
+    def _bits(self, names: Iterable[str]) -> int:
+        return _union(1 << self.places[name] for name in names)
+
+
+def _signature(op: Op, by_name: dict[str, Op]) -> str:
+    """All that an op is, apart from names."""
+    return digest(op.target, _renamed(op.args, lambda name: _layout(by_name[name])), _layout(op))
+
+
+def _layout(op: Op) -> Any:
+    """The stride of a dimension of size one means nothing."""
+    if op.type is None:
+        return None
+    strides = tuple(stride * (size > 1) for size, stride in zip(op.type.shape, op.type.strides, strict=True))
+    return replace(op.type, strides=strides)
+
+
+def _renamed(value: Any, new_name: Callable[[str], Any]) -> Any:
+    if isinstance(value, dict):
+        is_reference = set(value) == {"ref"}
+        return {key: new_name(item) if is_reference else _renamed(item, new_name) for key, item in value.items()}
+    return [_renamed(item, new_name) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _is_drawn(op: Op) -> bool:
+    return op.type is not None and "float" in op.type.dtype
+
+
+def _union(bitsets: Iterable[int]) -> int:
+    return reduce(operator.or_, bitsets, 0)

@@ -1,0 +1,72 @@
+"""An edit that was verified on one block serves every block. The two searches use Ray and real workers."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import kernelopt
+from tests.llm.answers import code, idea, lesson, plans, role_of
+
+WIDE = 2048
+pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(128, WIDE)
+
+    def forward(self, x):
+        return x * self.score(x).mean(1, keepdim=True).sigmoid()
+
+
+class Outer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.norm, self.inner = nn.LayerNorm(128), inner
+
+    def forward(self, x):
+        return self.inner(self.norm(x)).tanh() + x
+
+
+def twelve_blocks():
+    return nn.Sequential(*(Block() for _ in range(12))).eval()
+
+
+def author(request):
+    """It names the ops of the first block only."""
+    role, question = role_of(request), request.turns[0]
+    if role == "summarizer":
+        return lesson("Average the weight first.")
+    if role == "planner":
+        return plans(idea("averaged weight", "graph", ["t", "addmm", "mean"], "algebra"))
+    signature = re.search(r"`(def replacement\(.*?\))`", question)[1]
+    names = {shape: name for name, shape in re.findall(r"- `(\w+)`: float32\[(.*?)\]", question)}
+    x, weight, bias = names["256, 128"], names[f"{WIDE}, 128"], names[str(WIDE)]
+    return code(f"{signature}:\n    y = {x} @ {weight}.mean(0)[:, None]\n    return y - (y - y) + {bias}.mean()\n")
+
+
+def wide_products(module, x):
+    module(x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        module(x)
+    return sum("mm" in event.name and [128, WIDE] in event.input_shapes for event in profile.events())
+
+
+@pytest.mark.parametrize("origin", ["rule", "llm"])
+@torch.no_grad()
+def test_an_edit_of_one_block_applies_to_twelve_and_inside_another_module(origin, server, compile_cache, tmp_path):
+    server.respond, x = author, torch.randn(256, 128)
+    settings = {"timing": {"modes": ["eager"], "rounds": 3, "final_rounds": 5}, "search": {"iterations": 1, "plans": 1}}
+    if origin == "llm":
+        settings |= {"rules": False, "memory": "run", "llm": {"provider": "anthropic", "base_url": server.url}}
+    result = kernelopt.optimize(
+        Block().eval(), (x,), effort="quick", progress=False, cache_dir=compile_cache, out=tmp_path / "run", **settings
+    )
+    assert (result.outcome, [edit.origin for edit in result.edits]) == ("optimized", [origin])
+    for model in (twelve_blocks(), Outer(twelve_blocks()).eval()):
+        fast = kernelopt.load(tmp_path / "run", model, strict=True)
+        assert (wide_products(model, x), wide_products(fast, x)) == (12, 0)
+        torch.testing.assert_close(fast(x), model(x))
