@@ -10,9 +10,12 @@ from time import perf_counter
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 
-from kernelopt.ir.pattern import Site
+from kernelopt.compiler.launch_tape import taped
+from kernelopt.ir.pattern import Pattern, Site, patterns_of
 from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
 from kernelopt.rules.proposal import kernel_source
 from kernelopt.runtime.module import optimized_module
@@ -21,12 +24,36 @@ from kernelopt.runtime.signature import signature_of
 ROUNDS, CALLS = 15, 100
 
 
-def edited_site(model: nn.Module, x: torch.Tensor, kind: str, operands: list[str], **constants: Any) -> Site:
+@triton.jit
+def _increment(source: tl.tensor, target: tl.tensor) -> None:
+    tl.store(target, tl.load(source) + 1)
+
+
+def _four_launches(x: torch.Tensor, wrap: Callable[[Any], Any] = lambda kernel: kernel) -> torch.Tensor:
+    for _ in range(4):
+        x, source = torch.empty_like(x), x
+        wrap(_increment)[(1,)](source, x)
+    return x
+
+
+@torch.library.triton_op("host_time::four_launches", mutates_args=())
+def _four_launches_op(x: torch.Tensor) -> torch.Tensor:
+    return _four_launches(x, torch.library.wrap_triton)
+
+
+def replacing(
+    model: nn.Module, x: torch.Tensor, kind: str, operands: list[str], **constants: Any
+) -> tuple[Pattern, ...]:
     module = optimized_module(model, Recipe("eager", (DispatchEdit("capture", "rule", "contiguous"),)))
     module(x)
     graph = module.forward.backend.programs[0].graph
     (op,) = graph.of_kind(kind)
-    return Site(graph.fingerprint, (op.name,), tuple(op.args[name]["ref"] for name in operands), (op.name,), constants)
+    inputs = tuple(op.args[name]["ref"] for name in operands)
+    return patterns_of([graph], [Site(graph.fingerprint, (op.name,), inputs, (op.name,), constants)])
+
+
+def delivered(model: nn.Module, x: torch.Tensor, *edits: GraphEdit) -> nn.Module:
+    return optimized_module(model, Recipe("default", edits), signatures=[signature_of((x,), {})], strict=True)
 
 
 def microseconds(call: Callable[..., Any], x: torch.Tensor) -> float:
@@ -37,22 +64,35 @@ def microseconds(call: Callable[..., Any], x: torch.Tensor) -> float:
     return (perf_counter() - began) / CALLS * 1e6
 
 
-def compare(layer: nn.Module, x: torch.Tensor, kernel: str, entry: str, *site: Any, **constants: Any) -> dict[str, int]:
-    model, x = nn.Sequential(layer, nn.ReLU()).cuda().eval(), x.cuda()
-    sites, source = (edited_site(model, x, *site, **constants),), kernel_source(kernel)
-
-    def delivered(*edits: GraphEdit) -> nn.Module:
-        return optimized_module(model, Recipe("default", edits), signatures=[signature_of((x,), {})], strict=True)
-
-    calls = {
-        "stock": torch.compile(model, dynamic=False),
-        "fallback": delivered(),
-        # Only a rule's edit is taped. Equal sources would share one op.
-        "without a tape": delivered(GraphEdit(entry, "llm", f"{source}\n", entry, sites)),
-        "from a tape": delivered(GraphEdit(entry, "rule", source, entry, sites)),
-    }
+def medians(calls: dict[str, Callable[..., Any]], x: torch.Tensor) -> dict[str, int]:
     rounds = [{name: microseconds(call, x) for name, call in calls.items()} for _ in range(1 + ROUNDS)][1:]
     return {name: round(statistics.median(each[name] for each in rounds)) for name in calls}
+
+
+def compare(layer: nn.Module, x: torch.Tensor, kernel: str, entry: str, *site: Any, **constants: Any) -> dict[str, int]:
+    model, x = nn.Sequential(layer, nn.ReLU()).cuda().eval(), x.cuda()
+    patterns, source = replacing(model, x, *site, **constants), kernel_source(kernel)
+    torch.compiler.reset()  # or the second model would be compiled for changing shapes
+    calls = {
+        "stock": torch.compile(model),
+        "fallback": delivered(model, x),
+        # Only a rule's edit is taped. Equal sources would share one op.
+        "without a tape": delivered(model, x, GraphEdit(entry, "llm", f"{source}\n", entry, patterns)),
+        "from a tape": delivered(model, x, GraphEdit(entry, "rule", source, entry, patterns)),
+    }
+    return medians(calls, x)
+
+
+def compare_launchers() -> dict[str, int]:
+    """The same four launches as a `triton_op` in a compiled call, and from a tape."""
+    x = torch.zeros(1, device="cuda")
+    on_tape = taped(lambda x: [_four_launches(x)])
+    calls = {
+        "a compiled call with no launch": torch.compile(lambda x: x.view(-1)),
+        "through Inductor's wrapper": torch.compile(lambda x: _four_launches_op(x)),
+        "a tape alone": on_tape,
+    }
+    return medians(calls, x)
 
 
 @torch.no_grad()
@@ -67,6 +107,7 @@ def main() -> None:
         "device": torch.cuda.get_device_name(),
         "matmul": compare(nn.Linear(128, 128), torch.randn(128, 128), *product, tma=tma),
         "convolution": compare(nn.Conv2d(3, 16, 3), torch.randn(2, 3, 32, 32), *convolution, **window),
+        "four launches": compare_launchers(),
     }
     print(json.dumps(figures, indent=2))
 

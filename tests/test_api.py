@@ -59,10 +59,10 @@ def test_the_module_answers_as_the_model_does(found, model):
     assert found.module[0].weight is model[0].weight
 
 
-def test_another_shape_takes_the_stock_path_with_a_warning(found, model):
+@pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
+def test_a_fallback_takes_another_shape_as_the_stock_mode_does(found, model):
     x = torch.randn(3, 256)
-    with pytest.warns(kernelopt.KernelOptWarning, match="differ in shape"):
-        torch.testing.assert_close(answer(found.module, x), answer(model, x))
+    torch.testing.assert_close(answer(found.module, x), answer(model, x))
 
 
 @pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
 from torch._inductor import list_mode_options
 from torch._inductor.codecache import PyCodeCache
@@ -18,7 +19,7 @@ from torch.fx import GraphModule
 from kernelopt.compiler import capture, freezing
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.edit_source import load_source, uses_triton
-from kernelopt.compiler.graph_edit import Region, apply_edit, copy_of
+from kernelopt.compiler.graph_edit import TAPED, Region, apply_edit, copy_of
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, instrument, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.ir.graph import Graph
@@ -157,7 +158,10 @@ class Backend:
         # The AOTAutograd cache would keep our edited code under the key of the stock graph.
         with torch._functorch.config.patch(enable_autograd_cache=False):
             inner = functools.partial(self._compile_inner, program)
-            return compile_fx(module, inputs, inner_compile=inner, config_patches=options)
+            compiled = compile_fx(module, inputs, inner_compile=inner, config_patches=options)
+        return innermost_fn(
+            compiled
+        )  # Dynamo is off round all that a backend returns, and need not be turned off twice
 
     def _edit_graph(self, program: Program, aten: GraphModule, options: dict[str, Any]) -> GraphModule:
         graph = capture.describe(aten)
@@ -188,8 +192,12 @@ class Backend:
             program.source = source
             program.edits |= {launch_site.edit.id for launch_site in program.launch_sites}
             program.edit_names |= {launch_site.name: launch_site.edit.name for launch_site in program.launch_sites}
-        if program.launch_sites or kernels:
-            program.module = load_wrapper(program, program.source)
+        direct = [name for name in list(TAPED) if f"kernelopt.{name}" in program.edit_names]
+        if program.launch_sites or kernels or direct:
+            for name in direct:
+                source = source.replace(f"torch.ops.kernelopt.{name}.default(", f"{name}(")
+            program.module = load_wrapper(program, source)
+            vars(program.module).update({name: TAPED[name] for name in direct})
             install(program, program.module)
             program.kernels = {kernel.hash: vars(program.module)[name] for name, kernel in kernels.items()}
             self.configurations.pin(program.kernels)

@@ -19,6 +19,7 @@ from kernelopt.ir.recipe import GraphEdit
 from kernelopt.record import digest
 
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
+TAPED: dict[str, Callable[..., Any]] = {}  # by op name, the functions that a wrapper may call without the dispatcher
 _SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
 
@@ -216,7 +217,7 @@ def _opaque(
     if not hasattr(torch.ops.kernelopt, name):
         arguments = ", ".join(f"Tensor input{index}" for index in range(arity))
         _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-        _LIBRARY.impl(name, taped(run) if is_ours else run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, TAPED.setdefault(name, taped(run)) if is_ours else run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.kernelopt, name).default
 

@@ -14,15 +14,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelopt.compiler.configurations import ACTIVE
+from kernelopt.compiler.raw_launch import Call, Launch, Pointer, allocator
 
 Tensors = list[torch.Tensor]
 Function = Callable[..., Tensors]
-_Fill = Callable[[Tensors], Any]  # an argument or a result, from the call's inputs and then its buffers
+Replay = Callable[[Sequence[torch.Tensor], list[int], int], Tensors]  # of the inputs, their addresses and the stream
 
 _aten = torch.ops.aten
 _EMPTY = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 _ZEROS = (_aten.zeros, _aten.zeros_like, _aten.new_zeros)
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that is no multiple of this
+_SCRATCH_ALIGNMENT = 512  # as the allocator's
+_MOST_BINDINGS = 1024
 _RECORDING = threading.RLock()
 
 
@@ -31,37 +34,36 @@ class _Untapeable(Exception):
 
 
 class _Buffer(NamedTuple):
-    shape: torch.Size
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    device: torch.device
     zeroed: bool
-
-
-class _Launch(NamedTuple):
-    start: Callable[..., Any]
-    arguments: list[Any]
-    holes: list[tuple[int, _Fill]]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tape:
-    buffers: list[_Buffer]
-    launches: list[_Launch]
-    results: list[_Fill]
+    """Its pointers and results name a slot: the inputs, and then the buffers."""
 
-    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+    allocate: Callable[..., torch.Tensor]
+    buffers: list[_Buffer]
+    launches: list[Launch]
+    results: list[int]
+    # The allocator gives the same few addresses again and again, so the launches are kept ready for each set.
+    bound: dict[tuple[int, ...], list[Call]] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, inputs: Sequence[torch.Tensor], addresses: list[int], stream: int) -> Tensors:
         tensors = list(inputs)
-        for shape, strides, dtype, device, zeroed in self.buffers:
-            buffer = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        for shape, strides, dtype, zeroed in self.buffers:
+            buffer = self.allocate(shape, strides, dtype)
             tensors.append(buffer.zero_() if zeroed else buffer)
-        stream = torch._C._cuda_getCurrentRawStream(inputs[0].get_device()) if inputs[0].is_cuda else None
-        for start, recorded, holes in self.launches:
-            arguments = recorded.copy()
-            for index, fill in holes:
-                arguments[index] = fill(tensors)
-            start(*arguments, stream=stream)
-        return [fill(tensors) for fill in self.results]
+            addresses.append(buffer.data_ptr())
+        if (calls := self.bound.get(key := (stream, *addresses))) is None:
+            if len(self.bound) >= _MOST_BINDINGS:
+                self.bound.clear()
+            calls = self.bound[key] = [launch.bound(addresses, stream) for launch in self.launches]
+        for function, arguments in calls:
+            function(*arguments)
+        return [tensors[slot] for slot in self.results]
 
 
 def taped(function: Function) -> Function:
@@ -70,16 +72,19 @@ def taped(function: Function) -> Function:
     For each kind of inputs, the first call compiles and tunes, and the second is recorded. A function that
     does more than allocate, take views and launch goes on running as it is.
     """
-    routes: dict[Any, Function | None] = {}
+    routes: dict[Any, Replay | None] = {}
 
     def call(*inputs: torch.Tensor) -> Tensors:
+        addresses, device = [x.data_ptr() for x in inputs], inputs[0].get_device()
         key = (
             ACTIVE.get(),
-            torch._C._cuda_getDevice() if inputs[0].is_cuda else None,
-            *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % _ALIGNMENT) for x in inputs],
+            device,
+            device < 0 or device == torch._C._cuda_getDevice(),
+            *[(x.shape, x.stride(), x.dtype) for x in inputs],
+            *[address % _ALIGNMENT for address in addresses],
         )
         if route := routes.get(key):
-            return route(*inputs)
+            return route(inputs, addresses, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device))
         if key in routes:
             results, routes[key] = _record(function, inputs)
             return results
@@ -89,7 +94,7 @@ def taped(function: Function) -> Function:
     return call
 
 
-def _record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors, Function | None]:
+def _record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors, Replay | None]:
     """The results, and how to run later calls: None to record another."""
     if len({tensor.untyped_storage() for tensor in inputs}) < len(inputs):  # which of two is read cannot be told
         return function(*inputs), None
@@ -99,7 +104,7 @@ def _record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors
     try:
         return results, recorder.tape(results)
     except _Untapeable:
-        return results, function
+        return results, lambda inputs, *_: function(*inputs)
 
 
 @contextlib.contextmanager
@@ -125,18 +130,17 @@ def _launches_through(spy: Callable[..., Any]) -> Iterator[None]:
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.tensors, self.buffers = list(inputs), list[_Buffer]()
-        self.launches: list[tuple[Callable[..., Any], list[Any]]] = []
+        self.inputs = inputs
+        self.made: dict[torch.UntypedStorage, tuple[torch.Tensor, bool]] = {}  # each, and whether it is zeroed
+        self.launches: list[Launch] = []
         self.is_plain, self.is_launching = True, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if self.is_launching:  # the interpreter's own work
             return result
-        if op.overloadpacket in (*_EMPTY, *_ZEROS):
-            self.tensors.append(result)
-            zeroed = op.overloadpacket in _ZEROS
-            self.buffers.append(_Buffer(result.shape, result.stride(), result.dtype, result.device, zeroed))
+        if op.overloadpacket in (*_EMPTY, *_ZEROS) and result.device == self.inputs[0].device:
+            self.made[result.untyped_storage()] = result, op.overloadpacket in _ZEROS
         elif not op.is_view:
             self.is_plain = False
         return result
@@ -152,54 +156,37 @@ class _Recorder(TorchDispatchMode):
             bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters})
             bound.apply_defaults()
             grid = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
-            start = compiled[grid] if compiled else lambda *arguments, stream: kernel[grid](*arguments)
-            self.launches.append((start, list(bound.arguments.values())))
+            self.launches.append(Launch(kernel, compiled, grid, tuple(bound.arguments.values())))
         return compiled
 
     def tape(self, results: Tensors) -> _Tape:
-        first = self.tensors[0]
-        if not self.is_plain or (first.is_cuda and first.get_device() != torch.cuda.current_device()):
+        """Results and zeroed tensors are buffers of their own. All others share the first buffer."""
+        device = self.inputs[0].device
+        if not self.is_plain or (device.type == "cuda" and device.index != torch.cuda.current_device()):
             raise _Untapeable
-        launches = []
-        for start, arguments in self.launches:
-            holes = {index: fill for index, value in enumerate(arguments) if (fill := self._argument(value))}
-            constants = [None if index in holes else value for index, value in enumerate(arguments)]
-            launches.append(_Launch(start, constants, list(holes.items())))
-        return _Tape(self.buffers, launches, [self._result(result) for result in results])
-
-    def _slot(self, view: torch.Tensor) -> int:
-        """A kernel sees only the address and the type, so a view from a tensor's start is as good as the tensor."""
-        for slot, tensor in enumerate(self.tensors):
-            same_start = tensor.untyped_storage() is view.untyped_storage() and tensor.data_ptr() == view.data_ptr()
-            if same_start and tensor.dtype == view.dtype:
-                return slot
-        raise _Untapeable
-
-    def _argument(self, value: Any) -> _Fill | None:
-        """None for a constant. What is returned holds no tensor of the recorded call."""
-        from triton.tools.tensor_descriptor import TensorDescriptor
-
-        if isinstance(value, torch.Tensor):
-            slot = self._slot(value)
-            return lambda tensors: tensors[slot]
-        if isinstance(value, TensorDescriptor):
-            slot, fields = self._slot(value.base), vars(value) | {"base": None}
-
-            def descriptor(tensors: Tensors) -> Any:
-                made = object.__new__(TensorDescriptor)  # its checks have passed on such a tensor
-                vars(made).update(fields, base=tensors[slot])
-                return made
-
-            return descriptor
-        if isinstance(value, tuple) and any(map(self._argument, value)):
-            if type(value) is not tuple or not all(map(torch.is_tensor, value)):
+        starts = {x.untyped_storage(): (slot, x.data_ptr()) for slot, x in enumerate(self.inputs)}
+        returned = {result.untyped_storage(): result for result in results}
+        if len(returned) < len(results) or not returned.keys() <= self.made.keys():
+            raise _Untapeable
+        buffers, scratch = list[_Buffer](), 0
+        shared = [storage for storage, (_, zeroed) in self.made.items() if not zeroed and storage not in returned]
+        for storage in shared:
+            starts[storage] = len(self.inputs), storage.data_ptr() - scratch
+            scratch += -(-storage.nbytes() // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        buffers += [_Buffer((scratch,), (1,), torch.uint8, False)] if shared else []
+        for storage in (storage for storage in self.made if storage not in shared):
+            whole, zeroed = self.made[storage]
+            view = returned.get(storage, whole)
+            if (view.data_ptr(), view.nbytes) != (whole.data_ptr(), storage.nbytes()) or 0 in view.stride():
                 raise _Untapeable
-            slots = [self._slot(tensor) for tensor in value]
-            return lambda tensors: tuple([tensors[slot] for slot in slots])
-        return None
+            starts[storage] = len(self.inputs) + len(buffers), storage.data_ptr()
+            buffers.append(_Buffer(tuple(view.shape), view.stride(), view.dtype, zeroed))
 
-    def _result(self, result: torch.Tensor) -> _Fill:
-        slot, shape, strides = self._slot(result), result.shape, result.stride()
-        if (shape, strides) == (self.tensors[slot].shape, self.tensors[slot].stride()):
-            return lambda tensors: tensors[slot]
-        return lambda tensors: tensors[slot].as_strided(shape, strides)
+        def pointer(tensor: torch.Tensor) -> Pointer:
+            if tensor.untyped_storage() not in starts:
+                raise _Untapeable
+            slot, start = starts[tensor.untyped_storage()]
+            return Pointer.to(tensor, slot, tensor.data_ptr() - start)
+
+        launches = [launch.detached(pointer) for launch in self.launches]
+        return _Tape(allocator(device), buffers, launches, [starts[storage][0] for storage in returned])

@@ -33,14 +33,19 @@ def stock_module(model: torch.nn.Module, mode: Mode, random: bool, frozen: bool 
     return call
 
 
-def compiled_for_any_inputs(function: Callable[..., Any], watch: CodeWatch) -> Callable[..., Any]:
-    """The default mode. It shares no code with an earlier one, which may have been compiled under other flags."""
-    return traced(function, functools.partial(_inductor_or_eager), dynamic=None, watch=watch)
+def compiled_for_any_inputs(function: Callable[..., Any], watch: CodeWatch, mode: Mode) -> Callable[..., Any]:
+    """The function in a stock mode. It shares no code with an earlier one, which may have had other flags."""
+    if mode == "eager":
+        return function
+    options = dict(torch._inductor.list_mode_options(mode)) | {"fallback_random": True}
+    return traced(function, functools.partial(_inductor_or_eager, options), static=False, watch=watch)
 
 
-def _inductor_or_eager(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """No one has tried these inputs on Inductor, which fails on some that the model itself takes."""
+def _inductor_or_eager(
+    options: dict[str, Any], graph: torch.fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Inductor fails on some inputs that the model itself takes."""
     try:
-        return compile_fx(graph, inputs, config_patches={"fallback_random": True})
+        return compile_fx(graph, inputs, config_patches=options)
     except BackendCompilerFailed:
         return graph.forward

@@ -26,24 +26,24 @@ def room_to_compile() -> contextlib.AbstractContextManager[None]:
 def traced(
     function: Callable[..., Any],
     backend: Callable[..., Any],
-    dynamic: bool | None = False,
+    static: bool = True,
     settings: Settings = contextlib.nullcontext,
     watch: CodeWatch | None = None,
 ) -> Callable[..., Any]:
-    """As `torch.compile`, but a hook that is added later is noticed.
+    """As `torch.compile`, but a hook that is added later is noticed. `static` is its `dynamic=False`.
 
     Some releases share the compilers' configuration between threads. So ours, and `settings`, are in force only
     while a frame is compiled, when Dynamo's lock keeps every other compile out.
     """
-    context = torch._dynamo.optimize(
-        watch.around(backend) if watch else backend, dynamic=dynamic, guard_filter_fn=watch and watch.learn
-    )
+    context = torch._dynamo.optimize(watch.around(backend) if watch else backend, guard_filter_fn=watch and watch.learn)
     if not hasattr(context, "callback"):  # the environment has turned Dynamo off
         return function
     convert = context.callback._torchdynamo_orig_backend
 
+    shapes = {"automatic_dynamic_shapes": False, "assume_static_by_default": True} if static else {}
+
     def convert_strictly(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), settings():
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, **shapes), settings():
             return convert(*args, **kwargs)
 
     vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart

@@ -3,20 +3,17 @@
 import contextlib
 import dataclasses
 import threading
-import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch._C import _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
 from kernelopt.compiler import flags
 from kernelopt.compiler.backend import Backend
-from kernelopt.compiler.code_watch import CodeWatch
 from kernelopt.compiler.stock import compiled_for_any_inputs
 from kernelopt.compiler.tracing import room_to_compile, traced
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
@@ -25,8 +22,10 @@ from kernelopt.runtime.cuda_graph import CudaGraphs
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.recurrent import RecordedLayers, has_recurrent_layer
 from kernelopt.runtime.signature import key_of, signature_of
+from kernelopt.runtime.stock_forward import StockForward, own_forward
 
 _MOST_ROUTES = 4096  # scalar arguments and shapes can take new values for ever
+_PLAIN = frozenset({torch.Tensor, bool, int, float, str, type(None)})  # arguments that hold no others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,45 +58,24 @@ def optimized_module(
             stacklevel=4,
         )
         recipe = replace(recipe, edits=tuple(edit for edit in recipe.edits if edit not in left_out))
+    if signatures is not None and not (recipe.edits or recipe.wants_cuda_graph or frozen):
+        return second_handle(model, StockForward(model, recipe.mode))
     verified = None if signatures is None else frozenset(signatures)
     terms = Terms(verified, verified_flags, strict, frozen, edits_by_inputs or {})
     return second_handle(model, Forward(model, recipe, terms))
 
 
-def _own_forward(model: torch.nn.Module) -> Callable[..., Any]:
-    """The model's bound forward, even after `model.forward = fast.forward`."""
-    return model.forward.__wrapped__ if isinstance(model.forward, Forward) else model.forward
-
-
-def _unbound(forward: Callable[..., Any], model: torch.nn.Module) -> Callable[..., Any]:
-    """The forward as a function of the model.
-
-    Where it can be, it is the class's own function and no wrapper of it: Dynamo cannot inline
-    code from a module that is not in sys.modules, as when a model is loaded by its path.
-    """
-    if getattr(forward, "__self__", None) is model and isinstance(
-        getattr(forward, "__func__", None), types.FunctionType
-    ):
-        return forward.__func__  # type: ignore[attr-defined]
-    return lambda module, *args, **kwargs: forward(*args, **kwargs)
-
-
-class Forward:
+class Forward(StockForward):
     """Runs the recipe on the calls that it was verified for, and the stock model on all others."""
 
     def __init__(self, model: torch.nn.Module, recipe: Recipe, terms: Terms) -> None:
-        self.model, self.recipe, self.terms = model, recipe, terms
+        self.recipe, self.terms = recipe, terms
         self._lock = threading.RLock()  # first calls take turns
         self._is_first_call = False
-        self._warned: set[str] = set()
-        self._start()
+        super().__init__(model, "eager" if recipe.mode == "eager" else "default")
 
-    def _start(self) -> None:
-        """Forget all that was compiled."""
+    def _prepare(self) -> None:
         model, recipe = self.model, self.recipe
-        self.__wrapped__ = _own_forward(model)  # by this name for inspect.signature
-        self._stock, self._code = _unbound(self.__wrapped__, model), CodeWatch(model)
-        self.__code__ = self._stock.__code__  # torch.export reads it
         self.backend = Backend(
             recipe, CudaGraphs(), self.terms.frozen, self.terms.signatures is not None and not recipe.edits
         )
@@ -116,20 +94,14 @@ class Forward:
         return room_to_compile() if self._is_first_call else contextlib.nullcontext()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles afresh, for the copied weights."""
         return Forward, (self.model, self.recipe, self.terms)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
-            return _own_forward(model)(*args, **kwargs)
-        flat = not kwargs and not any(type(arg) in pytree.SUPPORTED_NODES or isinstance(arg, tuple) for arg in args)
+        if is_compiling() or not self._admits(args, kwargs):
+            return own_forward(model)(*args, **kwargs)
+        flat = not kwargs and _PLAIN.issuperset(map(type, args))
         leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
-        if reason := self._unsupported(leaves):
-            self._warn(reason)
-            return _own_forward(model)(*args, **kwargs)
-        if self._code.has_changed():
-            self._start()
         key = (
             spec,
             torch.is_inference_mode_enabled(),
@@ -168,18 +140,6 @@ class Forward:
         recorded = {graph.id} if graph and self.backend.cuda_graphs.any_recorded else set()
         return self.backend.edits_that_ran(since) | recorded
 
-    def _unsupported(self, leaves: list[Any]) -> str | None:
-        if self.model.training:
-            return "the model is in training mode (call .eval())"
-        if torch.is_grad_enabled():
-            tensors = (*self.model.parameters(), *filter(torch.is_tensor, leaves))
-            if any(tensor.requires_grad for tensor in tensors):
-                return "gradients are on (call it under torch.no_grad())"
-        # Dynamo would drop a tangent, and would give up on the code for good under the other two.
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or _len_torch_dispatch_stack():
-            return "a function transform or a dispatch mode is active"
-        return "autocast is on" if torch._C._is_any_autocast_enabled() else None
-
     def _unverified(self, signature: str, leaves: list[Any]) -> str | None:
         terms = self.terms
         if terms.signatures is not None and signature not in terms.signatures:
@@ -190,10 +150,8 @@ class Forward:
         return None
 
     def _stock_route(self) -> Callable[..., Any]:
-        if self.recipe.mode == "eager":
-            return self._stock
         if (now := flags.numerical()) not in self._stock_by_flags:
-            self._stock_by_flags[now] = compiled_for_any_inputs(self._stock, self._code)
+            self._stock_by_flags[now] = compiled_for_any_inputs(self._stock, self._code, self.mode)
         return self._stock_by_flags[now]
 
     def _first_call(self, key: Any, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -201,7 +159,7 @@ class Forward:
             self._routes = {old: route for old, route in self._routes.copy().items() if route is self._compiled}
         signature = signature_of(args, kwargs)
         if reason := self._unverified(signature, leaves):
-            self._warn(reason, stacklevel=7)
+            self._warn(reason)
         if reason or (self.backend.failure and not self.terms.strict):
             self._routes[key] = route = self._stock_route()
             return route(self.model, *args, **kwargs)
@@ -256,9 +214,3 @@ class Forward:
             raise StaleEditError(message) from self.backend.failure
         self._dropped |= edits
         warnings.warn(message, KernelOptWarning, stacklevel=2)
-
-    def _warn(self, reason: str, stacklevel: int = 6) -> None:
-        """`stacklevel` reaches past `Module.__call__`, to the user's line."""
-        if reason not in self._warned:
-            self._warned.add(reason)
-            warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=stacklevel)

@@ -81,6 +81,8 @@ def calls_that_reach(function, shapes, device):
 
 KERNELS = {
     "a zeroed buffer, a default and a grid function": (difference, [(9,), (9,)]),
+    "a view with an offset": (lambda a, b: difference(a[4:], b[4:]), [(8,), (8,)]),
+    "a view as another type": (lambda a, b: difference(a.view(torch.int32), b.view(torch.int32)), [(8,), (8,)]),
     "linear": (lambda x, w, b: matmul(x, w.T, b, shape=[5, 1, 7]), [(5, 20), (7, 20), (7,)]),
     "long strided lines": (matmul, [(3, 520), (520, 2)]),
     "matmul with TMA": (lambda a, b: matmul(a, b, tma=True), [(5, 20), (20, 7)]),
@@ -105,8 +107,8 @@ OUTSIDE = {
     "an op before": lambda a, b: difference(a.sin(), b),
     "an op after": lambda a, b: difference(a, b).add_(1),
     "a copy that looks like a view": lambda a, b: difference(a.view(2, 4).T.reshape(8), b),
-    "a view with an offset": lambda a, b: difference(a[4:], b[4:]),
-    "a view as another type": lambda a, b: difference(a.view(torch.int32), b.view(torch.int32)),
+    "a part of a buffer as the result": lambda a, b: difference(a, b)[4:],
+    "an input as the result": lambda a, b: a.view(2, 4),
     "a branch on the data": lambda a, b: difference(a, b) if a[0] > 0 else difference(b, a),
 }
 

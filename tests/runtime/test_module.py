@@ -121,7 +121,8 @@ class Tempered(Net):
 @pytest.mark.parametrize("on_the_model", [True, False])
 def test_a_changed_attribute_takes_effect_and_lost_edits_are_named(x, on_the_model):
     model = Tempered()
-    module = loaded(model, [edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"), name="cosine")], x)
+    pattern = pattern_of(graphs_of(model, x)[0], "sin", "div")
+    module = loaded(model, [edit_of("lambda x: x.cos() / 2", pattern, name="cosine")], x)
     assert_close(module(x), model.with_cosine(x) / 2)
     changed = model if on_the_model else module
     changed.temperature = 5.0
@@ -139,7 +140,7 @@ def test_an_edit_is_missed_at_the_first_call_of_a_case_that_it_is_for(model, cos
     module = optimized_module(model, Recipe("eager", (cosine,)), **terms)
     assert_close([module(other), module(x)], [model(other), model.with_cosine(x)])
     with pytest.raises(StaleEditError, match="do not apply: cosine"):
-        optimized_module(Tempered(), Recipe("eager", (cosine,)), **terms)(x)
+        optimized_module(nn.Linear(4, 3).eval(), Recipe("eager", (cosine,)), **terms)(x)
 
 
 def test_gradients_come_from_the_stock_model(model, module, x):
@@ -246,5 +247,4 @@ def test_a_shape_that_inductor_cannot_compile_runs_eagerly(model, x, monkeypatch
 
     monkeypatch.setattr(stock, "compile_fx", fail)
     other = torch.randn(5, 4)
-    with pytest.warns(KernelOptWarning, match="differ in shape"):
-        assert_close(loaded(model, [], x, mode="default")(other), model(other))
+    assert_close(loaded(model, [], x, mode="default")(other), model(other))

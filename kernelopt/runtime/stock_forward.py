@@ -1,0 +1,93 @@
+"""The `forward` of a fallback artifact, which is the stock mode itself, and the checks that every `forward` makes."""
+
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.utils import _pytree as pytree
+
+from kernelopt.compiler.code_watch import CodeWatch
+from kernelopt.compiler.stock import compiled_for_any_inputs
+from kernelopt.errors import KernelOptWarning
+from kernelopt.ir.recipe import Mode
+
+
+class StockForward:
+    """Runs the model in a stock mode, on any inputs. It adds only the guards that Dynamo lacks."""
+
+    def __init__(self, model: torch.nn.Module, mode: Mode) -> None:
+        self.model, self.mode = model, mode
+        self._warned: set[str] = set()
+        self._start()
+
+    def _start(self) -> None:
+        """Forget all that was compiled."""
+        self.__wrapped__ = own_forward(self.model)  # by this name for inspect.signature
+        self._stock, self._code = _unbound(self.__wrapped__, self.model), CodeWatch(self.model)
+        self.__code__ = self._stock.__code__  # torch.export reads it
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._compiled = compiled_for_any_inputs(self._stock, self._code, self.mode)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles afresh, for the copied weights."""
+        return StockForward, (self.model, self.mode)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not self._admits(args, kwargs):
+            return own_forward(self.model)(*args, **kwargs)
+        return self._compiled(self.model, *args, **kwargs)
+
+    def _admits(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether compiled code may serve the call. Any that the model's code has outdated is forgotten first."""
+        if _is_tracing():
+            return False
+        if self.model.training:
+            reason = "the model is in training mode (call .eval())"
+        elif torch.is_grad_enabled() and _wants_gradients(self.model, (args, kwargs)):
+            reason = "gradients are on (call it under torch.no_grad())"
+        # Dynamo would drop a tangent, and would give up on the code for good under the other two.
+        elif forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _len_torch_dispatch_stack():
+            reason = "a function transform or a dispatch mode is active"
+        elif _is_any_autocast_enabled():
+            reason = "autocast is on"
+        else:
+            if self._code.has_changed():
+                self._start()
+            return True
+        self._warn(reason)
+        return False
+
+    def _warn(self, reason: str, stacklevel: int = 7) -> None:
+        """`stacklevel` reaches past `Module.__call__`, to the user's line."""
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=stacklevel)
+
+
+def _wants_gradients(model: torch.nn.Module, inputs: Any) -> bool:
+    return any(x.requires_grad for x in (*model.parameters(), *filter(torch.is_tensor, pytree.tree_leaves(inputs))))
+
+
+def own_forward(model: torch.nn.Module) -> Callable[..., Any]:
+    """The model's bound forward, even after `model.forward = fast.forward`."""
+    return model.forward.__wrapped__ if isinstance(model.forward, StockForward) else model.forward
+
+
+def _unbound(forward: Callable[..., Any], model: torch.nn.Module) -> Callable[..., Any]:
+    """The forward as a function of the model.
+
+    Where it can be, it is the class's own function and no wrapper of it: Dynamo cannot inline
+    code from a module that is not in sys.modules, as when a model is loaded by its path.
+    """
+    if getattr(forward, "__self__", None) is model and isinstance(
+        getattr(forward, "__func__", None), types.FunctionType
+    ):
+        return forward.__func__  # type: ignore[attr-defined]
+    return lambda module, *args, **kwargs: forward(*args, **kwargs)
