@@ -1,4 +1,4 @@
-"""Print results as the Markdown table of docs/results.md, and draw its chart.
+"""Print results as a Markdown table, and draw their speedups as a chart.
 
 python -m benchmarks.tabulate RESULT.json... [--chart FILE.svg] [--geomean LEVEL:PROBLEMS...]
 
@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from kernelopt.errors import InputError
 from kernelopt.report.html_charts import axis
 
 Named = tuple[str, dict[str, Any]]
-_HEADER = (
+HEADER = (
     *("Problem", "GPU", "Effort", "Stock ms, mode", "Our ms", "Speedup", "95% interval"),
     *("Error ratio", "What won", "Over the floor", "GPU s"),
 )
@@ -46,11 +46,11 @@ def _read(path: Path) -> Iterator[Named]:
         yield re.sub(r"^(\d+)_(\d+)$", r"\1/\2", name), stored
 
 
-def _gpu(result: dict[str, Any]) -> str:
+def gpu(result: dict[str, Any]) -> str:
     return result.get("device", "").removeprefix("NVIDIA ").partition(" ")[0]
 
 
-def _cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
+def cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
     if "outcome" not in result:
         return name, "", "", "", "", "1.00x", "", "", f"error: {result['error'].splitlines()[0]}", "", ""
     won = result["outcome"] == "optimized"
@@ -59,7 +59,7 @@ def _cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
         mode += f" (not timed: {', '.join(lost)})"
     return (
         name,
-        _gpu(result),
+        gpu(result),
         result["settings"]["effort"],
         f"{result['baseline_ms']:#.3g}, {mode}",
         f"{result['optimized_ms']:#.3g}",
@@ -72,16 +72,24 @@ def _cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ("---",) * len(header), *([cell.replace("|", r"\|") for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def table(results: list[Named]) -> str:
-    rows = [_HEADER, ("---",) * len(_HEADER), *(_cells(*named) for named in results)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(HEADER, (cells(*named) for named in results))
+
+
+def geomean_figure(speedups: Sequence[float], problems: int) -> str:
+    """A problem with no speedup counts as 1.0, so the figure is then a lower bound, and is rounded down."""
+    mean = math.prod(speedups) ** (1 / max(problems, len(speedups)))
+    return f"{mean:.2f}x" if len(speedups) >= problems else f"at least {math.floor(mean * 100) / 100:.2f}x"
 
 
 def geomean(results: list[Named], level: str, problems: int) -> str:
-    """A problem with no result counts as 1.0, so the figure of an unfinished campaign can only rise."""
     speedups = [result.get("speedup", 1.0) for name, result in results if name.startswith(f"{level}/")]
-    mean = math.prod(speedups) ** (1 / max(problems, len(speedups)))
-    figure = f"{mean:.2f}x" if len(speedups) >= problems else f"at least {math.floor(mean * 100) / 100:.2f}x"
+    figure = geomean_figure(speedups, problems)
     return f"Level {level}: {figure}, with results for {len(speedups)} of {problems} problems"
 
 
@@ -93,6 +101,7 @@ def level_and_size(text: str) -> tuple[str, int]:
 
 
 def chart(results: list[Named]) -> str:
+    """A bar for each result. One with a `label` shows that in place of its speedup."""
     scale, bottom = axis(result.get("speedup") for _, result in results), _ROW * len(results) + 8
 
     def x(speedup: float) -> int:
@@ -104,9 +113,10 @@ def chart(results: list[Named]) -> str:
         parts.append(f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:g}x</text>')
     for row, (name, result) in enumerate(results):
         speedup, y = result.get("speedup", 1.0), 8 + row * _ROW
-        parts.append(f'<text x="{x(1) - 8}" y="{y + 13}" text-anchor="end">{escape(name)} ({_gpu(result)})</text>')
+        parts.append(f'<text x="{x(1) - 8}" y="{y + 13}" text-anchor="end">{escape(name)} ({gpu(result)})</text>')
         parts.append(f'<rect x="{x(1)}" y="{y}" width="{max(x(speedup) - x(1), 1)}" height="16" fill="#2563a8"/>')
-        parts.append(f'<text x="{x(speedup) + 6}" y="{y + 13}">{speedup:.2f}x</text>')
+        label = result.get("label", f"{speedup:.2f}x")
+        parts.append(f'<text x="{x(speedup) + 6}" y="{y + 13}">{label}</text>')
     caption = "Speedup over the fastest stock mode that was timed, on a log scale"
     parts.append(f'<text x="{_LEFT + _PLOT // 2}" y="{bottom + 36}" text-anchor="middle">{caption}</text>')
     size = f'width="{_LEFT + _PLOT + _RIGHT}" height="{bottom + 46}"'

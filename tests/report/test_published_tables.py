@@ -1,27 +1,97 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from benchmarks import tabulate
+from benchmarks import results_page, tabulate
+from benchmarks.published import Row, speedup_of
 from kernelopt.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 
 
+@pytest.fixture
+def results(tmp_path):
+    """A copy of the pages, and of the result files from 0.1.0."""
+    (tmp_path / "docs").mkdir()
+    for page in ("README.md", "docs/results.md"):
+        shutil.copy(ROOT / page, tmp_path / page)
+    newer = shutil.ignore_patterns("accuracy", "quick", "host_time.json", "recurrent.txt")
+    return shutil.copytree(RESULTS, tmp_path / "benchmarks" / "results", ignore=newer)
+
+
+def write(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def result(**changes):
+    edits = [{"name": "tiled pooling"}]
+    base = json.loads((RESULTS / "sample" / "1_44.json").read_text())
+    return base | {"format_version": 1, "edits": edits, "speedup": 2.0, "batch_speedup": 2.0} | changes
+
+
+def page_of(results):
+    root = results.parents[1]
+    return results_page.pages(root)[root / "docs" / "results.md"]
+
+
+def test_the_published_pages_are_what_the_result_files_give():
+    for path, text in results_page.pages().items():
+        assert path.read_text("utf-8") == text, f"{path.name} is out of date: run python -m benchmarks.results_page"
+
+
 @pytest.mark.parametrize(
-    ("folder", "levels"), [("sample", {"1": 10, "2": 10, "3": 5}), ("held_out", {"1": 10, "2": 10})]
+    ("version", "edit", "dtype", "figure"),
+    [
+        (1, "cuBLASLt", "bfloat16", "at least 1.41x"),
+        (1, "cuDNN algorithm search", "float32", "at least 1.41x"),
+        (1, "implicit-GEMM convolution", "float32", "at least 1.41x"),
+        (1, "implicit-GEMM convolution", "bfloat16", "2.00x"),
+        (1, "depthwise convolution", "float32", "2.00x"),
+        (2, "implicit-GEMM convolution", "float32", "2.00x"),
+    ],
 )
-def test_the_published_rows_and_geomeans_are_those_of_the_result_files(folder, levels):
-    results = tabulate.read_all(sorted((RESULTS / folder).glob("*.json")))
-    page, readme = ((ROOT / name).read_text() for name in ("docs/results.md", "README.md"))
-    assert len(results) == sum(levels.values())
-    assert set(tabulate.table(results).splitlines()) <= set(page.splitlines())
-    for level, problems in levels.items():
-        figure = tabulate.geomean(results, level, problems).split()[2].rstrip(",")
-        assert figure in page
-        assert figure in readme
+def test_a_gain_that_may_no_longer_hold_counts_as_one(version, edit, dtype, figure):
+    doubted = result(format_version=version, edits=[{"name": edit}], cases=[{"inputs": f"[0] cuda torch.{dtype} [8]"}])
+    assert speedup_of([Row("1/1", result()), Row("1/2", doubted)]) == figure
+
+
+def test_a_newer_result_replaces_a_faster_one_but_not_an_llms(results):
+    write(results / "sample" / "2_14.json", result(speedup=30.0))
+    write(results / "quick" / "2_14.json", result(format_version=2, device="NVIDIA H100 80GB HBM3"))
+    in_sample, relayed = (line for line in page_of(results).splitlines() if line.startswith("| 2/14 |"))
+    assert in_sample.startswith("| 2/14 | after 0.1.0 | H100 |")
+    assert "| 2.00x |" in in_sample
+    assert "H100" not in relayed
+
+
+def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
+    assert page_of(results).count("there is no result file yet") == 3
+    write(results / "accuracy" / "2_27.json", result(format_version=2))
+    write(
+        results / "accuracy" / "errors_2_27.json", {"errors": {"as given": {"ratio": 0.5}, "signed": {"ratio": 1.25}}}
+    )
+    times = {"matmul": {"stock": 50, "fallback": 51}, "four launches": {"a tape alone": 9}}
+    write(results / "host_time.json", {"device": "NVIDIA H100"} | times)
+    write(results / "recurrent.txt", "NVIDIA H100\nheader\n   9.0  300.0  100.0  1.0e-07  2.0e-07  LSTM(64, 64) \n")
+    page = page_of(results)
+    assert "there is no result file yet" not in page
+    assert "| 2.00x | 0.50 | 1.25 | tiled pooling |" in page
+    assert "| matmul | H100 | 50 | 51 |" in page
+    assert "| four launches | H100 | 9 |" in page
+    assert "| `LSTM(64, 64)` | H100 | 300.0 | 100.0 | 3.00x | 1.0e-07 | 2.0e-07 |" in page
+
+
+def test_no_problem_and_no_newer_result_is_dropped_silently(results):
+    (results / "sample" / "1_4.json").unlink()
+    with pytest.raises(InputError, match="1/4"):
+        page_of(results)
+    write(results / "quick" / "misnamed.json", result(format_version=2))
+    with pytest.raises(InputError, match="No table has misnamed"):
+        page_of(results)
 
 
 def test_a_mode_that_missed_its_deadline_is_named_in_its_row(tmp_path):

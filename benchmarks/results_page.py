@@ -1,0 +1,252 @@
+"""Rewrite the tables of docs/results.md and README.md, and docs/results.svg, from benchmarks/results/.
+
+python -m benchmarks.results_page
+
+A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`. The text round it is left alone.
+"""
+
+import argparse
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from benchmarks import tabulate
+from benchmarks.published import NOT_MEASURED, Row, published, rows_in, speedup_of
+from benchmarks.tabulate import gpu, markdown
+from kernelopt.errors import InputError
+
+ROOT = Path(__file__).parents[1]
+_MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_MODELS = {"bert": "BERT-base, fp32", "resnet": "ResNet-50, bf16", "llama": "A small Llama, bf16"}
+_CLOCKS_AGREE = 0.1  # a wider gap between the two clocks is shown
+
+
+def _load(path: Path) -> Any:
+    return json.loads(path.read_text())
+
+
+def _release(row: Row) -> str:
+    return "0.1.0" if row.is_from_first_release else "after 0.1.0"
+
+
+def _cells(row: Row) -> list[str]:
+    cells = dict(zip(tabulate.HEADER, tabulate.cells(row.name, row.result), strict=True))
+    if row.is_outdated:
+        kept = {column: cells[column] for column in ("Problem", "GPU", "Effort", "What won")}
+        cells = dict.fromkeys(cells, "") | kept | {"Speedup": NOT_MEASURED}
+    elif row.result.get("outcome") == "optimized":
+        outside = row.result["batch_speedup"]
+        if outside and abs(outside / row.result["speedup"] - 1) > _CLOCKS_AGREE:
+            cells["95% interval"] += f" (outside clock: {outside:.2f}x)"
+    name, *others = cells.values()
+    return [name, _release(row), *others]
+
+
+def _problems(rows: list[Row]) -> str:
+    return markdown((tabulate.HEADER[0], "Release", *tabulate.HEADER[1:]), map(_cells, rows))
+
+
+def _conditions(row: Row) -> str:
+    if "outcome" not in row.result:
+        return "an error"
+    return f"{gpu(row.result)}, {row.result['settings']['effort']} effort, {_release(row)}"
+
+
+def _headline(tables: dict[str, list[Row]]) -> str:
+    lines = []
+    for folder, which in (("sample", "tuned on"), ("held_out", "held out")):
+        for level, group in groupby(tables[folder], lambda row: row.name.partition("/")[0]):
+            rows = list(group)
+            counts = Counter(_conditions(row) for row in rows if not row.is_outdated)
+            if outdated := sum(row.is_outdated for row in rows):
+                counts[f"{NOT_MEASURED}, counted as 1.0"] = outdated
+            measured = "; ".join(f"{conditions} ({count})" for conditions, count in counts.items())
+            lines.append((f"KernelBench level {level}, {len(rows)} problems, {which}", speedup_of(rows), measured))
+    for row in tables["real_models"]:
+        lines.append((_MODELS[row.name], speedup_of([row]), "" if row.is_outdated else _conditions(row)))
+    return markdown(("Models", "Speedup, or its geomean", "GPU, effort and release (how many problems)"), lines)
+
+
+def _chart(rows: list[Row]) -> str:
+    no_bar = {"speedup": 1.0, "label": NOT_MEASURED}
+    return tabulate.chart([(row.name, row.result | no_bar if row.is_outdated else row.result) for row in rows])
+
+
+def _accuracy(folder: Path) -> str:
+    draws, lines = ("as given", "signed"), []
+    for row in sorted(rows_in(folder), key=lambda row: [int(number) for number in row.name.split("/")]):
+        cells = dict(zip(tabulate.HEADER, tabulate.cells(row.name, row.result), strict=True))
+        path = folder / f"errors_{row.name.replace('/', '_')}.json"
+        ratios = [f"{_load(path)['errors'][draw]['ratio']:.2f}" if path.exists() else "not run" for draw in draws]
+        lines.append([row.name, cells["GPU"], cells["Effort"], cells["Speedup"], *ratios, cells["What won"]])
+    errors = (f"Our error over stock's, inputs {draw}" for draw in draws)
+    return markdown(("Problem", "GPU", "Effort", "Speedup", *errors, "What won"), lines)
+
+
+def _host_time(path: Path) -> str:
+    figures = _load(path)
+    device = gpu({"device": figures.pop("device")})
+    return "\n\n".join(
+        markdown(("Microseconds", "GPU", *ways), ((name, device, *map(str, times.values())) for name, times in group))
+        for ways, group in groupby(figures.items(), lambda item: tuple(item[1]))
+    )
+
+
+def _recurrent(path: Path) -> str:
+    device, _, *lines = path.read_text().strip().splitlines()
+    rows = []
+    for line in lines:
+        _, eager, ours, eager_error, our_error, layer = line.strip().split(maxsplit=5)
+        speedup = f"{float(eager) / float(ours):.2f}x"
+        rows.append((f"`{layer}`", gpu({"device": device}), eager, ours, speedup, eager_error, our_error))
+    return markdown(("Layer", "GPU", "Eager µs", "Our µs", "Over eager", "Eager's error", "Our error"), rows)
+
+
+def _matmul(path: Path) -> str:
+    title, _, *lines = path.read_text().splitlines()
+    rows = ((line[16:], line[:7].strip(), line[8:14].strip()) for line in lines)  # the script's fixed columns
+    return markdown((title, "ms", "Error over cuBLAS's"), rows)
+
+
+def _checks(results: Path) -> str:
+    itself = _load(results / "gate_checks/self_timing.json")
+    speedups = itself["speedups"]
+    right, wrong = (_load(results / f"gate_checks/1_34_{which}.json") for which in ("right", "wrong"))
+    reloaded, kept = (_load(results / f"first_problems/{name}.json") for name in ("2_64_reloaded", "1_24"))
+    alone = _load(results / "moved_campaign/timed_alone.json")
+    fallbacks = _load(results / "fallbacks.json")
+    gates, first = "`benchmarks/gate_checks.sh KERNELBENCH OUT`", "`benchmarks/first_problems.sh KERNELBENCH OUT`"
+    verdicts = {True: "accepted", False: "rejected"}
+    rows = [
+        (
+            f"A model is timed against itself {itself['timed']} times",
+            f"`optimized` {itself['optimized']} times; {min(speedups):.3f}x to {max(speedups):.3f}x",
+            gpu(itself),
+            gates,
+        ),
+        (
+            "A right candidate for 1/34, whose large output is compared whole",
+            verdicts[right["correct"]],
+            gpu(right),
+            gates,
+        ),
+        ("One that is wrong in a single element", verdicts[wrong["correct"]], gpu(wrong), gates),
+        (
+            "2/64's artifact in a new process without Ray, under Triton's `do_bench`",
+            f"{reloaded['speedup']:.2f}x, where its run reported {reloaded['reported_speedup']:.2f}x",
+            gpu(reloaded),
+            first,
+        ),
+        (
+            "The same, after `load_state_dict` with other weights",
+            f"largest error {reloaded['error_with_other_weights']:.1e}, "
+            f"and eager's {reloaded['eager_error_with_other_weights']:.1e}",
+            gpu(reloaded),
+            first,
+        ),
+        ("1/24 under `--vendor keep`", f"{kept['speedup']:.2f}x", gpu(kept), first),
+        (
+            f"A campaign of {len(alone['problems'])} problems is resumed on another machine, then timed again alone",
+            f"times and speedups differ by {alone['widest_gap']:.2%} at most",
+            gpu(alone["problems"][0]["alone"]),
+            "`python -m benchmarks.timed_alone RUN`",
+        ),
+        *(
+            (
+                f"{each['problem']}, with no gain: the delivered module against its stock mode",
+                "{:.3f}x ({:.3f} to {:.3f})".format(each["speedup"], *each["interval"]),
+                gpu(each),
+                "`python -m benchmarks.fallbacks KERNELBENCH RESULT.json...`",
+            )
+            for each in fallbacks
+        ),
+    ]
+    return markdown(("Check", "Result", "GPU", "Command"), rows)
+
+
+def _scaling(path: Path) -> str:
+    stored = _load(path)
+    beam = (stored["planning"]["by_beam"], "beam and plans")
+    devices, problems = (stored["throughput"]["by_devices"], "devices"), (stored["growth"]["by_problems"], "problems")
+    rows = []
+    for title, field, (by_size, varied) in (
+        (f"Seconds of planning, at {stored['planning']['reply_seconds']:g} s a reply", "seconds", beam),
+        ("Problems a minute", "problems_a_minute", devices),
+        ("The same, with the command's start-up", "problems_a_minute_with_startup", devices),
+        ("Seconds a problem, where workers answer at once", "seconds_a_problem", problems),
+        ("The driver's peak MiB", "driver_peak_mib", problems),
+        ("The command's peak MiB", "command_peak_mib", problems),
+    ):
+        small, large = (figures[field] for figures in by_size.values())
+        rows.append(
+            (title, f"{varied}: {', '.join(by_size)}", f"{small:#.3g}", f"{large:#.3g}", f"{large / small:.2f}")
+        )
+    return markdown(("Figure", "Sizes", "Small", "Large", "Ratio"), rows)
+
+
+# For each marked table that has files of its own: how it is made, from what, and what to call it while they are absent.
+_FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
+    "accuracy": (_accuracy, "accuracy", "[Errors, outside the gates](#errors-outside-the-gates)"),
+    "relayed": (
+        lambda path: _problems(rows_in(path)),
+        "relayed_problems",
+        "[An LLM's kernels](#model-written-kernels)",
+    ),
+    "host_time": (_host_time, "host_time.json", "[The host's time](#the-hosts-time)"),
+    "recurrent": (_recurrent, "recurrent.txt", "[Recurrent layers](#recurrent-layers)"),
+    "matmul": (_matmul, "split_matmul.txt", "[The matmul alone](#the-matmul-alone)"),
+    "checks": (_checks, ".", "[Checks](#checks)"),
+    "scaling": (_scaling, "scaling.json", "[Scaling](#scaling-on-simulated-devices)"),
+}
+
+
+def _marked_tables(results: Path, tables: dict[str, list[Row]]) -> dict[str, str]:
+    made = {folder: _problems(rows) for folder, rows in tables.items()} | {"headline": _headline(tables)}
+    not_run = []
+    for name, (make, source, title) in _FROM_FILES.items():
+        if not (path := results / source).exists():
+            made[name] = "Not run yet."
+            not_run.append(f"- {title}: there is no result file yet.")
+            continue
+        try:
+            made[name] = make(path)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} does not hold what the table '{name}' needs ({error!r}).") from None
+    rows = [row for rows in tables.values() for row in rows]
+    if outdated := [row.name for row in rows if row.is_outdated]:
+        not_run.append(f"- The rows that are {NOT_MEASURED}, and count as 1.0: {', '.join(outdated)}.")
+    if old := sum(row.is_from_first_release and not row.is_outdated for row in rows):
+        not_run.append(f"- {old} other problems of the {len(rows)}, since 0.1.0. Their figures from then still count.")
+    return made | {"not_run": "\n".join(not_run)}
+
+
+def pages(root: Path = ROOT) -> dict[Path, str]:
+    """The text that each file should have."""
+    results = root / "benchmarks" / "results"
+    tables = published(results)
+    made = _marked_tables(results, tables)
+    texts = {
+        path: _MARKED.sub(lambda found: f"{found[1]}\n{made[found[2]]}\n\n{found[3]}", path.read_text("utf-8"))
+        for path in (root / "README.md", root / "docs" / "results.md")
+    }
+    if unplaced := made.keys() - {found[2] for text in texts.values() for found in _MARKED.finditer(text)}:
+        raise InputError(f"No page has the lines `<!-- table: {min(unplaced)} -->` and `<!-- end -->`. Put them back.")
+    return texts | {root / "docs" / "results.svg": _chart(tables["sample"])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.parse_args()
+    try:
+        for path, text in pages().items():
+            path.write_text(text, "utf-8")
+    except InputError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
