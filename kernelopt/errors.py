@@ -18,6 +18,15 @@ class InputError(KernelOptError):
     exit_status = 2
 
 
+class ChangedArtifact(InputError):
+    """An artifact's file is no longer what was verified."""
+
+    FIX = "Copy it again from its run, or optimize the model again."
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has changed since it was verified, so the artifact is not loaded. {self.FIX}"
+
+
 class StaleEditError(KernelOptError):
     """An artifact's edit does not apply to this model, device or torch version."""
 

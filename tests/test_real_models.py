@@ -276,7 +276,7 @@ def test_a_search_leaves_the_model_the_flags_and_the_random_state_as_they_were(r
 def test_an_artifact_from_elsewhere_warns_and_still_answers(run, change, tmp_path):
     _, recipe = read_artifact(run.found.save(tmp_path))
     result = msgspec.convert(run.found.to_dict() | change, Result)
-    write_artifact(tmp_path, result, recipe.extended(setting("cudnn_benchmark")))  # on a busy machine, no edit may win
+    write_artifact(tmp_path, result, recipe.extended(setting("contiguous")))  # on a busy machine, no edit may win
     model = Scorer().eval()
     with pytest.warns(kernelopt.KernelOptWarning, match="not what runs here"):
         module = kernelopt.load(tmp_path, model, strict=True)

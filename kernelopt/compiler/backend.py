@@ -1,8 +1,8 @@
-"""The `torch.compile` backend that both captures a model's graphs and replays a recipe on them."""
+"""The `torch.compile` backend that applies a recipe to each of a model's graphs."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -19,10 +19,11 @@ from torch.fx import GraphModule
 from kernelopt.compiler import capture, freezing
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.edit_source import load_source, uses_triton
-from kernelopt.compiler.graph_edit import TAPED, Region, apply_edit, copy_of
-from kernelopt.compiler.kernel_edit import LaunchSite, apart, instrument, replace_launches
+from kernelopt.compiler.graph_edit import TAPED, apply_edit
+from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.ir.graph import Graph
+from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe
 from kernelopt.ir.wrapper import Wrapper
 
@@ -35,7 +36,6 @@ class Program:
     """One of the model's graphs, compiled."""
 
     graph: Graph | None = None  # None where the graph has no functional ATen form
-    regions: list[Region] = field(default_factory=list)
     launch_sites: list[LaunchSite] = field(default_factory=list)
     edits: set[str] = field(default_factory=set)
     edit_names: dict[str, str] = field(default_factory=dict)  # by the name that the wrapper calls
@@ -47,15 +47,16 @@ class Program:
     written: list[int] = field(default_factory=list)  # positions among the graph's inputs
     extend: freezing.Extend | None = None  # makes the compiled function's arguments, with frozen values
     last_run: int = 0  # its place among all runs of its backend's programs; 0 for never
-    tap: Callable[[Sequence[Any]], None] | None = None
 
 
 class Backend:
-    """Compiles each of a model's graphs with the recipe's edits. One that they do not name is compiled as stock.
+    """Compiles each of a model's graphs with the recipe's edits. One that none matches is compiled as stock.
 
     Where an edit cannot be compiled or run, the graph runs as Dynamo captured it, and `failure` holds the cause.
     Starting the whole call again would repeat what its earlier part had done to the model's state.
     """
+
+    program_type = Program
 
     def __init__(self, recipe: Recipe, cuda_graphs: "CudaGraphs", frozen: bool = False, is_stock: bool = False) -> None:
         self.recipe, self.frozen, self.is_stock = recipe, frozen, is_stock
@@ -92,7 +93,7 @@ class Backend:
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if capture.records_gradients(captured):
             return captured.forward
-        program = Program()
+        program = self.program_type()
         try:
             with contextlib.nullcontext() if self.is_stock else self.configurations.compiling():
                 compiled = self._compile(program, captured, inputs)
@@ -109,8 +110,6 @@ class Backend:
     def _run(self, program: Program, compiled: Callable[..., Any], captured: GraphModule, *arguments: Any) -> Any:
         is_first = not program.last_run
         program.last_run = self.runs = self.runs + 1
-        if program.tap:
-            program.tap(arguments)
         saved = [(arguments[index], arguments[index].clone()) for index in program.written] if is_first else ()
         token = ACTIVE.set(self.configurations)
         try:
@@ -167,10 +166,7 @@ class Backend:
         graph = capture.describe(aten)
         for edit in (edit for edit in self.recipe.edits if isinstance(edit, GraphEdit)):
             if sites := edit.sites_in(graph):
-                before = copy_of(aten)
-                program.regions += [Region(edit, site, before, graph) for site in sites]
-                program.edit_names |= dict.fromkeys(apply_edit(aten, edit, sites), edit.name)
-                program.edits.add(edit.id)
+                self._apply(program, aten, graph, edit, sites)
                 graph = capture.describe(aten, graph.fingerprint)
         program.graph = graph
         layout = self.recipe.dispatch("channels_last") or self.recipe.dispatch("contiguous")
@@ -179,6 +175,10 @@ class Backend:
             options["layout_optimization"] = False
             program.edits.add(layout.id)
         return aten
+
+    def _apply(self, program: Program, aten: GraphModule, graph: Graph, edit: GraphEdit, sites: Sequence[Site]) -> None:
+        program.edit_names |= dict.fromkeys(apply_edit(aten, edit, sites), edit.name)
+        program.edits.add(edit.id)
 
     def _compile_inner(self, program: Program, *args: Any, **kwargs: Any) -> Any:
         program.inductor = compiled = compile_fx_inner(*args, **kwargs)
@@ -224,19 +224,3 @@ def install(program: Program, wrapper: ModuleType) -> None:
     compiled.current_callable = align_inputs_from_check_idxs(
         wrapper.call, compiled.inputs_to_check, compiled.mutated_input_idxs
     )
-
-
-@contextlib.contextmanager
-def probed(programs: Sequence[Program], probe: Callable[..., Any]) -> Iterator[None]:
-    """Inside, the wrappers make each call as `probe(program, launch, function, *args, **kwargs)`."""
-    compiled = [(number, program) for number, program in enumerate(programs) if program.source]
-    saved = [program.inductor.current_callable for _, program in compiled]
-    try:
-        for number, program in compiled:
-            wrapper = load_wrapper(program, instrument(program.source))
-            vars(wrapper)["kernelopt_probe"] = functools.partial(probe, number)
-            install(program, wrapper)
-        yield
-    finally:
-        for (_, program), original in zip(compiled, saved, strict=True):
-            program.inductor.current_callable = original

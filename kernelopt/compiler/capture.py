@@ -1,4 +1,4 @@
-"""From Dynamo's graph to functional ATen before decomposition, and from that to plain data."""
+"""Capture: tracing Dynamo's graph to functional ATen before decomposition, and describing that as plain data."""
 
 import math
 from collections.abc import Callable, Sequence

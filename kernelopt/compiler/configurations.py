@@ -25,7 +25,7 @@ class NotStored(Exception):
 
 
 class Configurations:
-    """One recipe's choices. With none stored, each is made by timing at its first use, and noted in `chosen`."""
+    """One recipe's launch configurations. With none stored, each is timed at its first use, and noted in `chosen`."""
 
     def __init__(self, stored: Mapping[str, Any] | None) -> None:
         self.chosen, self.is_final = dict(stored or {}), stored is not None

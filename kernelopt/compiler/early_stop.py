@@ -1,4 +1,4 @@
-"""Sparing Inductor's autotuner the repeats of a choice that cannot win. It calls each seven times, however slow."""
+"""An early stop for Inductor's autotuner, which times every choice seven times, even one that cannot win."""
 
 import contextlib
 import functools

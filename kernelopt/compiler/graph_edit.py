@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,52 +12,18 @@ from torch.fx import GraphModule, Node
 from kernelopt.compiler.capture import has_effect, tensor_type, trace
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.launch_tape import taped
-from kernelopt.ir.graph import Graph, TensorType
+from kernelopt.ir.graph import TensorType
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import GraphEdit
 from kernelopt.record import digest
 
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
 TAPED: dict[str, Callable[..., Any]] = {}  # by op name, the functions that a wrapper may call without the dispatcher
-_SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
+SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
 
 class EditError(Exception):
     """An edit does not fit the code that it is applied to."""
-
-
-@dataclass
-class Region:
-    """A site of a graph edit, with the code that stood there."""
-
-    edit: GraphEdit
-    site: Site
-    module: GraphModule  # as it was before the edit
-    graph: Graph  # the same, as data
-
-    @functools.cached_property
-    def original(self) -> GraphModule:
-        return extract(self.module, self.site)
-
-    @property
-    def input_values(self) -> list[torch.Tensor]:
-        """Fake tensors."""
-        return [node.meta["val"] for node in _locate(self.module, self.site)[0]]
-
-
-def copy_of(module: GraphModule, outputs: Sequence[str] | None = None) -> GraphModule:
-    """With the same names, constants and fake tensors. Given `outputs`, it computes only those ops."""
-    graph, copies = torch.fx.Graph(), dict[Node, Node]()
-    results = graph.graph_copy(module.graph, copies)
-    named = {node.name: copy for node, copy in copies.items()}
-    for name, copy in named.items():
-        copy.name = name
-    graph.output(results if outputs is None else [named[name] for name in outputs])
-    if outputs is not None:
-        graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    copied = GraphModule(module, graph)
-    copied.meta[_SUCCESSORS] = dict(module.meta.get(_SUCCESSORS, {}))
-    return copied
 
 
 def replacement(edit: GraphEdit, site: Site) -> Callable[..., tuple[Any, ...]]:
@@ -71,23 +36,11 @@ def replacement(edit: GraphEdit, site: Site) -> Callable[..., tuple[Any, ...]]:
     return call
 
 
-def extract(module: GraphModule, site: Site) -> GraphModule:
-    """The region alone, as a function from the site's inputs to its outputs."""
-    inputs, region, outputs = _locate(module, site)
-    graph = torch.fx.Graph()
-    arguments = [graph.placeholder(f"input{index}") for index in range(len(inputs))]
-    copies = dict(zip(inputs, arguments, strict=True))
-    for node in region:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in outputs))
-    return GraphModule(module, graph)
-
-
 def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> set[str]:
     """Replaces the sites, and gives the names of the opaque ops that took their place. Equal sites are traced once."""
     bodies: dict[str, tuple[GraphModule, str | None]] = {}
     for site in sites:
-        inputs, region, outputs = _locate(module, site)
+        inputs, region, outputs = locate(module, site)
         values = [node.meta["val"].detach() for node in inputs]  # a trace takes one object for one input
         wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
         key = digest(site.constants, list(map(tensor_type, values)), [x.storage_offset() for x in values], wanted)
@@ -122,7 +75,7 @@ def _replace(
         results = _inline(module, body, inputs, prefix=f"e{digest(site.outputs)[:6]}_")
     for old, new in zip(outputs, results, strict=True):
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user not in region)
-        module.meta.setdefault(_SUCCESSORS, {})[old.name] = new.name
+        module.meta.setdefault(SUCCESSORS, {})[old.name] = new.name
     for node in (anchor, *reversed(region)):
         module.graph.erase_node(node)
     if outputs != region[-1:]:  # an early output may have readers before the region's last op
@@ -131,7 +84,7 @@ def _replace(
 
 def _input_names(module: GraphModule, site: Site) -> list[str]:
     """What the site's inputs are called now: an earlier site may have replaced the ops that gave them."""
-    successors = module.meta.get(_SUCCESSORS, {})
+    successors = module.meta.get(SUCCESSORS, {})
 
     def current(name: str) -> str:
         return current(successors[name]) if name in successors else name
@@ -139,7 +92,8 @@ def _input_names(module: GraphModule, site: Site) -> list[str]:
     return [current(name) for name in site.inputs]
 
 
-def _locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], list[Node]]:
+def locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], list[Node]]:
+    """The site's inputs, ops and outputs. Raises EditError unless they can be replaced."""
     nodes, reads = {node.name: node for node in module.graph.nodes}, _input_names(module, site)
     if missing := [name for name in (*site.ops, *reads, *site.outputs) if name not in nodes]:
         raise EditError(f"the graph has no op named {', '.join(missing)}")

@@ -11,7 +11,7 @@ from kernelopt.ir.wrapper import EDIT_PREFIX, Launch, Wrapper, buffer_of
 
 @dataclass(frozen=True)
 class LaunchSite:
-    """Where an edit went in. The edited wrapper calls the global `name`, which the caller binds."""
+    """Where in a wrapper a kernel edit went. The wrapper calls the global `name`, which the caller binds."""
 
     name: str
     edit: KernelEdit

@@ -1,4 +1,4 @@
-"""Replaying a function's allocations and Triton launches, without its Python or Triton's argument checks.
+"""Launch tapes: replaying a function's allocations and Triton launches, without its Python or Triton's argument checks.
 
 Unlike a CUDA graph, a tape is bound to no address, so nothing is copied in or out.
 """
@@ -42,7 +42,7 @@ class _Buffer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Tape:
-    """Its pointers and results name a slot: the inputs, and then the buffers."""
+    """The recorded allocations and launches. Pointers and results name a slot: the inputs, and then the buffers."""
 
     allocate: Callable[..., torch.Tensor]
     buffers: list[_Buffer]

@@ -61,7 +61,7 @@ def float32_epsilon() -> Iterator[None]:
 
 
 class Observed(TorchDispatchMode):
-    """Changes nothing. Notes which precisions a model uses, and keeps the random numbers that it draws."""
+    """A dispatch mode that notes which precisions a model uses, and keeps the random numbers that it draws."""
 
     supports_higher_order_operators = True
 
@@ -91,7 +91,7 @@ class Observed(TorchDispatchMode):
 
 
 class Widened(TorchDispatchMode):
-    """Every floating value is at least `dtype`, whatever casts the model makes, and random ops repeat `draws`.
+    """A dispatch mode that keeps every floating value at `dtype` or wider, and makes random ops repeat `draws`.
 
     With `tf32`, operands are first rounded wherever the flags allow it. With `jitter`, values
     that are about to decide an index or a mask are first passed through it.

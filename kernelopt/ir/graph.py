@@ -49,7 +49,7 @@ class TensorType(Record, frozen=True):
 
 
 class Op(Record, frozen=True):
-    """`args` has every argument by its schema name, defaults included. A value is `{"ref": name}`."""
+    """One node of a graph. `args` has every argument by its schema name, and another op's value as `{"ref": name}`."""
 
     name: str
     target: str  # "aten.mm.default", or "input", "weight", "getitem", "output"
@@ -82,7 +82,7 @@ class Op(Record, frozen=True):
 
 
 class Graph(Record, frozen=True, dict=True):
-    """`fingerprint` is that of the graph as captured; `ops` is the graph after the recipe's edits."""
+    """A graph's ops in order, after the recipe's edits. `fingerprint` is a hash of the graph as captured."""
 
     fingerprint: str
     ops: tuple[Op, ...]

@@ -11,9 +11,8 @@ from kernelopt.record import Record, digest
 Mode = Literal["eager", "default", "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune"]
 Precision = Literal["default", "tf32"]
 Origin = Literal["rule", "llm"]
-DispatchSetting = Literal["channels_last", "contiguous", "cudnn_benchmark", "cublaslt", "cuda_graph"]
-# Stored runs and artifacts may hold these. They need a flag that every thread sees, and so are never applied.
-PROCESS_WIDE: tuple[DispatchSetting, ...] = ("cudnn_benchmark", "cublaslt")
+# Only runs of format 1 hold the last two, which are never applied.
+DispatchSetting = Literal["channels_last", "contiguous", "cuda_graph", "cudnn_benchmark", "cublaslt"]
 
 # Each stock mode that records CUDA graphs, and the mode that compiles the same code without them.
 WITHOUT_CUDA_GRAPHS: dict[Mode, Mode] = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -36,7 +35,7 @@ class _Edit(Record, frozen=True, tag_field="kind"):
 
 
 class GraphEdit(_Edit, frozen=True, tag="graph", omit_defaults=True):
-    """At every match of a pattern, `entry(*inputs, **constants)` from `source` computes the outputs."""
+    """An edit that replaces every match of its patterns with `entry(*inputs, **constants)` from `source`."""
 
     source: str
     entry: str
@@ -50,7 +49,7 @@ class GraphEdit(_Edit, frozen=True, tag="graph", omit_defaults=True):
 
 
 class KernelEdit(_Edit, frozen=True, tag="kernel"):
-    """`launch(*arguments, **constants)` from `source` replaces adjacent launches of these kernels.
+    """An edit that replaces adjacent launches of these kernels with `launch(*arguments, **constants)` from `source`.
 
     In place of a recurrent layer, its arguments are the input, the states, `all_weights`, `mode` and `batch_first`.
     """

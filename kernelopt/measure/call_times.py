@@ -10,8 +10,9 @@ import torch
 from msgspec.structs import replace
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelopt.compiler.backend import Program, probed
+from kernelopt.compiler.backend import Program
 from kernelopt.compiler.capture import tensor_type
+from kernelopt.compiler.instrumented import probed
 from kernelopt.compiler.internals import idle, pytree
 from kernelopt.compiler.phases import Phase
 from kernelopt.ir.dispatch_map import Call, DispatchMap, RecurrentCall

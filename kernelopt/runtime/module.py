@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
@@ -17,7 +16,7 @@ from kernelopt.compiler.backend import Backend
 from kernelopt.compiler.stock import compiled_for_any_inputs
 from kernelopt.compiler.tracing import room_to_compile, traced
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
-from kernelopt.ir.recipe import PROCESS_WIDE, Recipe
+from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.cuda_graph import CudaGraphs
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.recurrent import RecordedLayers, has_recurrent_layer
@@ -47,36 +46,29 @@ def optimized_module(
     frozen: bool = False,
     edits_by_inputs: Mapping[str, frozenset[str]] | None = None,
     verified_flags: flags.Changed | None = None,
+    backend: type[Backend] = Backend,
 ) -> torch.nn.Module:
     """A second handle on `model`: the same attributes, weights and methods, with another `forward`."""
     model = model_behind(model)
-    if left_out := [edit for edit in map(recipe.dispatch, PROCESS_WIDE) if edit]:
-        names = " and ".join(f"'{edit.name}'" for edit in left_out)
-        warnings.warn(
-            f"KernelOpt leaves out {names}, which would change a flag for every thread. Optimize the model again.",
-            KernelOptWarning,
-            stacklevel=4,
-        )
-        recipe = replace(recipe, edits=tuple(edit for edit in recipe.edits if edit not in left_out))
     if signatures is not None and not (recipe.edits or recipe.wants_cuda_graph or frozen):
         return second_handle(model, StockForward(model, recipe.mode))
     verified = None if signatures is None else frozenset(signatures)
     terms = Terms(verified, verified_flags, strict, frozen, edits_by_inputs or {})
-    return second_handle(model, Forward(model, recipe, terms))
+    return second_handle(model, Forward(model, recipe, terms, backend))
 
 
 class Forward(StockForward):
     """Runs the recipe on the calls that it was verified for, and the stock model on all others."""
 
-    def __init__(self, model: torch.nn.Module, recipe: Recipe, terms: Terms) -> None:
-        self.recipe, self.terms = recipe, terms
+    def __init__(self, model: torch.nn.Module, recipe: Recipe, terms: Terms, backend: type[Backend]) -> None:
+        self.recipe, self.terms, self._backend_type = recipe, terms, backend
         self._lock = threading.RLock()  # first calls take turns
         self._is_first_call = False
         super().__init__(model, "eager" if recipe.mode == "eager" else "default")
 
     def _prepare(self) -> None:
         model, recipe = self.model, self.recipe
-        self.backend = Backend(
+        self.backend = self._backend_type(
             recipe, CudaGraphs(), self.terms.frozen, self.terms.signatures is not None and not recipe.edits
         )
         self._compiled = self._untraced = self._stock
@@ -94,7 +86,7 @@ class Forward(StockForward):
         return room_to_compile() if self._is_first_call else contextlib.nullcontext()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.model, self.recipe, self.terms)
+        return Forward, (self.model, self.recipe, self.terms, self._backend_type)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model

@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from kernelopt.errors import InputError
+from kernelopt.errors import ChangedArtifact, InputError
 from kernelopt.ir.recipe import Edit, Mode, Precision, Recipe
 from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.result import Outcome, Result
+from kernelopt.store import migrations
 from kernelopt.store.files import check_replaceable, read_json, write_bytes, write_json
 from kernelopt.store.kernel_file import guarded
 from kernelopt.text import decoded
@@ -20,7 +21,6 @@ from kernelopt.workload.spec import Language, SourceFile
 MANIFEST = "manifest.json"
 IN_A_RUN = "artifact"  # its folder's name in a run directory
 _UNCHECKED = ("checksum", "device", "versions")  # the last two decide only whether `load` warns
-_MEND = "Copy it again from its run, or optimize the model again."
 
 
 class Manifest(Record, frozen=True):
@@ -39,8 +39,8 @@ class Manifest(Record, frozen=True):
     language: Language = "torch"
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`; or else empty
     flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that were not at their defaults)
-    configurations: dict[str, Any] | None = None  # format 1 has none, and its kernels tune at their first call
-    files: dict[str, str] = {}  # noqa: RUF012 (the hash of each; format 1 has none)
+    configurations: dict[str, Any] | None = None  # what timing chose when it was verified
+    files: dict[str, str] = {}  # noqa: RUF012 (the hash of each)
     checksum: str = ""  # of the other fields as they are stored, whichever there are
 
 
@@ -58,7 +58,7 @@ def write_artifact(
     edits = [msgspec.to_builtins(edit) for edit in recipe.edits]
     for edit, entry in zip(recipe.edits, edits, strict=True):
         if "source" in entry and not source:
-            entry["file"] = re.sub("[^a-z0-9]+", "_", edit.name.lower())[:40].strip("_") + _file_ending(edit)
+            entry["file"] = re.sub("[^a-z0-9]+", "_", edit.name.lower())[:40].strip("_") + f"_{edit.id[:8]}.py"
             texts[entry["file"]] = entry.pop("source")
     manifest = Manifest(
         format_version=FORMAT_VERSION,
@@ -93,33 +93,25 @@ def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
     stored = read_json(folder / MANIFEST, dict[str, Any], "artifact")
     try:
         manifest = msgspec.convert(stored, Manifest)
-        sealed = manifest.format_version != 1 or "checksum" in stored or "files" in stored
-        if sealed and manifest.checksum != _checksum(stored):
-            raise _changed(folder / MANIFEST)
+        is_old = migrations.is_format_1(stored)
+        if not is_old and manifest.checksum != _checksum(stored):
+            raise ChangedArtifact(folder / MANIFEST)
         for name, known in manifest.files.items():
             if not _has_hash(known, (folder / name).read_bytes()):
-                raise _changed(folder / name)
+                raise ChangedArtifact(folder / name)
         _check_fields(manifest, stored)
-        named_by_content = not sealed and manifest.language == "torch"
-        edits = (_read_edit(folder, entry, named_by_content) for entry in manifest.edits)
-        return manifest, Recipe(manifest.mode, tuple(edits), manifest.configurations)
+        if is_old:
+            manifest = msgspec.convert(migrations.manifest_from_format_1(stored, folder), Manifest)
+        edits = tuple(_read_edit(folder, entry) for entry in manifest.edits)
+        return manifest, Recipe(manifest.mode, edits, manifest.configurations)
     except (OSError, ValueError, TypeError, msgspec.ValidationError) as error:
-        raise InputError(f"The artifact {folder} is damaged ({error}). {_MEND}") from None
+        raise InputError(f"The artifact {folder} is damaged ({error}). {ChangedArtifact.FIX}") from None
 
 
-def _read_edit(folder: Path, entry: dict[str, Any], named_by_content: bool) -> Edit:
-    """In format 1, a file's name is the only hash there is. It covers the edit's source, sites and constants."""
-    if "file" not in entry:
-        if named_by_content and "source" in entry:
-            raise _changed(folder / MANIFEST)
-        return msgspec.convert(entry, Edit)
-    path = folder / Path(entry["file"]).name
-    data = path.read_bytes()
-    for text in (decoded(data), data.decode(errors="replace")):  # an LLM's source may have had CRLF all along
-        edit: Edit = msgspec.convert(entry | {"source": text}, Edit)
-        if not named_by_content or path.name.endswith(_file_ending(edit)):
-            return edit
-    raise _changed(f"{path}, or its entry in {MANIFEST},")
+def _read_edit(folder: Path, entry: dict[str, Any]) -> Edit:
+    source = {"source": decoded((folder / Path(entry["file"]).name).read_bytes())} if "file" in entry else {}
+    edit: Edit = msgspec.convert(entry | source, Edit)
+    return edit
 
 
 def _check_fields(manifest: Manifest, stored: dict[str, Any]) -> None:
@@ -143,14 +135,6 @@ def _check_vacant(folder: Path, files: dict[str, str]) -> None:
     check_replaceable(folder / MANIFEST, lambda _: MANIFEST in earlier, fix)
     for name in files.keys() - earlier:
         check_replaceable(folder / name, functools.partial(_has_hash, files[name]), fix)
-
-
-def _changed(what: object) -> InputError:
-    return InputError(f"{what} has changed since it was verified, so the artifact is not loaded. {_MEND}")
-
-
-def _file_ending(edit: Edit) -> str:
-    return f"_{edit.id[:8]}.py"
 
 
 def _hash(data: bytes) -> str:

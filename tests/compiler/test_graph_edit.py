@@ -5,7 +5,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import EditError, apply_edit, extract
+from kernelopt.compiler.graph_edit import EditError, apply_edit
+from kernelopt.compiler.instrumented import extract
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import GraphEdit
 from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of, site_of

@@ -4,7 +4,8 @@ from msgspec.structs import replace
 from torch.fx import Interpreter
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import extract, replacement
+from kernelopt.compiler.graph_edit import replacement
+from kernelopt.compiler.instrumented import extract
 from tests.rules.contexts import call, context
 
 

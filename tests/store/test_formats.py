@@ -99,6 +99,19 @@ def test_a_changed_artifact_is_refused(stored, pattern, old, new):
         kernelopt.load(stored / SUMMED, torch.nn.Identity())
 
 
+@pytest.mark.filterwarnings("ignore:This artifact was verified and timed on")
+def test_a_process_wide_setting_of_format_1_is_left_out_and_the_other_edits_stay(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v1" / SUMMED / "artifact", tmp_path / "artifact")
+    _, before = read_artifact(folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    setting = {"kind": "dispatch", "name": "cuBLASLt", "origin": "rule", "setting": "cublaslt"}
+    manifest |= {"edits": [setting, *manifest["edits"]], "edits_by_case": [[0, 1]]}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.warns(kernelopt.KernelOptWarning, match="leaves out 'cuBLASLt'"):
+        migrated, recipe = read_artifact(folder)
+    assert (recipe, migrated.edits_by_case) == (before, ((0,),))
+
+
 def test_an_artifact_that_went_through_windows_is_unchanged(stored):
     before = read_artifact(folder := stored / SUMMED / "artifact")
     for file in folder.iterdir():

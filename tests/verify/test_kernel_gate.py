@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernelopt.compiler import float64_kernel
-from kernelopt.compiler.backend import Program
+from kernelopt.compiler.instrumented import InstrumentedProgram
 from kernelopt.compiler.kernel_edit import replace_launches
 from kernelopt.ir.recipe import KernelEdit
 from kernelopt.ir.wrapper import Wrapper
@@ -57,7 +57,7 @@ def gate(monkeypatch):
 
         link = SimpleNamespace(lease=lambda *_: contextlib.nullcontext())
         try:
-            programs = [Program(launch_sites=launch_sites, module=module)]
+            programs = [InstrumentedProgram(launch_sites=launch_sites, module=module)]
             return regions.check_regions(programs, run_model, torch.device("cpu"), link, SimpleNamespace(paper=False))
         finally:
             assert getattr(module, launch_sites[0].name) is None  # the wrapper gets its own launcher back

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from kernelopt.compiler import capture
+from kernelopt.compiler.instrumented import InstrumentedBackend, InstrumentedProgram
 from kernelopt.compiler.stock import stock_module
 from kernelopt.compiler.tracing import room_to_compile
 from kernelopt.errors import InputError, StaleEditError
@@ -33,7 +34,7 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool) -> Candidate:
         candidate = Candidate(stock_module(model, spec.mode, facts.random, frozen), model)
     elif isinstance(spec, Edited):
         # The weights are shared, and a frozen module must notice their redraws itself.
-        module = optimized_module(model, spec.recipe, facts.signatures, True, frozen)
+        module = optimized_module(model, spec.recipe, facts.signatures, True, frozen, backend=InstrumentedBackend)
         candidate = Candidate(module, module)
     else:
         candidate = _foreign(spec, judge)
@@ -92,6 +93,7 @@ def _check_vendor_calls(forward: Forward, spec: Edited) -> None:
         if refusal := vendor_objection(edit, spec.vendor):
             raise Rejected(refusal)
     for program in forward.backend.programs if spec.vendor != "replace" else ():
+        assert isinstance(program, InstrumentedProgram)
         for region in program.regions:
             if frozen := [op.kind for op in capture.describe(region.original).ops if op.is_vendor]:
                 raise Rejected(

@@ -9,7 +9,8 @@ import torch
 
 from kernelopt.compiler import float64_kernel
 from kernelopt.compiler.backend import Program, launcher
-from kernelopt.compiler.graph_edit import Region, copy_of, replacement
+from kernelopt.compiler.graph_edit import replacement
+from kernelopt.compiler.instrumented import InstrumentedProgram, Region, copy_of
 from kernelopt.compiler.kernel_edit import LaunchSite
 from kernelopt.compiler.precision import NARROW
 from kernelopt.ir.pattern import patterns_of
@@ -33,7 +34,11 @@ _CLOSE_TO_STOCK = accuracy.FLOOR / 2
 
 
 def check_regions(
-    programs: Sequence[Program], run_model: Callable[[int], object], device: torch.device, link: Link, load: Load
+    programs: Sequence[InstrumentedProgram],
+    run_model: Callable[[int], object],
+    device: torch.device,
+    link: Link,
+    load: Load,
 ) -> Passed:
     """`run_model(seed)` calls each case, with no CUDA graph, on signed inputs. Equal regions are checked once."""
     ratios: dict[str, float] = {}
@@ -51,7 +56,9 @@ def check_regions(
     return Passed(max(ratios.values(), default=0.0), (), {}, alone)
 
 
-def _exact_inputs(program: Program, run_model: Callable[[int], object], link: Link) -> list[dict[int, torch.Tensor]]:
+def _exact_inputs(
+    program: InstrumentedProgram, run_model: Callable[[int], object], link: Link
+) -> list[dict[int, torch.Tensor]]:
     """Each region's indices and masks, by their place. They cannot be made up, so they are taken from a real call."""
     found: list[dict[int, torch.Tensor]] = [{} for _ in program.regions]
     wanted: dict[torch.fx.GraphModule, list[tuple[dict[int, torch.Tensor], int, str]]] = defaultdict(list)
