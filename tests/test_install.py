@@ -1,6 +1,7 @@
 """What an install needs, as far as that shows without a search."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -44,9 +45,28 @@ except kernelopt.InputError:
     assert python("-c", script) == "True their actors their cluster\n"
 
 
-def test_loading_imports_neither_ray_nor_an_llm_client(python):
-    script = "import sys; from kernelopt import load; print({'ray', 'anthropic', 'actors'} & set(sys.modules))"
-    assert python("-c", script) == "set()\n"
+def test_an_artifact_is_served_with_none_of_the_dependencies_of_the_search(python):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    # torch itself requires Jinja2.
+    absent = {re.match(r"\w+", each)[0].lower() for each in declared} - {
+        "torch",
+        "triton",
+        "numpy",
+        "msgspec",
+        "jinja2",
+    }
+    script = f"""
+import json, pathlib, sys
+sys.modules.update(dict.fromkeys({[*absent, "actors", "cluster", "kernelopt.search", "kernelopt.verify"]}))
+import kernelopt, torch
+run = pathlib.Path({str(ROOT / "tests/store/fixtures/v1/campaign/problems/summed")!r})
+exec(json.loads((run / "run.json").read_text())["workload"]["source"]["texts"]["summed.py"])
+model, (x,) = Model().eval(), get_inputs()
+with torch.no_grad():
+    print(torch.allclose(kernelopt.load(run, model, strict=True)(x), model(x), atol=1e-3))
+"""
+    assert {"ray", "anthropic"} < absent
+    assert python("-c", script) == "True\n"
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
