@@ -1,4 +1,4 @@
-"""The five agents and the Verifier. They keep no state, so every problem of a run shares them."""
+"""The actors of the five agents and of the Verifier. They keep no state, so every problem of a run shares them."""
 
 import structlog
 

@@ -1,4 +1,4 @@
-"""The Coordinator actor: one for each problem, on the node that holds the run's directory."""
+"""The Coordinator actor, which runs one problem's search on the node that holds the run's directory."""
 
 import contextlib
 from pathlib import Path
@@ -37,8 +37,8 @@ class Coordinator(Actor):
 
     async def serve(self, request: m.Solve) -> None:
         run = RunDirectory(Path(request.directory))
-        order = run.read_request()
-        steps = StoredSteps(RemoteTeam(request), Snapshot(run.snapshot), order.workload, order.settings)
+        run_request = run.read_request()
+        steps = StoredSteps(RemoteTeam(request), Snapshot(run.snapshot), run_request.workload, run_request.settings)
         try:
             if request.only_profile:
                 write_json(run.result, await diagnose(steps))
@@ -47,7 +47,7 @@ class Coordinator(Actor):
             result, recipe = await search.optimize()
             run.check_outputs()
             write_json(run.search, search.search_log)
-            file = order.workload if isinstance(order.workload, FileWorkload) else None
+            file = run_request.workload if isinstance(run_request.workload, FileWorkload) else None
             kernels = file.source if file and file.language != "torch" else None
             write_artifact(run.artifact, result, recipe, kernels, bool(steps.setup.facts.changed_inputs))
             write_json(run.result, result)

@@ -1,4 +1,4 @@
-"""The Device actor: the one owner of a GPU, or of a node's CPU."""
+"""The Device actor, which runs the scheduler of one GPU, or of a node's CPU."""
 
 import os
 

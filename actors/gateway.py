@@ -1,4 +1,4 @@
-"""The Gateway actor: the agents' one way to a language model."""
+"""The Gateway actor, through which the agents make every call to a language model."""
 
 import os
 from collections.abc import Mapping
@@ -33,12 +33,16 @@ def provider_variables(environment: Mapping[str, str]) -> dict[str, str]:
 class Gateway(Actor):
     accepts = CheckLlm | Complete
 
-    def __init__(self, order_file: str) -> None:
+    def __init__(self, request_file: str) -> None:
         super().__init__()
-        order = msgspec.json.decode(Path(order_file).read_bytes(), type=GatewayRequest)
-        os.environ.update(order.variables)  # in a joined cluster, an actor has the node's environment
-        stored = (usage_of(Path(run), order.settings.llm).dollars or 0 for run in order.runs if order.total_budget_usd)
-        self._gateway = gateway.Gateway(order.settings, Budget(order.total_budget_usd, order.spent_usd + sum(stored)))
+        request = msgspec.json.decode(Path(request_file).read_bytes(), type=GatewayRequest)
+        os.environ.update(request.variables)  # in a joined cluster, an actor has the node's environment
+        stored = (
+            usage_of(Path(run), request.settings.llm).dollars or 0 for run in request.runs if request.total_budget_usd
+        )
+        self._gateway = gateway.Gateway(
+            request.settings, Budget(request.total_budget_usd, request.spent_usd + sum(stored))
+        )
 
     async def serve(self, request: CheckLlm | Complete) -> Reply | None:
         if isinstance(request, Complete):

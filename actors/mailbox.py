@@ -41,7 +41,7 @@ def forget(actor: str) -> None:
 
 
 class Actor:
-    """Subclasses name the requests that they accept, and serve them concurrently."""
+    """The base of our actors: it decodes requests and serves them concurrently. A subclass names those it accepts."""
 
     accepts: ClassVar[Any]
 

@@ -1,4 +1,4 @@
-"""Everything that actors say to each other. It travels as msgpack, and is validated on receipt."""
+"""The requests and responses between actors. They travel as msgpack, and are validated on receipt."""
 
 import uuid
 from typing import Generic, TypeVar
@@ -28,7 +28,7 @@ class Request(Tagged, frozen=True, kw_only=True):
 
 
 class Solve(Request, frozen=True):
-    """Carry out the order that is in the run's directory."""
+    """Carry out the `RunRequest` that is stored in the run's directory."""
 
     only_profile: bool
 
@@ -54,10 +54,14 @@ class Analyze(Request, frozen=True):
 
 
 class MakePlans(Request, frozen=True):
+    """Ask the planner for the built-in rules' plans."""
+
     context: PlanningContext
 
 
 class Advise(Request, frozen=True):
+    """Ask the planner for an LLM's plans."""
+
     context: PlanningContext
     count: int
 
@@ -73,6 +77,8 @@ class CheckLlm(Request, frozen=True):
 
 
 class Complete(Request, frozen=True):
+    """Send one prompt to the LLM."""
+
     prompt: Prompt
 
 

@@ -1,4 +1,4 @@
-"""Events from every actor, on any node, into one file beside the run."""
+"""The Recorder actor, which collects the events of every actor, on any node, in one file beside the run."""
 
 import contextlib
 from pathlib import Path

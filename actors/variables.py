@@ -1,4 +1,4 @@
-"""The user's environment variables, on their way to the workers of a device."""
+"""Passing the user's environment variables to the workers of a device."""
 
 from collections.abc import Mapping
 

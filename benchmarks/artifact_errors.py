@@ -1,4 +1,4 @@
-"""An artifact's error against float64, beside that of each stock mode that its run timed. It uses none of the gates.
+"""Measure an artifact's error against float64, and that of each stock mode that its run timed, without the gates.
 
 python -m benchmarks.artifact_errors MODEL_FILE RUN
 """

@@ -1,4 +1,4 @@
-"""How a campaign scales with the beam, the devices and the problems, on SIMULATED devices.
+"""Measure how a campaign scales with the beam, the devices and the problems, on SIMULATED devices.
 
     python -m benchmarks.scaling [planning] [throughput] [growth] [--small]
 

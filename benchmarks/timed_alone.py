@@ -36,8 +36,8 @@ from kernelopt.workers.scheduler import Answer, Ask, DeviceScheduler, Operation
 TOLERANCE = 0.03
 
 
-class Soloist:
-    """Problems compile side by side, but from its first timing to its end each has the whole machine."""
+class ExclusiveScheduler:
+    """Wraps a scheduler so that a problem has the whole machine from its first timing on. Compiles still overlap."""
 
     def __init__(self, scheduler: DeviceScheduler, machine: AdmissionQueue) -> None:
         self.scheduler, self.machine, self.alone = scheduler, machine, False
@@ -55,17 +55,17 @@ class Soloist:
             self.machine.leave(turn)
 
 
-async def compare(name: str, run: RunDirectory, soloist: Soloist) -> dict[str, Any]:
-    order, result = run.read_request(), run.read_result()
-    client, recipe = Client(soloist.perform, name), read_artifact(run.artifact)[1]
+async def compare(name: str, run: RunDirectory, exclusive: ExclusiveScheduler) -> dict[str, Any]:
+    run_request, result = run.read_request(), run.read_result()
+    client, recipe = Client(exclusive.perform, name), read_artifact(run.artifact)[1]
     # The model's sizes and draws come from the campaign's snapshot.
     snapshot = Snapshot(run.snapshot)
-    team = OfflineTeam(run.path, Gateway(order.settings), snapshot.get(LATEST_HARDWARE, Hardware))
-    await (steps := StoredSteps(team, snapshot, order.workload, order.settings)).begin()
+    team = OfflineTeam(run.path, Gateway(run_request.settings), snapshot.get(LATEST_HARDWARE, Hardware))
+    await (steps := StoredSteps(team, snapshot, run_request.workload, run_request.settings)).begin()
     setup = msgspec.structs.replace(steps.setup, hardware=await client.hardware())
-    spec = p.Edited(recipe, order.settings.vendor)
+    spec = p.Edited(recipe, run_request.settings.vendor)
     verdict = await examine(client, setup, Examination(spec, result.baseline_mode, "final", None))
-    soloist.machine.leave(soloist)
+    exclusive.machine.leave(exclusive)
     if verdict.failed_gate or not verdict.speed:
         return {"problem": name, "error": verdict.reason, "gap": 1.0}
     speed = verdict.speed
@@ -83,11 +83,11 @@ async def time_all(campaign: CampaignDirectory) -> None:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     request = campaign.read_campaign()
     scheduler = DeviceScheduler("device", devices.choose(request.settings.device), os.environ, None)
-    machine = AdmissionQueue((0, math.inf))  # soloists, and all
+    machine = AdmissionQueue((0, math.inf))  # problems that run alone, and all problems
     try:
         rows = await asyncio.gather(
             *(
-                compare(problem.name, campaign.run_of(problem), Soloist(scheduler, machine))
+                compare(problem.name, campaign.run_of(problem), ExclusiveScheduler(scheduler, machine))
                 for problem in request.problems
             )
         )

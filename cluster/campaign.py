@@ -1,4 +1,4 @@
-"""Seeing every problem of a job through, whatever dies on the way."""
+"""Running every problem of a job to its end, and restarting those whose actors or nodes die."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ RESTARTS = 5  # in a row with no step saved: by then it is the problem that kill
 
 
 class Campaign:
-    """A single run is a campaign of one, whose failure is the job's."""
+    """Runs a job's problems on the devices. A single run is a campaign of one, whose failure is the job's."""
 
     def __init__(self, job: Job, devices: Devices) -> None:
         self.job, self.devices = job, devices

@@ -1,4 +1,4 @@
-"""The process that starts or joins Ray, places the actors and sees a job through. `launch` starts it."""
+"""The driver process: it starts or joins Ray, places the actors and runs a job. `launch` starts it."""
 
 import asyncio
 import contextlib
@@ -72,10 +72,10 @@ async def drive(handover: Handover, kind: DeviceKind, gateway_file: Path, device
     recorder.connect("driver")
     if job.settings.llm.is_on:
         # Credentials go by a file with no name, since the arguments of an actor are kept in Ray's own store.
-        order = GatewayRequest(
+        gateway_request = GatewayRequest(
             job.settings, provider_variables(os.environ), job.total_budget_usd, job.spent_usd, tuple(job.runs.values())
         )
-        gateway_file.write_bytes(msgspec.json.encode(order))
+        gateway_file.write_bytes(msgspec.json.encode(gateway_request))
         held.append(place(Gateway, "Gateway", str(gateway_file), **lasting, **CONCURRENT))
         await ask("Gateway", CheckLlm(run=""), type(None))  # before any time on a device is spent
     users = {os.fsdecode(name): os.fsdecode(value) for name, value in handover.variables.items()}

@@ -1,4 +1,4 @@
-"""What a front door hands to the driver process, and what it gets back."""
+"""The job that the command or the Python API gives to the driver process, and how it ended."""
 
 from typing import Literal
 
@@ -18,7 +18,7 @@ class Job(Record, frozen=True):
 
 
 class Handover(Record, frozen=True):
-    """A job with all that must not be stored. The driver reads it from a file that has no name."""
+    """A job, with the variables and credentials that must not be stored. The driver reads it from an unnamed file."""
 
     job: Job
     variables: dict[bytes, bytes]  # the user's environment, for workers; it need not be valid Unicode

@@ -30,7 +30,7 @@ HANDOVER = "handover"  # in the driver's scratch folder, a link to the file
 # Nobody reads what Ray's log monitor forwards, and polling every log would disturb a CPU's timings.
 _IDLE_LOG_MONITOR = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "LOG_NAME_UPDATE_INTERVAL_S": "inf"}
 # The workers' parent outlives its Device actor for a moment, to end them and remove their temporary folder.
-_SPARED_NURSERY = {"RAY_kill_child_processes_on_worker_exit": "false"}
+_SPARED_FORK_SERVER = {"RAY_kill_child_processes_on_worker_exit": "false"}
 
 
 def launch(job: Job, lock: int, listener: Listener) -> None:
@@ -51,7 +51,7 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
             environment = loopback.joining(os.environ, scratch, job.ray_address)
         else:
             make_caches(job.settings.cache_dir)
-            environment = loopback.environment(os.environ, scratch) | _IDLE_LOG_MONITOR | _SPARED_NURSERY
+            environment = loopback.environment(os.environ, scratch) | _IDLE_LOG_MONITOR | _SPARED_FORK_SERVER
         with (scratch / "driver.log").open("wb") as output:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", DRIVER, name],
@@ -120,7 +120,7 @@ def _raise_if_failed(output: bytes, status: int) -> None:
 
 
 class _Tail:
-    """The whole lines that are added to a file from now on."""
+    """Reads the whole lines that are added to a file from now on."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -64,7 +64,7 @@ class _Device:
 
 
 class Devices:
-    """One Device actor for each GPU, or each node's CPU, as they come and go."""
+    """The pool of Device actors: one for each GPU, or each node's CPU, as they join and leave."""
 
     def __init__(
         self, actor: type, kind: DeviceKind, settings: Settings, most: int, variables: Any = None, joined: bool = False
@@ -187,7 +187,10 @@ class Devices:
 
 
 class Coordinators:
-    """Each serves one problem at a time. One that did not finish is ended, so that nothing else writes its run."""
+    """The pool of Coordinator actors, each of which serves one problem at a time.
+
+    One that did not finish is ended, so that nothing else writes its run.
+    """
 
     def __init__(self) -> None:
         self._idle: list[tuple[str, Any]] = []

@@ -1,3 +1,5 @@
+"""The `kernelopt` command, as `python -m kernelopt`."""
+
 from kernelopt.cli.main import main
 
 main()

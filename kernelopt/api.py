@@ -28,7 +28,7 @@ from kernelopt.workload.spec import LiveWorkload
 
 
 class Optimization:
-    """What `optimize` found. Every field of result.json is an attribute too."""
+    """The result of `optimize`, with the optimized module. Every field of result.json is an attribute too."""
 
     def __init__(self, module: torch.nn.Module, result: Result, recipe: Recipe) -> None:
         self.module = module

@@ -1,4 +1,4 @@
-"""Starting a campaign, or going on with one."""
+"""Starting or resuming a campaign."""
 
 import contextlib
 from collections.abc import Sequence
@@ -44,20 +44,20 @@ def bench(
         campaign.write_campaign(request)
         runs = {listing: campaign.run_of(listing) for listing in request.problems}
         settings = on_same_device(list(runs.values()), request.settings)
-        orders = {listing: _order(listing, run, settings) for listing, run in runs.items()}
+        work_by_listing = {listing: _pending_work(listing, run, settings) for listing, run in runs.items()}
         pending = {}
-        for listing, order in orders.items():
+        for listing, work in work_by_listing.items():
             run = runs[listing]
-            if isinstance(order, Failure):
-                run.write_failure(order)
+            if isinstance(work, Failure):
+                run.write_failure(work)
                 kept = run.has_result()
-                listener({"event": "problem_failed", "run": listing.name, "error": order.error, "kept": kept})
-            elif order:
+                listener({"event": "problem_failed", "run": listing.name, "error": work.error, "kept": kept})
+            elif work:
                 run.clear_failure()  # it was about an earlier try
-                run.write_request(RunRequest(order, settings))
-                warn_of_withheld(order, settings)
+                run.write_request(RunRequest(work, settings))
+                warn_of_withheld(work, settings)
                 pending[listing.name] = str(run.path)
-        del orders
+        del work_by_listing
         if pending:
             spent = sum(
                 usage_of(run.path, settings.llm).dollars or 0
@@ -100,7 +100,7 @@ def _check_clock(campaign: CampaignDirectory) -> None:
         raise InputError(f"{error} It holds only the wall time: delete it, and resume, if you have no copy.") from None
 
 
-def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | Failure | None:
+def _pending_work(listing: Listing, run: RunDirectory, settings: Settings) -> Workload | Failure | None:
     """The problem's workload if there is work to do on it, or why it cannot begin."""
     try:
         result = run.read_result() if run.result.exists() else None
@@ -124,7 +124,7 @@ def _order(listing: Listing, run: RunDirectory, settings: Settings) -> Workload 
 
 
 def _row(listing: Listing, run: RunDirectory) -> Row:
-    with contextlib.suppress(InputError):  # `_order` has recorded a damaged result as a failure
+    with contextlib.suppress(InputError):  # `_pending_work` has recorded a damaged result as a failure
         return Row(listing, run.read_result())
     failure = run.read_failure()
     return Row(listing, None, failure.error if failure else "It has not run yet.")

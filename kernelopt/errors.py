@@ -34,7 +34,7 @@ class StaleEditError(KernelOptError):
 
 
 class StorageError(InputError):
-    """A write failed, as on a full disk. That is no problem's and no candidate's fault."""
+    """A write failed, as on a full disk. No problem or candidate is blamed for it."""
 
 
 class RunBusy(InputError):
@@ -42,7 +42,7 @@ class RunBusy(InputError):
 
 
 class Paused(KernelOptError):
-    """One line of work cannot go on for now. The others can."""
+    """A step cannot continue for now, while steps that do not depend on it can."""
 
     exit_status = 3
 
@@ -60,7 +60,7 @@ class AwaitingRelay(Paused):
 
 
 class ActorLost(KernelOptError):
-    """An actor went away in the middle of a step, which can be taken again."""
+    """An actor died in the middle of a step. The step can be repeated."""
 
 
 class DeviceLost(ActorLost):

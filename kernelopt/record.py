@@ -1,4 +1,4 @@
-"""The base of everything that travels between processes or is stored."""
+"""The base classes of all data that travels between processes or is stored."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""What a run reports. What was not measured is None."""
+"""The result of a run, as in result.json. What was not measured is None."""
 
 from typing import Any, Literal
 

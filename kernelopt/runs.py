@@ -1,4 +1,4 @@
-"""Starting a run, or going on with one."""
+"""Starting or resuming a run."""
 
 import contextlib
 import os

@@ -30,7 +30,7 @@ class Search(Record, frozen=True):
 
 
 class Limits(Record, frozen=True):
-    """What one worker may use. Neither deadline counts time spent waiting for a lease."""
+    """The time, memory and output that one worker may use. Neither deadline counts time spent waiting for a lease."""
 
     compile_seconds: Positive = 600
     run_seconds: Positive = 60
@@ -80,7 +80,7 @@ class Llm(Record, frozen=True):
 
 
 class Gates(Record, frozen=True):
-    """Only for reproducing the paper and its ablations."""
+    """Switches that weaken the gates. They are only for reproducing the paper and its ablations."""
 
     accuracy: Literal["strict", "paper"] = "strict"
     performance: bool = True

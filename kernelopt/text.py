@@ -1,4 +1,4 @@
-"""Reading text that has been through someone's editor, shell or version control."""
+"""Decoding a user's text file, whatever its Unicode encoding and line endings."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Two ways to wait for concurrent jobs, which differ in what one failure does to the rest."""
+"""Waiting for concurrent jobs, in two ways that differ in what one failure does to the rest."""
 
 import asyncio
 from collections.abc import Awaitable

@@ -1,4 +1,4 @@
-"""Right in all but the very last element."""
+"""An instance norm that is wrong in its very last element only."""
 
 import instance_norm_right
 import torch

@@ -1,7 +1,7 @@
-"""The real Device actor and Bench, with simulated workers."""
+"""The real Device actor and DeviceScheduler, with simulated workers."""
 
 from actors.device import Device
-from benchmarks.simulation.worker import SimulatedNursery
+from benchmarks.simulation.worker import SimulatedForkServer
 from kernelopt.settings import DeviceKind
 from kernelopt.workers.scheduler import DeviceScheduler
 
@@ -13,8 +13,8 @@ class SimulatedScheduler(DeviceScheduler):
         super().__init__(name, kind, {}, None, _CORES)
         self._gpu = None  # on a host with a real GPU, every simulated one would queue for its lock
 
-    def start_fork_server(self) -> SimulatedNursery:
-        return SimulatedNursery()
+    def start_fork_server(self) -> SimulatedForkServer:
+        return SimulatedForkServer()
 
 
 class SimulatedDevice(Device):

@@ -49,8 +49,8 @@ class Nodes:
     def remove(self, node: int, graceful: bool = True) -> None:
         self._ask("remove", node, graceful)
 
-    def _ask(self, *order: object) -> Any:
-        print(json.dumps(order), file=self._process.stdin, flush=True)
+    def _ask(self, *request: object) -> Any:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._answer()
 
     def _answer(self) -> Any:

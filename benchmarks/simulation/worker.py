@@ -56,7 +56,7 @@ def _hardware(kind: DeviceKind) -> Hardware:
     return Hardware(kind, NAME, 80 * 2**30, 132, (9, 0), 50 * 2**20, 227 * 2**10, 3e9, rates, versions)
 
 
-class SimulatedNursery:
+class SimulatedForkServer:
     alive = True
 
     async def fork(self, limits: Limits) -> "SimulatedWorker":

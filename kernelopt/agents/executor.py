@@ -11,6 +11,8 @@ from kernelopt.verify import static
 
 
 class Execution(Record, frozen=True):
+    """The executor's answer to one plan: an edit, or why there is none."""
+
     edit: Edit | None
     problem: str = ""  # why there is none
     reply: Reply | None = None  # where a model answered, and so can be corrected

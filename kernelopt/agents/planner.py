@@ -1,4 +1,4 @@
-"""The planner: what to try next on one recipe."""
+"""The planner: it proposes what to try next on one recipe."""
 
 import textwrap
 from collections.abc import Sequence
@@ -59,6 +59,8 @@ class _Ideas(Record, frozen=True):
 
 
 class Advice(Record, frozen=True):
+    """An LLM's plans, or the failure that kept it from giving any."""
+
     plans: tuple[Plan, ...]
     failure: Failure | None = None
 

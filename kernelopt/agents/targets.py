@@ -1,4 +1,4 @@
-"""From a plan's target to the exact contract that its code must meet, and from that code to an edit."""
+"""Resolving a plan's target to the contract that its code must meet, and making an edit of that code."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,11 +25,13 @@ SETTINGS: dict[str, Direction] = {
 
 
 class BadTarget(Exception):
-    """The text is for the planner."""
+    """A plan names a target that cannot be edited. The text is for the planner."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """The code that a plan is to replace: an edit that lacks only its source, and the contract for that source."""
+
     blank: Edit  # complete but for its source
     contract: str = ""
     previous: str = ""  # the source that it revises

@@ -1,4 +1,4 @@
-"""A user's Helion file, with its kernels pinned to other configurations."""
+"""Rewriting a user's Helion file with its kernels pinned to other configurations."""
 
 import ast
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""A Triton or Helion file: what a call costs, and a search of its launch settings under a time budget.
+"""Timing a Triton or Helion file, and searching its launch settings under a time budget.
 
 The search only suggests. What it finds goes through the gates like any other candidate.
 """

@@ -1,4 +1,4 @@
-"""The launch settings in a user's Triton file that can safely be changed, and the file with other values."""
+"""Finding the launch settings in a user's Triton file that can safely be changed, and writing other values."""
 
 import ast
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,8 @@ _BLOCKS = tuple(2**power for power in range(16))
 
 @dataclass(frozen=True)
 class Knob:
+    """One tunable launch setting of a kernel, and its place in the source."""
+
     kernel: str
     name: str
     value: int

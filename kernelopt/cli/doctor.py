@@ -1,4 +1,4 @@
-"""`kernelopt doctor`."""
+"""`kernelopt doctor`, which checks the machine and prints what to fix."""
 
 import typer
 from rich.console import Console

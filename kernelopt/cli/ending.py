@@ -1,4 +1,4 @@
-"""How every command ends: its exit status, and errors without a traceback."""
+"""Turning a command's errors and signals into an exit status and a message, without a traceback."""
 
 import contextlib
 import signal

@@ -1,4 +1,4 @@
-"""`kernelopt relay`. It needs no device, and so no Ray."""
+"""`kernelopt relay`, which answers a run's relayed LLM requests. It needs no device, and so no Ray."""
 
 import asyncio
 from typing import Annotated

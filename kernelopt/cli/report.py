@@ -1,4 +1,4 @@
-"""`kernelopt report`. It only reads finished runs, so it needs no device and no Ray."""
+"""`kernelopt report`, which writes the HTML report of finished runs. It needs no device and no Ray."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`kernelopt verify`. It needs one device and no search, so it starts no Ray."""
+"""`kernelopt verify`, which puts one candidate through the gates. It needs no search, so it starts no Ray."""
 
 import asyncio
 import os

@@ -1,1 +1,1 @@
-"""What KernelOpt needs of a machine, checked without importing torch or starting Ray."""
+"""The checks of `kernelopt doctor`. They neither import torch into this process nor start Ray."""

@@ -1,4 +1,4 @@
-"""One thing that was checked."""
+"""The result of one check of the machine."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ Status = Literal["ok", "note", "problem"]
 
 
 class Check(Record, frozen=True):
-    """A note is something optional that is absent. A problem is something broken."""
+    """One check's finding, and its fix. A note is something optional that is absent, and a problem is broken."""
 
     name: str
     status: Status

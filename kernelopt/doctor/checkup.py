@@ -1,4 +1,4 @@
-"""All the checks together."""
+"""Running all the checks, and deciding whether a run can work."""
 
 from kernelopt.doctor import machine, packages
 from kernelopt.doctor.check import Check

@@ -1,4 +1,4 @@
-"""The GPU, its driver and counters, the compiler and the cache folder."""
+"""Checks of the GPU, its driver and counters, the compiler and the cache folder."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""torch, Triton, Helion and Ray. All but Ray are imported, in another process."""
+"""Checks of torch, Triton, Helion and Ray. All but Ray are imported, in another process."""
 
 import importlib.metadata
 import re
@@ -19,6 +19,8 @@ _TRITON_FOR = {(2, 11): "3.6", (2, 13): "3.7", (2, 14): "3.8", (2, 15): "3.9", (
 
 
 class Found(Record, frozen=True):
+    """What the probe printed about one package, or about the GPU."""
+
     version: str = ""
     cuda: str | None = None  # the CUDA that torch was built with
     devices: tuple[str, ...] = ()

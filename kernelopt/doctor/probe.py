@@ -1,4 +1,4 @@
-"""A script that tries the named things in turn. Each finding is printed at once, as the next try may crash."""
+"""A script that probes the named packages in turn. Each finding is printed at once, as the next probe may crash."""
 
 import importlib
 import json

@@ -1,4 +1,4 @@
-"""Whether each LLM provider's variables are set. No value is shown, no file is read and nobody is called."""
+"""Checks that each LLM provider's variables are set. No value is shown, no file is read and nobody is called."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""One try at one request, through the anthropic SDK, with each way that it can go wrong told apart."""
+"""The client for Claude: it sends one request through the anthropic SDK, and classifies each way that it can fail."""
 
 import importlib.util
 import json
@@ -34,6 +34,8 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class Try:
+    """The outcome of one attempt at a request."""
+
     reply: Reply
     usage: Usage
     retry_after: float = 0.0

@@ -47,7 +47,10 @@ class Correction(Record, frozen=True):
 
 
 class Prompt(Record, frozen=True):
-    """`name` says what is asked, in which step, so it finds the reply again whatever the wording."""
+    """One request to a language model.
+
+    `name` says what is asked, in which step, so it finds the stored reply again whatever the wording.
+    """
 
     name: str
     role: Role

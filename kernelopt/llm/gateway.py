@@ -1,4 +1,4 @@
-"""The one way to a language model: stored replies first, then the budget, the shared limit and retries."""
+"""The gateway for every LLM call: stored replies first, then the budget, the concurrency limit and retries."""
 
 import asyncio
 import functools
@@ -27,12 +27,15 @@ _LONGEST_WAIT = 60.0
 
 
 class Gateway:
-    """Every problem of a run shares one, and with it the limit on concurrent calls."""
+    """Answers prompts from the transcript, the relay or the provider.
+
+    Every problem of a run shares one, and with it the limit on concurrent calls.
+    """
 
     def __init__(self, settings: Settings, total: Budget | None = None) -> None:
         self.settings, self.llm = settings, settings.llm
         self._total = total or Budget(None)
-        self._purses: dict[Path, Budget] = {}
+        self._budgets: dict[Path, Budget] = {}
         self._slots = asyncio.Semaphore(self.llm.concurrency)
         self._cached: dict[Role, asyncio.Event] = {}
         self._flying: dict[tuple[Path, str], asyncio.Task[Reply]] = {}
@@ -72,10 +75,12 @@ class Gateway:
             return entry.reply
         if self.llm.provider == "relay":
             return await self._relay(run, entry)
-        if run not in self._purses:
-            self._purses[run] = Budget(self.settings.budget_usd, sum(old.usage.dollars for old in transcript.entries()))
+        if run not in self._budgets:
+            self._budgets[run] = Budget(
+                self.settings.budget_usd, sum(old.usage.dollars for old in transcript.entries())
+            )
         for attempt in range(1, self.llm.tries + 1):
-            tried = await self._try(self._purses[run], prompt)
+            tried = await self._try(self._budgets[run], prompt)
             entry = Entry(prompt, tried.reply, entry.usage + tried.usage)
             transcript.put(entry)
             log.info(

@@ -1,4 +1,4 @@
-"""Requests as readable files, for a machine with no network. Anyone may write the answers."""
+"""The relay: LLM requests as readable files, for a machine with no network. Anyone may write the answers."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Every prompt and reply of a run, one file for each exchange."""
+"""The transcript: every prompt and reply of a run, one file for each exchange."""
 
 from pathlib import Path
 

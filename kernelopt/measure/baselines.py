@@ -79,9 +79,9 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
     rounds: dict[Mode, list[tuple[float, ...]]] = {mode: [] for mode in modes}
 
     async def build(mode: Mode, worker: Handle) -> None:
-        if mode == "max-autotune" and (twin := builds.get(WITHOUT_CUDA_GRAPHS[mode])):
+        if mode == "max-autotune" and (without_graphs := builds.get(WITHOUT_CUDA_GRAPHS[mode])):
             # Both compile and time the same candidate kernels, and the later finds them in the cache.
-            await asyncio.wait([twin], timeout=_HEAD_START * setup.settings.limits.compile_seconds)
+            await asyncio.wait([without_graphs], timeout=_HEAD_START * setup.settings.limits.compile_seconds)
         try:
             await worker.ask(p.Build(p.Stock(mode)), p.Done)
             log.info("stock_compiled", mode=mode)

@@ -1,4 +1,4 @@
-"""Hardware counters. ncu must start the process that it watches, so a worker starts a second one under it."""
+"""Collecting hardware counters. ncu must start the process that it watches, so a worker starts a second under it."""
 
 import contextlib
 import socket

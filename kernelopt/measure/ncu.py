@@ -1,4 +1,4 @@
-"""Nsight Compute: how it is started, and its report distilled to what decides the next edit."""
+"""Running Nsight Compute, and distilling its report to what decides the next edit."""
 
 import csv
 import os
@@ -17,6 +17,8 @@ _BEYOND_A_KERNEL = ("MemoryL2Compression",)  # it asks for another kind of alloc
 
 
 class Advice(Record, frozen=True):
+    """A recommendation from one of Nsight Compute's own rules."""
+
     rule: str
     scope: str  # "global" for the whole kernel's time; "local" for one unit's, which misleads
     estimated_speedup: float  # per cent
@@ -24,7 +26,7 @@ class Advice(Record, frozen=True):
 
 
 class Counters(Record, frozen=True):
-    """One kernel launch. Throughputs are per cent of the speed of light."""
+    """The hardware counters of one kernel launch. Throughputs are per cent of the speed of light."""
 
     kernel: str
     call: int | None

@@ -1,4 +1,4 @@
-"""The least time in which a device can move so many bytes and do so much arithmetic."""
+"""The roofline: the least time in which a device can move so many bytes and do so much arithmetic."""
 
 from kernelopt.ir.dispatch_map import Call
 from kernelopt.ir.graph import TensorType

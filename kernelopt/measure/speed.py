@@ -1,4 +1,4 @@
-"""From alternating rounds of timings to a speedup that can be claimed."""
+"""Computing a speedup and its confidence interval from alternating rounds of timings."""
 
 import math
 import statistics
@@ -20,7 +20,7 @@ class CaseSpeed(Record, frozen=True):
 
 
 class Speed(Record, frozen=True):
-    """Times are geometric means over rounds and cases."""
+    """A candidate's time against its baseline's. Times are geometric means over rounds and cases."""
 
     baseline_ms: float
     ms: float
@@ -63,10 +63,10 @@ def fastest(rounds: Rounds, count: int) -> Rounds:
     return [rounds[index] for index in sorted(kept)]
 
 
-def compare(baseline: Rounds, candidate: Rounds, twin: Rounds | None = None) -> Speed:
-    """`twin` is the baseline in a second process. The faster of the two counts, and their gap is noise."""
-    noise = abs(math.log(typical_ms(baseline) / typical_ms(twin))) if twin else 0.0
-    baseline = min(baseline, twin or baseline, key=typical_ms)
+def compare(baseline: Rounds, candidate: Rounds, second_baseline: Rounds | None = None) -> Speed:
+    """`second_baseline` is the baseline in a second process. The faster of the two counts, and their gap is noise."""
+    noise = abs(math.log(typical_ms(baseline) / typical_ms(second_baseline))) if second_baseline else 0.0
+    baseline = min(baseline, second_baseline or baseline, key=typical_ms)
     gains = [math.log(typical_ms([old]) / typical_ms([new])) for old, new in zip(baseline, candidate, strict=True)]
     student = _T95[max(freedom for freedom in _T95 if freedom < len(gains))]
     spread = math.hypot(student * statistics.stdev(gains) / math.sqrt(len(gains)), noise)

@@ -1,4 +1,4 @@
-"""Timing calls, in a way that gives a candidate nothing to gain by remembering."""
+"""Timing calls, on inputs that change so that a candidate gains nothing by caching its answer."""
 
 import gc
 import math

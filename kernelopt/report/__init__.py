@@ -1,1 +1,1 @@
-"""Progress and results, for people."""
+"""Showing progress and results, in the terminal and as HTML."""

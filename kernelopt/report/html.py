@@ -1,4 +1,4 @@
-"""report.html: one file that needs no script and no network. The wording and the layout are in templates/."""
+"""Writing report.html, one file that needs no script and no network. The wording and layout are in templates/."""
 
 import functools
 from collections.abc import Sequence

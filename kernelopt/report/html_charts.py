@@ -19,7 +19,7 @@ _TICKS = (1, 10, 100, 1000, 0.1, 2, 0.5, 5, 0.2, 20, 50, 200, 3, 1.5, 0.75, 1.25
 
 @dataclass(frozen=True)
 class Axis:
-    """Speedups on a log scale that always holds 1, so that a gain and the same loss are equally long."""
+    """A log scale of speedups. It always holds 1, and a gain and the same loss are equally long."""
 
     low: float
     high: float
@@ -44,6 +44,8 @@ def axis(speedups: Iterable[float | None]) -> Axis:
 
 @dataclass(frozen=True)
 class Against:
+    """The speedup over one stock mode."""
+
     mode: Mode
     ms: float
     speedup: float

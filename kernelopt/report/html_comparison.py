@@ -9,7 +9,7 @@ from kernelopt.report.summary import Summary, summarize
 
 @dataclass(frozen=True)
 class Comparison:
-    """Every list has one item for each subject, in order."""
+    """The settings and results of several runs or campaigns. Every list has one item for each of them, in order."""
 
     differences: dict[str, list[str]]  # by setting
     problems: dict[str, list[Problem | None]]

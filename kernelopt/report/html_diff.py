@@ -1,4 +1,4 @@
-"""What a candidate changed in its parent, as lines that go and lines that come."""
+"""The diff between a candidate and its parent."""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence

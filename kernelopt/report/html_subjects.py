@@ -1,4 +1,4 @@
-"""What a report is about: finished runs and campaigns, read from their directories."""
+"""Reading the finished runs and campaigns that a report is about."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ class Problem(Row):
 
 @dataclass(frozen=True)
 class Subject:
-    """A single run has one problem."""
+    """One finished run or campaign. A single run has one problem."""
 
     label: str
     is_campaign: bool

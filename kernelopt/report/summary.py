@@ -1,4 +1,4 @@
-"""A campaign's figures. Every problem counts, and one without a verified gain counts as 1.0."""
+"""A campaign's summary statistics. Every problem counts, and one without a verified gain counts as 1.0."""
 
 import csv
 import io

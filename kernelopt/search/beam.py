@@ -1,4 +1,4 @@
-"""Which recipes the next iteration builds on."""
+"""Beam selection: which recipes the next iteration builds on."""
 
 import math
 from collections import defaultdict

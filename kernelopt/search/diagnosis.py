@@ -1,4 +1,4 @@
-"""`kernelopt profile`: the first steps of a search, and no more."""
+"""The work of `kernelopt profile`: the profile and the analysis of the stock model, with no search."""
 
 from kernelopt.agents.analyst import Tier
 from kernelopt.errors import InputError

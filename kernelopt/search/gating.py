@@ -22,6 +22,8 @@ _UNSTEADY_WIDTH = MARGIN**2  # the margin, each way
 
 
 class Gating:
+    """Sends the leader and the finalists through the remaining gates, and records verdicts in the tree."""
+
     def __init__(self, steps: StoredSteps, tree: Tree) -> None:
         self.steps, self.tree = steps, tree
         self.verdicts: dict[str, Verdict] = {}

@@ -1,4 +1,4 @@
-"""What a search knows from its own attempts, and from earlier runs."""
+"""The lessons that a search has from its own attempts, and from earlier runs."""
 
 import asyncio
 import contextlib

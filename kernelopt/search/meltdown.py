@@ -1,4 +1,4 @@
-"""Noticing that the search keeps trying the same few things."""
+"""The meltdown detector, which notices that the search keeps trying the same few directions."""
 
 from collections.abc import Sequence
 

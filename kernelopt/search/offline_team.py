@@ -1,4 +1,4 @@
-"""A team with no device, for taking a relayed run as far as its stored measurements allow."""
+"""A `Team` with no device, which takes a relayed run as far as its stored measurements allow."""
 
 from pathlib import Path
 from typing import NoReturn

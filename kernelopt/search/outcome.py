@@ -1,4 +1,4 @@
-"""From what a search found to its outcome, and the measured cause where there is no gain."""
+"""Deciding a search's outcome, and the measured cause where there is no gain."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""One plan, from the executor's first answer to its last verdict."""
+"""Executing one plan: the executor's first answer, the gates, and retries with their feedback."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Try:
+    """One answer of the executor's, with its verdict."""
+
     execution: Execution
     verdict: Verdict | None = None  # where there was an edit to examine
 

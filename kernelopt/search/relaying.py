@@ -63,11 +63,11 @@ async def _answer_run(run: RunDirectory, gateway: Gateway) -> tuple[int, str]:
 
 async def _advance(run: RunDirectory) -> None:
     """Go through the search on stored steps alone. A run that is polling for answers does so itself."""
-    order = run.read_request()
+    run_request = run.read_request()
     settings: Settings = msgspec.structs.replace(
-        order.settings, llm=msgspec.structs.replace(order.settings.llm, relay_wait=0)
+        run_request.settings, llm=msgspec.structs.replace(run_request.settings.llm, relay_wait=0)
     )
     with contextlib.suppress(RunBusy, Paused), locked(run.path, patient=False):
         snapshot = Snapshot(run.snapshot)
         team = OfflineTeam(run.path, Gateway(settings), snapshot.get(LATEST_HARDWARE, Hardware))
-        await Coordinator(StoredSteps(team, snapshot, order.workload, settings)).optimize()
+        await Coordinator(StoredSteps(team, snapshot, run_request.workload, settings)).optimize()

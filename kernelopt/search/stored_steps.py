@@ -1,4 +1,4 @@
-"""The Coordinator's dealings with the device, each done once and kept in the snapshot.
+"""The Coordinator's steps on the device. Each is done once and kept in the snapshot, so that a run can resume.
 
 A run resumes by going through the search again: every step that the snapshot holds returns
 at once, so the same decisions follow, up to the first step that it does not hold.

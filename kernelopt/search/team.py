@@ -1,4 +1,4 @@
-"""The agents, as the Coordinator sees them."""
+"""The interface through which the Coordinator calls the agents."""
 
 from typing import Protocol, TypeVar
 

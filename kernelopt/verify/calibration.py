@@ -1,4 +1,4 @@
-"""Before any candidate: learn what the reference does, where it is defined, and whether the check can see."""
+"""Calibrating the check before any candidate: what the reference does, its valid draws, and the self-test."""
 
 import contextlib
 from collections.abc import Callable, Sequence

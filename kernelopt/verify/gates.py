@@ -1,4 +1,4 @@
-"""One candidate's way through the four gates. The search and `kernelopt verify` both come here."""
+"""Running one candidate through the four gates, for the search and for `kernelopt verify`."""
 
 import asyncio
 from typing import Any, Literal
@@ -18,7 +18,7 @@ STRICTNESS = 3  # raised whenever a gate tightens, so that what an earlier relea
 
 
 class Examination(Record, frozen=True):
-    """Which gates to run. Gate 3 is the dearest, so a search runs it only on a would-be new best."""
+    """A candidate, and which gates to run on it. Gate 3 costs most, so a search runs it only on a would-be new best."""
 
     spec: p.Edited | p.Foreign
     baseline: Mode

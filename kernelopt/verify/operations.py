@@ -1,4 +1,4 @@
-"""What the Verifier can be asked. A new operation is one class here, and its place in `AnyOperation`."""
+"""The operations that the Verifier performs. A new one is a class here, and its place in `AnyOperation`."""
 
 from typing import ClassVar, Protocol, TypeVar
 

@@ -1,4 +1,4 @@
-"""`kernelopt verify`: the search's own gates, on a ModelNew from anywhere."""
+"""The work of `kernelopt verify`: running the search's own gates on a ModelNew from anywhere."""
 
 import msgspec
 import structlog
@@ -19,7 +19,10 @@ log = structlog.get_logger()
 
 
 class Verification(Record, frozen=True, kw_only=True):
-    """A correct candidate that is slow has no failed gate: `outcome` is the finding of gate 4."""
+    """The result of `kernelopt verify`.
+
+    A correct candidate that is slow has no failed gate: `outcome` is the finding of gate 4.
+    """
 
     format_version: int = FORMAT_VERSION
     correct: bool

@@ -1,4 +1,4 @@
-"""A worker that is started, not forked. It connects to the socket that it is given."""
+"""The entry point of a worker that is started, not forked. It connects to the socket that it is given."""
 
 import socket
 import sys

@@ -1,4 +1,4 @@
-"""Who may use a device, and when: leases for its time, and bookings for its memory."""
+"""The admission queue for a device: leases for its time, and bookings for its memory."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Using a device from outside: booking workers, and asking them things."""
+"""The client of a device's scheduler: it books workers, and sends them commands."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ class WorkerFailed(Exception):
 
 @dataclass
 class Client:
-    """One piece of work on one device, with the device time that it has used."""
+    """A connection to one device for one piece of work. It counts the device time that it has used."""
 
     perform: Callable[[Operation], Awaitable[Answer]]
     owner: str
@@ -111,6 +111,8 @@ def bytes_needed(workers: int, facts: p.Facts) -> int:
 
 @dataclass
 class Handle:
+    """One booked worker, to which commands can be sent."""
+
     client: Client
     booking: str
     index: int

@@ -1,4 +1,4 @@
-"""A process that imports torch once and forks a fresh, warm worker for each request.
+"""The fork server: a process that imports torch once and forks a fresh, warm worker for each request.
 
 It never touches CUDA or starts a thread, since neither survives a fork. When its socket
 closes, however its owner ended, it kills every worker and everything that they started.

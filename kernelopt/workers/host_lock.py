@@ -1,4 +1,4 @@
-"""Leases across processes, so that two commands on one GPU do not disturb each other's timings."""
+"""A lock that holds leases across processes, so that two commands on one GPU do not disturb each other's timings."""
 
 import asyncio
 import contextlib

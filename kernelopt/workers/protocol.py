@@ -1,4 +1,4 @@
-"""What a worker can be asked, and what it answers."""
+"""The worker protocol: the commands that a worker takes, and its replies."""
 
 import math
 from typing import Any, Literal
@@ -40,7 +40,7 @@ class Draw(Record, frozen=True):
 
 
 class Facts(Record, frozen=True):
-    """What running the reference shows about it."""
+    """The properties of the reference that running it shows."""
 
     signatures: tuple[str, ...]  # one for each case
     input_bytes: int
@@ -107,7 +107,7 @@ class Edited(Tagged, frozen=True):
 
 
 class Foreign(Tagged, frozen=True):
-    """Anyone's ModelNew. With no source, it is in the reference's file."""
+    """A candidate that is a user's or another tool's ModelNew. With no source, it is in the reference's file."""
 
     source: SourceFile | None
 
@@ -132,7 +132,7 @@ class Answered(Tagged, frozen=True):
 
 
 class SelfTested(Tagged, frozen=True):
-    """Each output, by what the self-test found."""
+    """The outputs, grouped by what the self-test found."""
 
     proven: tuple[str, ...] = ()  # wrong answers fail
     blind: tuple[str, ...] = ()  # it depends on the input, and yet a wrong answer passes
@@ -167,7 +167,10 @@ class Counted(Tagged, frozen=True):
 
 
 class Failed(Tagged, frozen=True):
-    """`lost` is a worker that died or was killed: it cannot say whose fault that was."""
+    """The reply to a command that failed.
+
+    `lost` is a worker that died or was killed, and cannot say whose fault it was.
+    """
 
     blame: Literal["candidate", "input", "ours", "memory", "lost"]
     reason: str
@@ -178,6 +181,8 @@ Reply = Done | Measured | Inspected | Answered | SelfTested | Passed | Timed | B
 
 
 class Measure(Tagged, frozen=True):
+    """Measure the device's memory bandwidth and matrix rates."""
+
     device: DeviceKind
 
 
@@ -210,20 +215,20 @@ class SelfTest(Tagged, frozen=True):
 
 
 class Build(Tagged, frozen=True):
-    """Gate 1."""
+    """Build the candidate and call it once, which is gate 1."""
 
     spec: CandidateSpec
     stock_modes: tuple[Mode, ...] = ()  # those whose errors count in the gates that follow, beside the baseline's
 
 
 class CheckRegions(Tagged, frozen=True):
-    """Gate 2."""
+    """Check each edited region alone, which is gate 2."""
 
     draw: Draw
 
 
 class CheckModel(Tagged, frozen=True):
-    """Gate 3."""
+    """Check the whole model, which is gate 3."""
 
     draws: tuple[Draw, ...]
     baseline: Mode
@@ -245,7 +250,7 @@ class MapDispatch(Tagged, frozen=True):
 
 
 class Count(Tagged, frozen=True):
-    """Hardware counters for some calls of the dispatch map."""
+    """Collect hardware counters for some calls of the dispatch map."""
 
     recipe: Recipe
     calls: tuple[int, ...]
@@ -269,11 +274,11 @@ Command = (
 
 
 class LeaseRequest(Tagged, frozen=True):
-    """From a worker, in the middle of a command: exchange my lease for this one."""
+    """A worker's request, in the middle of a command, to exchange its lease for this one."""
 
     mode: LeaseMode
     purpose: str
 
 
 class Tick(Tagged, frozen=True):
-    """From a worker, in the middle of a command: read your clock."""
+    """A worker's request, in the middle of a command, that the scheduler read its own clock."""

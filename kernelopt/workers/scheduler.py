@@ -1,4 +1,4 @@
-"""The owner of one device: it admits workers by memory, grants their leases, and keeps its own clock."""
+"""The scheduler of one device: it admits workers by memory, grants their leases, and keeps its own clock."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _START = LeaseRequest("none", "")  # where every command begins, without asking
 
 
 class Describe(Tagged, frozen=True):
-    pass
+    """Ask for the device's `Hardware`."""
 
 
 class Book(Tagged, frozen=True):
@@ -39,6 +39,8 @@ class Book(Tagged, frozen=True):
 
 
 class Ask(Tagged, frozen=True):
+    """Send a command to one booked worker."""
+
     booking: str
     worker: int
     command: Command

@@ -1,4 +1,4 @@
-"""A worker's life: it loads one problem, builds at most one candidate, and answers commands."""
+"""A worker's session: it loads one problem, builds at most one candidate, and answers commands."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The tensors among a call's arguments, wherever they are kept. A NumPy array counts as one."""
+"""Finding the tensors among a call's arguments, wherever they are kept. A NumPy array counts as one."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""The globals, closure variables and default arguments that a function of the user's reads."""
+"""Finding the globals, closure variables and default arguments that a function of the user's reads."""
 
 import dis
 import functools

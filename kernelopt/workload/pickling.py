@@ -24,7 +24,7 @@ def save(value: object, path: Path) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Sends the code itself where a worker could not import it: that of a script, a notebook or a file loaded by path.
+    """A pickler that sends code by value where a worker could not import it: from a script, a notebook or a path.
 
     Such code gets a module of its own there, since Dynamo looks up a function's globals by its module's name.
     """

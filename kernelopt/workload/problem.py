@@ -1,4 +1,4 @@
-"""A workload brought to life in a worker: its model, and its sample inputs by seed."""
+"""A workload as a worker loads it: its model, and its sample inputs by seed."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""What is to be optimized, in a form that can travel to a worker. No tensors travel."""
+"""The description of what is to be optimized, in a form that can be sent to a worker. It holds no tensors."""
 
 from pathlib import Path
 from typing import Literal

@@ -82,5 +82,5 @@ def test_a_lost_nodes_work_moves_to_another(campaign, nodes):
     (moved,) = {event["run"] for event in campaign.events("problem_restarted")}
     first, *_, last = campaign.events("problem_started", run=moved)
     assert first["device"] == lost["device"] != last["device"]
-    # The baseline and its twin are timed again beside the candidate, for six rounds each.
+    # Both baseline processes are timed again beside the candidate, for six rounds each.
     assert len(campaign.events("lease", run=moved, device=last["device"], purpose="timing")) >= 3 * 6

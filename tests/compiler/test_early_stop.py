@@ -76,7 +76,7 @@ def test_a_caller_that_wants_every_timing_gets_them(autotune):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("cycles", "spared"), [(10**9, True), (10**4, False)])
-def test_on_a_gpu_only_a_hopeless_launch_is_spared_the_repeats(monkeypatch, cycles, spared):
+def test_on_a_gpu_only_a_very_slow_launch_is_spared_the_repeats(monkeypatch, cycles, spared):
     monkeypatch.setitem(vars(benchmarker), "benchmark_gpu", benchmarker.benchmark_gpu)
     early_stop.install(lambda: 1.0)
     launches = []

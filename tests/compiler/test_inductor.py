@@ -33,7 +33,7 @@ def scaling(factor):
 
 @pytest.mark.usefixtures("editable_cpp")
 @pytest.mark.parametrize("stock_first", [False, True])
-def test_stitched_recipes_and_stock_share_one_compile_cache(stock_first):
+def test_edited_recipes_and_stock_share_one_compile_cache(stock_first):
     model, x = Function(torch.sin), torch.randn(8)
     if stock_first:
         assert_close(torch.compile(model)(x), x.sin())
@@ -46,7 +46,7 @@ def test_stitched_recipes_and_stock_share_one_compile_cache(stock_first):
 
 
 @pytest.mark.usefixtures("editable_cpp")
-def test_live_recipes_with_the_same_stitched_text_keep_their_own_edits():
+def test_live_recipes_with_the_same_edited_text_keep_their_own_edits():
     model, x = Function(torch.sin), torch.randn(8)
     modules = [loaded(model, edits, x, mode="default") for edits in ([scaling(2)], [scaling(3)], [])]
     for _ in range(2):

@@ -76,7 +76,7 @@ def test_the_final_verdict_counts_every_round():
 
 
 @pytest.mark.parametrize(("stuck", "seconds"), [(None, 600), ("max-autotune-no-cudagraphs", 0.03)])
-def test_max_autotune_waits_for_its_twins_kernels_but_not_for_ever(stuck, seconds):
+def test_max_autotune_waits_for_the_shared_kernels_but_not_for_ever(stuck, seconds):
     workers = Workers(stuck=stuck)
     found = asyncio.run(survey(Client(workers.perform, "test"), setup(limits={"compile_seconds": seconds})))
     order = workers.builds.index

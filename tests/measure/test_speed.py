@@ -38,7 +38,7 @@ def test_a_gain_whose_interval_reaches_one_is_no_win():
 
 
 def test_the_faster_baseline_process_counts_and_their_gap_is_noise():
-    speed = compare(rounds(1.21, 1.21, 1.21), rounds(1, 1, 1), twin=rounds(1.1, 1.1, 1.1))
+    speed = compare(rounds(1.21, 1.21, 1.21), rounds(1, 1, 1), second_baseline=rounds(1.1, 1.1, 1.1))
     assert speed.speedup == pytest.approx(1.1)
     assert speed.interval == pytest.approx((1.0, 1.21))
 

@@ -62,21 +62,21 @@ def gate(monkeypatch):
         finally:
             assert getattr(module, launch_sites[0].name) is None  # the wrapper gets its own launcher back
 
-    gate.twin = StockKernel()
-    monkeypatch.setattr(float64_kernel, "compile_kernel", lambda name, source: gate.twin)
+    gate.float64_kernel = StockKernel()
+    monkeypatch.setattr(float64_kernel, "compile_kernel", lambda name, source: gate.float64_kernel)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(regions._KernelCheck, "_time", lambda self, arguments: 1.5)
     return gate
 
 
-def test_an_edit_that_matches_the_stock_kernel_passes_without_a_twin(gate):
+def test_an_edit_that_matches_the_stock_kernel_passes_without_a_float64_kernel(gate):
     passed = gate(RIGHT.replace("x.cumsum(1)", "(x + 256).cumsum(1) - 256 * torch.arange(1, 9)"))
-    assert (passed.error_ratio, passed.alone, gate.twin.runs) == (0, {"mine": 1.5}, 0)
+    assert (passed.error_ratio, passed.alone, gate.float64_kernel.runs) == (0, {"mine": 1.5}, 0)
 
 
-def test_an_edit_that_is_more_accurate_than_the_stock_kernel_is_cleared_by_the_twin(gate):
+def test_an_edit_that_is_more_accurate_than_the_stock_kernel_is_cleared_by_the_float64_kernel(gate):
     assert 0 < gate(RIGHT).error_ratio < 1
-    assert gate.twin.runs == 3
+    assert gate.float64_kernel.runs == 3
 
 
 @pytest.mark.parametrize(

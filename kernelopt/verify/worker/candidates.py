@@ -1,4 +1,4 @@
-"""Gate 1 in the worker: building what is to be judged, and seeing it through a first call."""
+"""Gate 1 in the worker: building the candidate, and making its first call."""
 
 import operator
 from collections.abc import Callable

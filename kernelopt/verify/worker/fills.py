@@ -26,7 +26,7 @@ _OFFSET = 1100  # more octaves than a float64 has below 1
 
 
 class Scale(NamedTuple):
-    """The values of an output that are smaller than `ceiling`, and the largest of them."""
+    """The magnitude that an output is judged by: the largest of its values that are smaller than `ceiling`."""
 
     ceiling: float
     magnitude: float

@@ -1,4 +1,4 @@
-"""Gates 2 and 3: a candidate against the reference, on draws of inputs and weights."""
+"""Gates 2 and 3: comparing a candidate with the reference, on draws of inputs and weights."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ Tallies = dict[str, Tally]
 
 @dataclass
 class Candidate:
-    """What is being judged: a way to call it, the module that holds its state, and how it gets weights."""
+    """A built candidate: a way to call it, the module that holds its state, and how it gets weights."""
 
     call: Callable[..., Any]
     module: torch.nn.Module

@@ -1,4 +1,4 @@
-"""What only a Triton or Helion input needs: agreement with its reference, and a launch for ncu."""
+"""Checking a Triton or Helion file against its reference, and launching it for ncu."""
 
 import msgspec
 import torch

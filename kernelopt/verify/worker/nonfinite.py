@@ -36,7 +36,7 @@ class Latitude(NamedTuple):
 
 
 class Fed(NamedTuple):
-    """By output, the positions that the planted values have a bearing on."""
+    """The positions that the planted NaN or infinities affect, by output."""
 
     dependent: dict[str, torch.Tensor]  # they change with those values, as a product with zero does not
     reached: dict[str, torch.Tensor]  # a reordered sum of products may meet `inf - inf` on the way to them

@@ -1,4 +1,4 @@
-"""The user's own model: what it does besides returning a result, and its result in higher precision."""
+"""Running the user's own model, to find its side effects and its result in higher precision."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""Gate 2: each edited region alone, so that the rest of the model can hide none of its error."""
+"""Gate 2: checking each edited region alone, so that the rest of the model can hide none of its error."""
 
 import functools
 from collections import defaultdict
@@ -129,7 +129,7 @@ def _check_nans_kept(judge: Judge, candidate: Candidate, draw: Draw) -> None:
 
 
 class _KernelCheck:
-    """Stands in the wrapper in the edit's place, and so sees the buffers that the model really passes."""
+    """Checks a kernel edit from its place in Inductor's wrapper, on the buffers that the model really passes."""
 
     def __init__(self, program: Program, launch_site: LaunchSite, link: Link, as_in_paper: bool) -> None:
         self.as_in_paper = as_in_paper
@@ -151,7 +151,7 @@ class _KernelCheck:
             if slots[index][1] in launch_site.needed
         }
         self.tallies: dict[str, Tally] = defaultdict(Tally)
-        self.against_twin = self.compared_any = False
+        self.against_float64 = self.compared_any = False
         self.speedup = 0.0
 
     def run(self, run_model: Callable[[int], object], device: torch.device) -> float:
@@ -165,8 +165,8 @@ class _KernelCheck:
 
     def _judge(self, run_model: Callable[[int], object], device: torch.device) -> float:
         """The float64 kernel costs a compile and much memory, so it is used only where it can change the verdict."""
-        for seeds, against_twin in ((accuracy.SEEDS, False), (accuracy.SEEDS, True), (accuracy.SEEDS_FOR_FEW, True)):
-            self.against_twin = against_twin
+        for seeds, against_float64 in ((accuracy.SEEDS, False), (accuracy.SEEDS, True), (accuracy.SEEDS_FOR_FEW, True)):
+            self.against_float64 = against_float64
             self.tallies.clear()
             for seed in range(seeds):
                 with self.link.lease("shared", "verify"), poisoned(device, ()):
@@ -176,7 +176,7 @@ class _KernelCheck:
             failing = {path: tally for path, tally in self.tallies.items() if tally.violation()}
             if not failing:
                 return max((tally.ratio for tally in self.tallies.values()), default=0.0)
-            if against_twin and any(tally.elements >= accuracy.FEW_ELEMENTS for tally in failing.values()):
+            if against_float64 and any(tally.elements >= accuracy.FEW_ELEMENTS for tally in failing.values()):
                 break
         path, tally = next(iter(failing.items()))
         raise Rejected(f"{path} is wrong: {tally.violation()}", tally.ratio)
@@ -195,7 +195,7 @@ class _KernelCheck:
             if checksum(arguments[index]) != before:
                 raise Rejected(f"launch() changed argument {index}, which the stock kernel only reads.")
         truth = arguments
-        if self.against_twin:
+        if self.against_float64:
             truth = _copied(arguments, lambda tensor: torch.float64 if tensor.is_floating_point() else tensor.dtype)
             self._launch(
                 [
@@ -244,12 +244,12 @@ class _KernelCheck:
                 f"{path} differs from the stock kernel's in being NaN or infinite at {count} of {stock.numel()} "
                 "positions. Memory that is never written reads as NaN here: check masks and tails, and overflow."
             )
-        own = fills.errors(stock, truth, scales)[0] if self.against_twin else {}
+        own = fills.errors(stock, truth, scales)[0] if self.against_float64 else {}
         for name, error in errors.items():
             tally = self.tallies[name]
             tally.candidate += error
             tally.magnitude, tally.elements = max(tally.magnitude, scales[name].magnitude), error.count
-            if self.against_twin:
+            if self.against_float64:
                 tally.eager += own[name]
                 tally.narrow = stock.dtype in NARROW
             else:

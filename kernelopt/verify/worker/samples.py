@@ -1,4 +1,4 @@
-"""The inputs and weights of a draw, put where the model reads them."""
+"""Making the inputs and weights of a draw, and putting them where the model reads them."""
 
 from kernelopt.runtime.signature import signature_of
 from kernelopt.verify.worker import ignored, nonfinite

@@ -1,4 +1,4 @@
-"""The check's test of itself: for each output, zeros and the answer to another input must fail."""
+"""The self-test of the accuracy check: for each output, zeros and the answer to another input must fail."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What a candidate must do besides computing the right values, and must leave alone."""
+"""Checking a candidate's side effects: mutation, aliasing, strides, and whatever else is not its values."""
 
 import contextlib
 import math
@@ -35,7 +35,7 @@ _NAMESPACES = (
 
 
 class Described:
-    """All of a tensor but its values."""
+    """A tensor's metadata, without its values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape, self.dtype, self.device, self.layout = (tensor.shape, tensor.dtype, tensor.device, tensor.layout)

@@ -23,7 +23,7 @@ _STEPS: dict[tuple[str, str], tuple[int, ...]] = {
 
 
 class SpecialValues(TorchDispatchMode):
-    """Changes nothing. Follows the named inputs through integer ops, and notes what they are compared with."""
+    """A dispatch mode that notes what the named inputs are compared with, through integer ops. It changes nothing."""
 
     supports_higher_order_operators = True
 

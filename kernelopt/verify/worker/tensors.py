@@ -18,7 +18,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Rejected(Exception):
-    """The candidate is at fault. The text is for whoever wrote it."""
+    """The candidate failed a check. The text is for whoever wrote it."""
 
     def __init__(self, reason: str, error_ratio: float | None = None) -> None:
         super().__init__(reason)
