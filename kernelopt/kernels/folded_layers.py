@@ -1,8 +1,9 @@
 """Convolutions and linear layers with the sums, average pools, scales and shifts after them folded in.
 
 Each entry takes the layer's input, its weight, and then the operands of `steps`. A step is `[kind, slot, number]`,
-where `slot` indexes those tensors or is None. `geometry` holds a convolution's arguments, and is empty for the
-product `x @ weight`. `shape` is the shape of the result. `ieee` keeps a convolution from using TF32.
+where `slot` indexes those tensors or is None. `geometry` holds a convolution's arguments. For the product
+`x @ weight` it holds only `flipped`, which says that both are given transposed. `view` lays out the result: it is
+reshaped to `sizes`, permuted by `order` and reshaped to `shape`. `ieee` keeps a convolution from using TF32.
 """
 
 import math
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 
 Steps = list[list[Any]]
 Geometry = dict[str, Any]
+View = dict[str, list[int]]
 
 
 def _without_tf32(*arguments: Any) -> torch.Tensor:
@@ -34,32 +36,37 @@ if not hasattr(torch.ops.ieee_fp32, "convolution"):
     torch.library.register_fake("ieee_fp32::convolution", lambda *arguments: torch.convolution(*arguments))
 
 
-def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, shape: list[int]) -> torch.Tensor:
+def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, view: View) -> torch.Tensor:
     x, weight = tensors[:2]
-    if not geometry:
-        scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
-        return torch.addmm(shift, x, weight * scale).reshape(shape)
-    weight, bias = _folded(tensors, steps, geometry)
-    return _convolve(x, weight, bias, geometry).reshape(shape)
+    if "flipped" not in geometry:
+        weight, bias = _folded(tensors, steps, geometry)
+        return _arranged(_convolve(x, weight, bias, geometry), view)
+    x, weight = _matrices(x, weight, geometry)
+    scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
+    # The operands go back to their own sides, so that the result has the layout that the model gave it.
+    a, b, shift = ((weight * scale).mT, x.mT, shift[:, None]) if geometry["flipped"] else (x, weight * scale, shift)
+    if x.ndim == 3:
+        a, b = a.expand(len(x), -1, -1), b.expand(len(x), -1, -1)
+    total = (torch.addmm if x.ndim == 2 else torch.baddbmm)(shift, a, b) if _is_shifted(steps) else a @ b
+    return _arranged(total.mT if geometry["flipped"] else total, view)
 
 
 def summed_convolution(
     *tensors: torch.Tensor,
     steps: Steps,
     geometry: Geometry,
-    shape: list[int],
+    view: View,
     sizes: list[int],
     dims: list[int],
-    share: float,
     ieee: bool,
 ) -> torch.Tensor:
-    """`share` times the sum over `dims` of the scaled and shifted convolution, whose own shape is `sizes`."""
+    """The mean over `dims` of the scaled and shifted convolution, whose own shape is `sizes`."""
     x, weight = tensors[0], _by_group(tensors[1], geometry)
     scale, shift = _scale_and_shift(tensors, steps, sizes[1])
     weight = weight.to(scale.dtype)
     if 1 in dims:
         weight = (weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2))).sum(1).flatten(0, 1)[None, None]
-        scale, shift = scale.new_ones(1), shift.sum(0, keepdim=True)
+        scale, shift = scale.new_ones(1), shift.mean(0, keepdim=True)
     summed = [dim for dim in range(2, x.ndim) if dim in dims or sizes[dim] == 1]
     kept = [dim for dim in range(2, x.ndim) if dim not in summed]
     sums = _tap_sums(x.to(weight.dtype), tensors[1].shape, sizes, summed, 0 in dims, geometry)
@@ -74,26 +81,27 @@ def summed_convolution(
     else:
         # A matmul could round to TF32, an error that the original averages away and this form does not.
         total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
-    repeats = math.prod(sizes[dim] for dim in dims if dim != 1)
-    scale, shift = (value.view(-1, *[1] * len(kept)) for value in (scale * share, shift * (share * repeats)))
-    return (_nan_for_infinity(total * scale) + shift).to(x.dtype).reshape(shape)
+    count = math.prod(sizes[dim] for dim in dims)
+    scale, shift = (value.view(-1, *[1] * len(kept)) for value in (scale / count, shift))
+    return _arranged((_nan_for_infinity(total * scale) + shift).to(x.dtype), view)
 
 
 def pooled_layer(
     *tensors: torch.Tensor,
     steps: Steps,
     geometry: Geometry,
-    shape: list[int],
+    view: View,
     sizes: list[int],
     windows: list[list[int]],
     ieee: bool,
 ) -> torch.Tensor:
     """The layer averaged over `windows`, a size and a stride for each dimension, which leaves `sizes`."""
     x, weight = tensors[:2]
-    if not geometry:
-        scale, shift = _scale_and_shift(tensors, steps, weight.shape[1])
-        rows, shift = (value.unfold(0, *windows[1]).mean(-1).to(x.dtype) for value in ((weight * scale).t(), shift))
-        return (_nan_for_infinity(x @ rows.t()) + shift).reshape(shape)
+    if "flipped" in geometry:
+        x, weight = _matrices(x, weight, geometry)
+        scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
+        rows = (weight * scale).mT.unfold(-2, *windows[2]).mean(-1).to(x.dtype)
+        return _arranged(_nan_for_infinity(x @ rows.mT) + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
     weight, bias = _folded(tensors, steps, geometry)
     padded = any(geometry["padding"] + geometry["output_padding"])
     if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
@@ -103,7 +111,21 @@ def pooled_layer(
             x = x.unfold(dim, *windows[dim])
         total = _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), None, geometry, ieee)
     total = _nan_for_infinity(total)
-    return (total if bias is None else total + bias.view(-1, *[1] * (total.ndim - 2))).reshape(shape)
+    return _arranged(total if bias is None else total + bias.view(-1, *[1] * (total.ndim - 2)), view)
+
+
+def _matrices(x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> list[torch.Tensor]:
+    """The operands of `x @ weight`, each without its batch if that has only one matrix."""
+    plain = [
+        one.reshape(one.shape[-2:]) if one.ndim > 2 and math.prod(one.shape[:-2]) == 1 else one for one in (x, weight)
+    ]
+    return [one.mT for one in plain] if geometry["flipped"] else plain
+
+
+def _arranged(result: torch.Tensor, view: View) -> torch.Tensor:
+    if view["order"] != sorted(view["order"]):
+        result = result.reshape(view["sizes"]).permute(view["order"])
+    return result.reshape(view["shape"])
 
 
 def _nan_for_infinity(total: torch.Tensor) -> torch.Tensor:
@@ -203,17 +225,19 @@ def _scale_and_shift(tensors: Sequence[torch.Tensor], steps: Steps, channels: in
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     scale, shift = tensors[0].new_ones(channels, dtype=wide), tensors[0].new_zeros(channels, dtype=wide)
     for kind, slot, number in steps:
-        value = number if slot is None else tensors[slot].reshape(-1).to(wide)
-        if kind == "mul":
+        value = number if slot is None else tensors[slot].to(wide).reshape([-1] if tensors[slot].ndim else [])
+        if kind == "add":
+            shift = shift.add(value, alpha=1 if slot is None else number)
+        elif kind == "mul":
             scale, shift = scale * value, shift * value
-        elif kind in ("div", "standardize"):
+        else:
             divisor = value if kind == "div" else torch.sqrt(value + number)
             scale, shift = scale / divisor, shift / divisor
-        elif kind == "rsub":
-            scale, shift = -scale, value - shift
-        else:
-            shift = shift + value if kind == "add" else shift - value
     return scale, shift
+
+
+def _is_shifted(steps: Steps) -> bool:
+    return any(kind == "add" for kind, _, _ in steps)
 
 
 def _folded(
@@ -222,8 +246,8 @@ def _folded(
     """The scaled weight, by group and at least float32, and a bias if one is needed: it costs cuDNN a pass."""
     weight = _by_group(tensors[1], geometry)
     scale, shift = _scale_and_shift(tensors, steps, weight.shape[0] * weight.shape[1])
-    shifted = any(kind in ("add", "sub", "rsub") for kind, _, _ in steps)
-    return weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2)), shift.to(weight.dtype) if shifted else None
+    bias = shift.to(weight.dtype) if _is_shifted(steps) else None
+    return weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2)), bias
 
 
 def _by_group(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:

@@ -1,8 +1,9 @@
-"""What a rule sees, and what it gives back. A rule is a module here with a function `propose(context)`."""
+"""What a rule sees, and what it gives back. A rule is a module in this package with a function `propose(context)`."""
 
 import importlib.resources
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph, Op
@@ -10,15 +11,23 @@ from kernelopt.ir.pattern import Site, patterns_of
 from kernelopt.ir.plan import Direction
 from kernelopt.ir.recipe import Edit, GraphEdit, Precision, Recipe
 from kernelopt.measure.roofline import Hardware
+from kernelopt.rules.matching.canonical import CanonicalGraph
 
 
 @dataclass(frozen=True)
 class RuleContext:
+    """What every rule is given: a recipe, its graphs and measured calls, and the device that it ran on."""
+
     recipe: Recipe
     ms: float  # the whole call, as timed
     dispatch: DispatchMap
     hardware: Hardware
     precision: Precision
+
+    @cached_property
+    def canonical(self) -> tuple[CanonicalGraph, ...]:
+        """The canonical view of each graph, which all rules share."""
+        return tuple(map(CanonicalGraph, self.dispatch.graphs))
 
     def forbids_tf32(self, graph: Graph, convolution: Op) -> bool:
         """Whether this is an fp32 convolution on a GPU whose replacement must be as accurate as fp32."""
@@ -32,6 +41,8 @@ class RuleContext:
 
 @dataclass(frozen=True)
 class Proposal:
+    """An edit that a rule wants tried, with its reason and its expected gain."""
+
     edit: Edit
     direction: Direction
     evidence: str

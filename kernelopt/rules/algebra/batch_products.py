@@ -7,55 +7,55 @@ from collections.abc import Iterator
 
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.pattern import Site
-from kernelopt.rules.matching.products import Product
+from kernelopt.rules.matching.canonical import CanonicalGraph
 from kernelopt.rules.matching.savings import Match, launch_ms, offer, pass_ms
-from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
+from kernelopt.rules.matching.unrolled_loops import Dependencies, Parameters, Use, repeated_layers, stacked_source
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
-    matches = (match for graph in context.dispatch.graphs for match in _matches(context, graph))
+    matches = (match for canonical in context.canonical for match in _matches(context, canonical))
     evidence = "independent products share a weight"
     return offer(context, "batch products", "hoisted_products.batched_product", "fusion", evidence, matches)
 
 
-def _matches(context: RuleContext, graph: Graph) -> Iterator[Match]:
-    if not (layers := repeated_layers(graph)):
+def _matches(context: RuleContext, canonical: CanonicalGraph) -> Iterator[Match]:
+    if not (layers := repeated_layers(canonical)):
         return
-    dependencies, launch = Dependencies(graph), launch_ms(context)
-    for layer, uses in layers.items():
-        members: dict[str, Product] = {}
+    dependencies, launch = Dependencies(canonical.graph), launch_ms(context)
+    for parameters, uses in layers.items():
+        members: dict[str, Use] = {}
         earlier = 0
-        for product in uses:
-            if not earlier & dependencies.needs([product.a.name]) and product.a.name not in layer.inputs:
-                members.setdefault(product.a.name, product)
-            earlier |= dependencies.bit(product)
+        for use in uses:
+            if not earlier & dependencies.needs([use.x.name]) and use.x.name not in parameters.inputs:
+                members.setdefault(use.x.name, use)
+            earlier |= dependencies.bit(use)
         batch = list(members.values())
         if len(batch) > 2:
-            site = _site(graph, layer, batch)
-            copies = 2 * pass_ms(context, *(product.a for product in batch)) if site.constants["dim"] != 0 else 0
+            site = _site(canonical.graph, parameters, batch)
+            copies = 2 * pass_ms(context, *(use.x for use in batch)) if site.constants["dim"] != 0 else 0
             saving = (len(batch) - 2) * launch - copies
             if saving > 0 and dependencies.merge(batch, site.inputs):
                 yield site, saving
 
 
-def _site(graph: Graph, layer: Layer, batch: list[Product]) -> Site:
-    ops, parts = [op for product in batch for op in layer.ops(product)], [product.a for product in batch]
+def _site(graph: Graph, parameters: Parameters, batch: list[Use]) -> Site:
+    ops, parts = [op for use in batch for op in use.ops], [use.x for use in batch]
     source = stacked_source(graph, parts)
     if source:
         ops += parts
-    outputs, shape = [product.op.name for product in batch], None
+    outputs = [use.result for use in batch]
     # Results that are only joined again are never split.
-    join = graph.sole_user(batch[0].op)
-    joined = join and join.kind in ("cat", "stack") and join.args["dim"] == 0 and join.operands == outputs
-    if join and joined and all(graph.sole_user(product.op) for product in batch):
+    join = graph.sole_user(outputs[0])
+    joined = join and join.kind in ("cat", "stack") and join.args["dim"] == 0
+    if join and joined and join.operands == [op.name for op in outputs] and all(map(graph.sole_user, outputs)):
         ops.append(join)
-        outputs, shape = [join.name], list(join.tensor.shape)
-    inputs = (*layer.inputs, *([source[0]] if source else (part.name for part in parts)))
+        outputs = [join]
+    inputs = (*parameters.inputs, *([source[0]] if source else (part.name for part in parts)))
     constants = {
-        "transposed": layer.transposed,
-        "biased": bool(layer.bias),
+        "transposed": parameters.transposed,
+        "biased": bool(parameters.bias),
         "dim": source and source[1],
-        "shape": shape,
+        "shapes": [list(op.tensor.shape) for op in outputs],
     }
-    return Site(graph.fingerprint, tuple(op.name for op in ops), inputs, tuple(outputs), constants)
+    return Site(graph.fingerprint, tuple(op.name for op in ops), inputs, tuple(op.name for op in outputs), constants)

@@ -5,10 +5,13 @@ The written-out `x * tanh(softplus(x))` is matched too.
 """
 
 from collections.abc import Iterator
+from itertools import permutations
 
-from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.graph import Op
 from kernelopt.ir.pattern import Site
-from kernelopt.rules.matching.savings import is_real, offer
+from kernelopt.rules.matching.canonical import CanonicalGraph
+from kernelopt.rules.matching.savings import offer
+from kernelopt.rules.matching.views import is_real
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _FLOPS_SAVED = 70  # for each element: log1p and tanh take some 35 instructions more than the division
@@ -22,10 +25,10 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     if context.recipe.mode == "eager" or not headroom:
         return
     found = [
-        (Site(graph.fingerprint, tuple(link.name for link in ops), (op.operands[0],), (ops[-1].name,)), op.tensor.numel)
-        for graph in context.dispatch.graphs
-        for op in graph.of_kind("mish", "softplus")
-        if is_real(op) and (ops := _region(graph, op))
+        (site, op.tensor.numel)
+        for canonical in context.canonical
+        for op in canonical.graph.of_kind("mish", "mul")
+        if is_real(op) and (site := _site(canonical, op))
     ]
     elements = sum(count for _, count in found)
     saving = min(headroom, elements * _FLOPS_SAVED / hardware.flops_per_ms["float32"])
@@ -34,13 +37,25 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     yield from offer(context, "mish with one exp", "rational_mish.mish", "cheaper_arithmetic", evidence, matches)
 
 
-def _region(graph: Graph, op: Op) -> list[Op] | None:
+def _site(canonical: CanonicalGraph, op: Op) -> Site | None:
     if op.kind == "mish":
-        return [op]
-    tanh = graph.sole_user(op)
-    if op.args["beta"] != 1 or op.args["threshold"] < _SOFTPLUS_THRESHOLD or not tanh or tanh.kind != "tanh":
-        return None
-    product = graph.sole_user(tanh)
-    if product and product.kind == "mul" and set(product.operands) == {tanh.name, *op.operands}:
-        return [op, tanh, product]
+        return Site(canonical.graph.fingerprint, (op.name,), (op.operands[0],), (op.name,))
+    for x, factor in permutations(op.operands, 2):
+        tanh = _computed_by(canonical, factor, "tanh")
+        softplus = tanh and _computed_by(canonical, tanh[0].operands[0], "softplus")
+        if not softplus or softplus[0].operands != [x]:
+            continue
+        if softplus[0].args["beta"] == 1 and softplus[0].args["threshold"] >= _SOFTPLUS_THRESHOLD:
+            names = tuple(link.name for link in (*softplus, *tanh, op))
+            return Site(canonical.graph.fingerprint, names, (x,), (op.name,))
     return None
+
+
+def _computed_by(canonical: CanonicalGraph, name: str, kind: str) -> tuple[Op, ...]:
+    """The op of this kind that gives the value to one reader, and any idle views after it. Empty if there is none."""
+    op = canonical.graph.by_name[name]
+    if not is_real(op):
+        return ()
+    view = canonical.view(op)
+    fits = view.source.kind == kind and view.changes_nothing and canonical.graph.sole_user(view.source)
+    return (view.source, *view.ops) if fits else ()

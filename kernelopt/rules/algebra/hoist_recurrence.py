@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
-from kernelopt.rules.matching.products import Product
+from kernelopt.rules.matching.canonical import CanonicalGraph
 from kernelopt.rules.matching.savings import Match, arithmetic_ms, launch_ms, measured_ms, offer, pass_ms
-from kernelopt.rules.matching.unrolled_loops import Dependencies, Layer, repeated_layers, stacked_source
+from kernelopt.rules.matching.unrolled_loops import Dependencies, Parameters, Use, repeated_layers, stacked_source
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _ACTIVATIONS = ("tanh", "relu", "sigmoid")
@@ -20,38 +20,43 @@ _LEAST_STEPS = 3
 
 @dataclass(frozen=True)
 class _Step:
-    product: Product
+    """One turn of the loop: `state = activation(cat(parts) @ W + b)`."""
+
+    use: Use
     parts: list[Op]
     state: Op
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
-    matches = (match for graph in context.dispatch.graphs for match in _matches(context, graph))
+    matches = (match for canonical in context.canonical for match in _matches(context, canonical))
     evidence = "a recurrence projects its inputs one step at a time"
     return offer(context, "hoist recurrence", "hoisted_products.recurrence", "algebra", evidence, matches)
 
 
-def _matches(context: RuleContext, graph: Graph) -> Iterator[Match]:
-    if not (layers := repeated_layers(graph)):
+def _matches(context: RuleContext, canonical: CanonicalGraph) -> Iterator[Match]:
+    if not (layers := repeated_layers(canonical)):
         return
+    graph = canonical.graph
     dependencies = Dependencies(graph)
-    for layer, uses in layers.items():
-        steps = [step for product in uses if (step := _step(graph, product))]
+    for parameters, uses in layers.items():
+        steps = [step for use in uses if (step := _step(graph, use))]
         for side in (0, 1):
             for loop in _loops(steps, side):
-                site, saving = _site(graph, layer, loop, side), _saving_ms(context, loop, side)
+                site, saving = _site(graph, parameters, loop, side), _saving_ms(context, loop, side)
                 distinct = len(set(site.inputs)) == len(site.inputs)
-                if distinct and saving > 0 and dependencies.merge([step.product for step in loop], site.inputs):
+                if distinct and saving > 0 and dependencies.merge([step.use for step in loop], site.inputs):
                     yield site, saving
 
 
-def _step(graph: Graph, product: Product) -> _Step | None:
-    joined, state = product.a, graph.sole_user(product.op)
-    if joined.kind != "cat" or joined.args["dim"] not in (1, -1) or not graph.sole_user(joined):
+def _step(graph: Graph, use: Use) -> _Step | None:
+    joined, state, shape = use.x, graph.sole_user(use.result), use.x.tensor.shape
+    if joined.kind != "cat" or joined.args["dim"] not in (len(shape) - 1, -1) or not graph.sole_user(joined):
+        return None
+    if shape != (*use.result.tensor.shape[:-1], use.layer.depth):
         return None
     parts = [graph.by_name[name] for name in joined.operands]
     plain = len(parts) == 2 and all(part.tensor.numel and part.tensor.dtype == joined.tensor.dtype for part in parts)
-    return _Step(product, parts, state) if plain and state and state.kind in _ACTIVATIONS else None
+    return _Step(use, parts, state) if plain and state and state.kind in _ACTIVATIONS else None
 
 
 def _loops(steps: list[_Step], side: int) -> list[list[_Step]]:
@@ -65,16 +70,16 @@ def _loops(steps: list[_Step], side: int) -> list[list[_Step]]:
     return [loop for loop in loops.values() if len(loop) >= _LEAST_STEPS]
 
 
-def _site(graph: Graph, layer: Layer, loop: list[_Step], side: int) -> Site:
-    ops = [op for step in loop for op in (step.product.a, *layer.ops(step.product), step.state)]
+def _site(graph: Graph, parameters: Parameters, loop: list[_Step], side: int) -> Site:
+    ops = [op for step in loop for op in (step.use.x, *step.use.ops, step.state)]
     parts = [step.parts[1 - side] for step in loop]
     source = stacked_source(graph, parts)
     names = dict.fromkeys(op.name for op in (*ops, *(parts if source else ())))
     read = [index for index, step in enumerate(loop) if any(user.name not in names for user in graph.users(step.state))]
-    inputs = (*layer.inputs, loop[0].parts[side].name, *([source[0]] if source else (part.name for part in parts)))
+    inputs = (*parameters.inputs, loop[0].parts[side].name, *([source[0]] if source else (part.name for part in parts)))
     constants = {
-        "transposed": layer.transposed,
-        "biased": bool(layer.bias),
+        "transposed": parameters.transposed,
+        "biased": bool(parameters.bias),
         "dim": source and source[1],
         "state_first": side == 0,
         "activation": loop[0].state.kind,
@@ -85,11 +90,11 @@ def _site(graph: Graph, layer: Layer, loop: list[_Step], side: int) -> Site:
 
 def _saving_ms(context: RuleContext, loop: list[_Step], side: int) -> float:
     """Each step loses its concatenation, and its product the share of the depth that is hoisted."""
-    product = loop[0].product
-    share = loop[0].parts[1 - side].tensor.numel / product.a.tensor.numel
-    arithmetic = arithmetic_ms(context, product.op, product.flops)
-    step_ms = max(measured_ms(context, product.a, product.b), arithmetic)
-    saved = 2 * pass_ms(context, product.a) + share * (step_ms - arithmetic) - 2 * pass_ms(context, product.op)
+    layer = loop[0].use.layer
+    share = loop[0].parts[1 - side].tensor.numel / layer.x.tensor.numel
+    arithmetic = arithmetic_ms(context, layer.op, layer.flops)
+    step_ms = max(measured_ms(context, layer.x, layer.weight), arithmetic)
+    saved = 2 * pass_ms(context, layer.x) + share * (step_ms - arithmetic) - 2 * pass_ms(context, layer.op)
     # Inductor adds the hoisted term in the activation's kernel. Eager addmm copies it, with a launch of its own.
     launches = -1 if context.recipe.mode == "eager" else len(loop) - 2
     return len(loop) * saved + launches * launch_ms(context)

@@ -7,45 +7,56 @@ stand before and between the pools. A smeared filter may have no gaps, since a z
 the model never reads.
 """
 
-import math
 from collections.abc import Iterator
 
-from kernelopt.rules.matching.affine_chain import Chain, chains
-from kernelopt.rules.matching.savings import KERNEL_MS, Match, arithmetic_ms, offer, pass_ms
+from kernelopt.rules.matching.affine_chain import NO_WINDOW, Chain, Window
+from kernelopt.rules.matching.layers import Layer
+from kernelopt.rules.matching.savings import (
+    KERNEL_MS,
+    Match,
+    arithmetic_ms,
+    best_first,
+    floor_ms,
+    layer_ms,
+    offer,
+    pass_ms,
+)
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
-    matches = (_match(context, chain) for chain in chains(context))
+    chains = (chain for canonical in context.canonical for chain in canonical.chains)
+    matches = best_first(_match(context, stage) for chain in chains for stage in chain.stages())
     evidence = "the result of a convolution or linear layer is only averaged"
     return offer(context, "pool through layer", "folded_layers.pooled_layer", "algebra", evidence, matches)
 
 
 def _match(context: RuleContext, chain: Chain) -> Match | None:
-    while chain.take_pool():
-        chain.take_affine()
-    left = math.prod(chain.shape) / chain.layer.tensor.numel
-    if left == 1 or (taps := _taps(chain)) is None:
+    layer, windows = chain.layer, chain.windows
+    # Means over whole dimensions, and over a product's rows, are for the rules that move sums.
+    if not windows or chain.whole_dims is not None or set(windows[:2]) != {NO_WINDOW}:
         return None
-    channels = chain.x.tensor.shape[1] // chain.geometry.get("groups", 1)
-    flops = 2 * math.prod(chain.shape) * channels * taps
-    floor = max(
-        arithmetic_ms(context, chain.layer, flops), pass_ms(context, chain.x) + left * pass_ms(context, chain.layer)
-    )
+    if (taps := _taps(layer, windows)) is None:
+        return None
+    count = chain.result.tensor.numel
+    left, old_ms = count / layer.op.tensor.numel, layer_ms(context, layer)
+    arithmetic = arithmetic_ms(context, layer.op, 2 * count * layer.depth * taps)
+    floor = max(arithmetic, pass_ms(context, layer.x) + left * pass_ms(context, layer.op))
     # The smaller layer is taken to stay as far from its floor as the original is.
-    after = floor * chain.layer_ms(context) / chain.floor_ms(context) + pass_ms(context, chain.weight) + KERNEL_MS
-    before = chain.layer_ms(context) + (1 - left) * pass_ms(context, chain.layer)
-    return chain.site(sizes=chain.shape, windows=chain.windows, ieee=chain.needs_ieee(context)), before - after
+    after = floor * old_ms / floor_ms(context, layer) + pass_ms(context, layer.weight) + KERNEL_MS
+    before = old_ms + (1 - left) * pass_ms(context, layer.op)
+    ieee = not layer.product and context.forbids_tf32(chain.graph, layer.op)
+    return chain.site(sizes=chain.reduced_sizes, windows=list(map(list, windows)), ieee=ieee), before - after
 
 
-def _taps(chain: Chain) -> int | None:
+def _taps(layer: Layer, windows: list[Window]) -> int | None:
     """How many taps the new layer has, or None where no plain convolution can do its work."""
-    geometry, kernel = chain.geometry, chain.weight.tensor.shape[2:]
-    if not geometry or (set(kernel) == set(geometry["stride"]) == {1} and not any(geometry["padding"])):
+    geometry, kernel = layer.geometry, layer.weight.tensor.shape[2:]
+    if layer.product or (set(kernel) == set(geometry["stride"]) == {1} and not any(geometry["padding"])):
         return 1
     taps = 1
     for size, stride, padding, dilation, (window, step) in zip(
-        kernel, geometry["stride"], geometry["padding"], geometry["dilation"], chain.windows[2:], strict=True
+        kernel, geometry["stride"], geometry["padding"], geometry["dilation"], windows[2:], strict=True
     ):
         # The inputs that the first window reads, and those that the new filter would span.
         pairs = [(place, tap * dilation - padding) for place in range(window) for tap in range(size)]

@@ -12,8 +12,8 @@ from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
-from kernelopt.rules.matching.savings import Match, is_real, offer, pass_ms
-from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_reshape, permutation, slot
+from kernelopt.rules.matching.savings import Match, offer, pass_ms
+from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_real, is_reshape, permutation, slot
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _MILDEST_FILL = -2e3  # far enough under the scores of usual data

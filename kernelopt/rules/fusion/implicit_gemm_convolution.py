@@ -20,7 +20,7 @@ from kernelopt.rules.matching.convolution_site import (
     saving_ms,
     size_in_bytes,
 )
-from kernelopt.rules.matching.epilogue import first_result
+from kernelopt.rules.matching.views import first_result
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _TILE = 128  # rows, and the most output channels

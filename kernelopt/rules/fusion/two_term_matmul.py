@@ -14,7 +14,7 @@ from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.pattern import Site
 from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.fusion.product_epilogue import with_epilogues
-from kernelopt.rules.matching.products import Product, products
+from kernelopt.rules.matching.layers import Product
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 _TENSOR_CORE_SHARE = 0.75  # of the fp16 ceiling, which the kernel reaches on large products
@@ -34,10 +34,10 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     if context.precision != "default" or capability < (8, 0):
         return
     sites, saving = [], 0.0
-    for graph in context.dispatch.graphs:
-        for product in products(graph, "mm", "addmm", "bmm", "baddbmm"):
-            if (product.op.tensor.dtype, product.op.tensor.device) == ("float32", "cuda"):
-                site, saved = _site(graph, product, hardware)
+    for canonical in context.canonical:
+        for product in canonical.products:
+            if product.is_plain and product.op.tensor.is_gpu_float32:
+                site, saved = _site(canonical.graph, product, hardware)
                 if saved > 0:
                     sites.append(site)
                     saving += saved

@@ -1,177 +1,205 @@
-"""A convolution or linear layer, and the ops after it that only scale, shift or average each of its channels."""
+"""A layer and the ops after it that only rearrange, scale, shift or average its result, collected into one form."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
-from kernelopt.rules.matching.products import products
-from kernelopt.rules.matching.savings import arithmetic_ms, is_real, measured_ms, pass_ms
-from kernelopt.rules.matching.views import constant_factor, is_reshape, same_dims, slot
-from kernelopt.rules.proposal import RuleContext
+from kernelopt.rules.matching.affine_steps import Step, arithmetic_steps, batch_norm_steps, factor
+from kernelopt.rules.matching.arrangement import Arrangement, Axis, in_order
+from kernelopt.rules.matching.layers import Layer
+from kernelopt.rules.matching.views import first_result, is_rearrangement, slot
 
-_GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+Window = tuple[int, int]  # a pool's size and stride
+NO_WINDOW = (1, 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chain:
-    """The last op's value is a reshape of `scale * pool(layer(x, weight)) + shift`, which has `shape`.
+    """The captured `ops` whose last gives `mean(scale * layer + shift)`, laid out as `arrangement`.
 
-    Channels are dimension 1. `steps` build the scale and the shift, as `kernels.folded_layers` reads them.
+    `steps` build the scale and the shift, which hold one number, or one for each channel. A sum is a mean and a
+    factor. A pool whose windows tile a dimension is a mean over a part of it. Only the last op has outside readers.
     """
 
-    graph: Graph
-    x: Op
-    weight: Op
-    ops: list[Op]
-    inputs: list[str]
-    shape: list[int]
-    windows: list[list[int]]  # the pool's size and stride, for each dimension
-    steps: list[list[Any]] = field(default_factory=list)
+    graph: Graph = field(repr=False)
+    layer: Layer
+    ops: tuple[Op, ...]
+    arrangement: Arrangement
+    sizes: tuple[int, ...]  # the layer's shape after `sliding`, which axes refer to
+    steps: tuple[Step, ...] = ()
+    sliding: dict[int, Window] = field(default_factory=dict)  # by dimension: pools that overlap or leave places out
+    averaged: tuple[Axis, ...] = ()
+    previous: "Chain | None" = field(default=None, repr=False)
 
     @property
-    def layer(self) -> Op:
-        return self.ops[0]
+    def result(self) -> Op:
+        return self.ops[-1]
 
     @property
-    def is_convolution(self) -> bool:
-        return self.layer.kind == "convolution"
+    def is_reduced(self) -> bool:
+        return bool(self.averaged or self.sliding)
 
     @property
-    def geometry(self) -> dict[str, Any]:
-        """The convolution's arguments, with one number for each spatial dimension. Empty for a linear layer."""
-        rank = len(self.shape) - 2
-        found = {name: self.layer.args[name] for name in _GEOMETRY if self.is_convolution}
-        return {name: (value * rank)[:rank] if isinstance(value, list) else value for name, value in found.items()}
+    def whole_dims(self) -> list[int] | None:
+        """The reduction as a mean over whole dimensions of the layer, or None where it is not one."""
+        whole = not self.sliding and all(axis.size == self.sizes[axis.dim] for axis in self.averaged)
+        return [axis.dim for axis in self.averaged] if whole else None
 
     @property
-    def flops(self) -> int:
-        places = (self.x if self.geometry.get("transposed") else self.layer).tensor
-        return 2 * self.weight.tensor.numel * places.numel // places.shape[1]
+    def windows(self) -> list[Window] | None:
+        """The reduction as one pool, with a window for each dimension of the layer, or None where it is not one."""
+        windows = [self.sliding.get(dim, NO_WINDOW) for dim in range(len(self.sizes))]
+        for dim, count, step in self.averaged:
+            size, stride = windows[dim]
+            if step != 1 or size != stride:
+                return None
+            windows[dim] = (size * count, stride * count)
+        return windows
 
-    def floor_ms(self, context: RuleContext) -> float:
-        return max(arithmetic_ms(context, self.layer, self.flops), pass_ms(context, self.x, self.weight, self.layer))
+    @property
+    def reduced_sizes(self) -> list[int]:
+        """What the reduction leaves of each dimension of the layer."""
+        axes = self.arrangement.axes
+        return [math.prod(axis.size for axis in axes if axis.dim == dim) for dim in range(len(self.sizes))]
 
-    def layer_ms(self, context: RuleContext) -> float:
-        return max(self.floor_ms(context), measured_ms(context, self.x, self.weight))
+    @property
+    def is_channel_pool(self) -> bool:
+        """Whether the reduction is a pool along the channels alone, and no plain mean over them."""
+        pooled = [dim for dim, window in enumerate(self.windows or ()) if window != NO_WINDOW]
+        return pooled == [self.layer.channel_dim] and self.whole_dims is None
 
-    def needs_ieee(self, context: RuleContext) -> bool:
-        """cuDNN may take TF32 for a convolution of a new shape, though it did not for this one."""
-        return self.is_convolution and context.forbids_tf32(self.graph, self.layer)
+    def prefixes(self) -> Iterator["Chain"]:
+        """The chain as it stood after each op, the longest first."""
+        chain: Chain | None = self
+        while chain:
+            yield chain
+            chain = chain.previous
+
+    def stages(self) -> Iterator["Chain"]:
+        """The prefixes that are worth replacing, the longest first: those that do not end in a view."""
+        return (chain for chain in self.prefixes() if not is_rearrangement(self.graph, chain.result))
 
     def site(self, **constants: Any) -> Site:
-        constants |= {"steps": list(self.steps), "shape": list(self.ops[-1].tensor.shape), "geometry": self.geometry}
+        """Its replacement takes x, the weight and the steps' operands, with `steps`, `geometry` and `view`."""
+        inputs = [self.layer.x.name, self.layer.weight.name]
+        steps = [[step.kind, step.operand and slot(inputs, step.operand), step.number] for step in self.steps]
+        constants |= {"steps": steps, "geometry": self.layer.geometry, "view": self.arrangement.constants}
         names = tuple(op.name for op in self.ops)
-        return Site(self.graph.fingerprint, names, tuple(self.inputs), names[-1:], constants)
-
-    def take_affine(self) -> None:
-        """Grow by every reshape, and every scale or shift of whole channels, that comes next."""
-        while (op := self.graph.sole_user(self.ops[-1])) and (self._take_step(op) or self._take_batch_norm(op)):
-            pass
-
-    def take_pool(self) -> bool:
-        """Grow by an average pool without padding, where all the pools so far make one window."""
-        value, op = self.ops[-1].tensor, self.graph.sole_user(self.ops[-1])
-        if not op or not (found := _pool_windows(op, value.shape)):
-            return False
-        shape, windows = list(self.shape), list(self.windows)
-        for dim, (size, stride) in enumerate(found, start=-len(found)):
-            if size == stride == 1 or value.shape[dim] == 1:
-                continue
-            dims = same_dims(value.shape, [dim], self.shape) or []
-            if len(dims) != 1 or dims[0] < (2 if self.is_convolution else 1):
-                return False
-            old_size, old_stride = windows[dims[0]]
-            if old_size != old_stride:
-                return False
-            shape[dims[0]], windows[dims[0]] = op.tensor.shape[dim], [old_size * size, old_stride * stride]
-        self.shape, self.windows = shape, windows
-        self.ops.append(op)
-        return True
-
-    def _take_step(self, op: Op) -> bool:
-        value = self.ops[-1]
-        if not op.type or op.type.dtype != value.tensor.dtype:
-            return False
-        if (factor := constant_factor(op)) is not None:
-            self.steps.append(["mul", None, factor])
-        elif op.kind in ("mul", "div", "add", "sub", "rsub"):
-            first, second = self.graph.operand(op, "self"), self.graph.operand(op, "other")
-            swapped = {"mul": "mul", "add": "add", "sub": "rsub"}.get(op.kind)
-            kind, other = (op.kind, second) if first is value else (swapped, first)
-            plain = op.args.get("alpha", 1) == 1 and not op.args.get("rounding_mode")
-            if not (kind and plain) or other is value or op.type.shape != value.tensor.shape:
-                return False
-            if other and self._is_per_channel(other):
-                self.steps.append([kind, slot(self.inputs, other), None])
-            elif kind in ("add", "sub", "rsub") and first is value and isinstance(op.args["other"], int | float):
-                self.steps.append([kind, None, op.args["other"]])
-            else:
-                return False
-        elif not is_reshape(self.graph, op):
-            return False
-        self.ops.append(op)
-        return True
-
-    def _take_batch_norm(self, op: Op) -> bool:
-        value, result = self.ops[-1], self.graph.sole_user(op)
-        if "batch_norm" not in op.kind or op.args.get("training", "no_training" not in op.kind):
-            return False
-        names = ("running_mean", "running_var", "weight", "bias")
-        mean, variance, gain, bias = operands = [self.graph.operand(op, name) for name in names]
-        if not (result and mean and variance) or result.args.get("1") != 0 or value in operands:
-            return False
-        if same_dims(value.tensor.shape, [1], self.shape) not in self._channel_dims:
-            return False
-        epsilon = op.args.get("eps", op.args.get("epsilon"))
-        steps = (("sub", mean, None), ("standardize", variance, epsilon), ("mul", gain, None), ("add", bias, None))
-        self.steps += [[kind, slot(self.inputs, operand), number] for kind, operand, number in steps if operand]
-        self.ops += [op, result]
-        return True
-
-    @property
-    def _channel_dims(self) -> list[list[int]]:
-        """What an operand may vary along: nothing, or channels that no pool has merged."""
-        return [[], [1]] if self.windows[1] == [1, 1] else [[]]
-
-    def _is_per_channel(self, op: Op) -> bool:
-        if not is_real(op) or op.tensor.device != self.layer.tensor.device:
-            return False
-        varying = [dim for dim, size in enumerate(op.tensor.shape, start=-len(op.tensor.shape)) if size > 1]
-        return same_dims(self.ops[-1].tensor.shape, varying, self.shape) in self._channel_dims
+        return Site(self.graph.fingerprint, names, tuple(inputs), names[-1:], constants)
 
 
-def chains(context: RuleContext) -> Iterator[Chain]:
-    """A chain from each convolution and each linear layer, grown by `take_affine`."""
-    for graph in context.dispatch.graphs:
-        layers = [(product.op, product.a, product.b, product.bias) for product in products(graph, "mm", "addmm")]
-        for op in graph.of_kind("convolution"):
-            x, weight, bias = (graph.operand(op, name) for name in ("input", "weight", "bias"))
-            if x and weight:
-                layers.append((op, x, weight, bias))
-        for op, x, weight, bias in layers:
-            if x is weight or not all(map(is_real, (op, x, weight))):
-                continue
-            shape = list(op.tensor.shape)
-            chain = Chain(graph, x, weight, [op], [x.name, weight.name], shape, [[1, 1] for _ in shape])
-            if bias:
-                if not chain.is_convolution and math.prod(bias.tensor.shape[:-1]) > 1:
-                    continue
-                chain.steps.append(["add", slot(chain.inputs, bias), None])
-            chain.take_affine()
-            yield chain
+def chain_from(graph: Graph, layer: Layer) -> Chain | None:
+    """The longest chain, or None where the layer's own bias varies along more than its channels."""
+    bare = Chain(graph, layer, layer.repeats, layer.arrangement, layer.shape)
+    if product := layer.product:
+        bias = [Step("add", product.bias, float(product.beta))] if product.bias else []
+        chain = _broadcast(bare, layer.op, [*factor(product.alpha), *bias])
+    else:
+        bias = [Step("add", operand)] if (operand := graph.operand(layer.op, "bias")) else []
+        chain = replace(bare, ops=(layer.op,), steps=tuple(bias))
+    while chain and (op := graph.sole_user(chain.result)) and (longer := _grown(chain, op)):
+        chain = replace(longer, previous=chain)
+    return chain
 
 
-def _pool_windows(op: Op, shape: tuple[int, ...]) -> list[tuple[int, int]] | None:
-    """Size and stride along each of the last dimensions, where every window is whole."""
+def _grown(chain: Chain, op: Op) -> Chain | None:
+    graph, value = chain.graph, chain.result
+    if steps := batch_norm_steps(graph, op, value):
+        result = first_result(graph, op)
+        if result and result.tensor.dtype == value.tensor.dtype and _is_per_channel(chain, chain.arrangement, [1]):
+            return replace(chain, ops=(*chain.ops, op, result), steps=(*chain.steps, *steps))
+        return None
+    if not op.type or not op.type.numel or op.type.dtype != value.tensor.dtype:
+        return None
+    if is_rearrangement(graph, op):
+        arrangement = chain.arrangement.after(op)
+        return replace(chain, ops=(*chain.ops, op), arrangement=arrangement) if arrangement else None
+    if (steps := arithmetic_steps(graph, op, value)) is not None:
+        return _broadcast(chain, op, steps) if op.type.numel == value.tensor.numel else None
+    if op.kind in ("sum", "mean") and (rank := len(value.tensor.shape)):
+        reduced = _averaged(chain, [dim % rank for dim in op.args.get("dim") or range(rank)])
+        number = value.tensor.numel / op.type.numel if op.kind == "sum" else 1
+    elif windows := _pool_windows(op, value.tensor.shape):
+        reduced = chain
+        for dim, window in enumerate(windows, start=len(value.tensor.shape) - len(windows)):
+            reduced = reduced and _pooled(reduced, dim, window)
+        count = math.prod(size for size, _ in windows)
+        number = count / (op.args.get("divisor_override") or count)
+    else:
+        return None
+    if not reduced:
+        return None
+    arrangement = reduced.arrangement.reshaped(op.type.shape)
+    return replace(reduced, ops=(*chain.ops, op), arrangement=arrangement, steps=(*chain.steps, *factor(number)))
+
+
+def _broadcast(chain: Chain, op: Op, steps: Sequence[Step]) -> Chain | None:
+    """With the steps of an op that broadcasts its operands, if they hold one number or one for each channel."""
+    graph, arrangement = chain.graph, chain.arrangement.reshaped(op.tensor.shape)
+    ops, taken = list(chain.ops), list(chain.steps)
+    for step in steps:
+        if operand := step.operand:
+            if operand.kind == "expand" and graph.sole_user(operand) and op.operands.count(operand.name) == 1:
+                ops.append(operand)
+                operand = graph.by_name[operand.operands[0]]
+            if not operand.type or (operand.type.shape and operand.type.device != op.tensor.device):
+                return None
+            shape = operand.type.shape
+            if not _is_per_channel(chain, arrangement, [dim for dim in range(-len(shape), 0) if shape[dim] > 1]):
+                return None
+        taken.append(replace(step, operand=operand))
+    return replace(chain, ops=(*ops, op), arrangement=arrangement, steps=tuple(taken))
+
+
+def _is_per_channel(chain: Chain, arrangement: Arrangement, dims: Sequence[int]) -> bool:
+    """Whether these dimensions run through all of the layer's channels, in order, or through nothing."""
+    dim = chain.layer.channel_dim
+    return arrangement.along(dims) in ((), (Axis(dim, chain.layer.shape[dim]),))
+
+
+def _averaged(chain: Chain, dims: Sequence[int]) -> Chain | None:
+    gone = chain.arrangement.along(sorted(dims))
+    kept = chain.arrangement.taking([dim for dim in range(len(chain.arrangement.shape)) if dim not in dims])
+    if gone is None or kept is None:
+        return None
+    return replace(chain, arrangement=kept, averaged=in_order((*chain.averaged, *gone)))
+
+
+def _pooled(chain: Chain, dim: int, window: Window) -> Chain | None:
+    """With one dimension of the value pooled."""
+    (size, stride), shape = window, list(chain.arrangement.shape)
+    length, shape[dim] = shape[dim], (shape[dim] - size) // stride + 1
+    if size == length or (size == stride and length % size == 0):
+        tiles = chain.arrangement.reshaped([*shape[: dim + 1], size, *shape[dim + 1 :]])
+        return _averaged(replace(chain, arrangement=tiles), [dim + 1])
+    # Other windows must slide along all that is left of a product's channels, or of a spatial dimension.
+    axes, windows = chain.arrangement.along([dim]), chain.windows
+    if not (axes and windows) or len(axes) > 1 or (own := axes[0].dim) < 2 or chain.reduced_sizes[own] != length:
+        return None
+    old_size, old_stride = windows[own]
+    if old_size != old_stride:
+        return None
+    left = (Axis(own, shape[dim]) if axis.dim == own else axis for axis in chain.arrangement.axes)
+    return replace(
+        chain,
+        arrangement=Arrangement(tuple(axis for axis in left if axis.size > 1), tuple(shape)),
+        sizes=(*chain.sizes[:own], shape[dim], *chain.sizes[own + 1 :]),
+        sliding=chain.sliding | {own: (old_size * size, old_stride * stride)},
+        averaged=tuple(axis for axis in chain.averaged if axis.dim != own),
+    )
+
+
+def _pool_windows(op: Op, shape: tuple[int, ...]) -> list[Window] | None:
+    """An average pool's window along each of the last dimensions, where every window is whole."""
     if op.kind in ("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"):
         rank = int(op.kind[-2])
-        sizes = strides = [old // new for old, new in zip(shape[-rank:], op.tensor.shape[-rank:], strict=True) if new]
+        sizes = strides = [old // new for old, new in zip(shape[-rank:], op.tensor.shape[-rank:], strict=True)]
         if math.prod(sizes) * op.tensor.numel != math.prod(shape):
             return None
-    elif op.kind in ("avg_pool2d", "avg_pool3d") and not any(op.args["padding"]) and not op.args["divisor_override"]:
+    elif op.kind in ("avg_pool2d", "avg_pool3d") and not any(op.args["padding"]):
         rank = int(op.kind[-2])
         sizes, strides = op.args["kernel_size"] * rank, (op.args["stride"] or op.args["kernel_size"]) * rank
     else:

@@ -25,6 +25,8 @@ _L1_ELEMENTS_PER_MS = 5.4e7
 
 @dataclass(frozen=True)
 class Convolution:
+    """A convolution on a GPU, with its operands, the pointwise ops after it and their measured time."""
+
     graph: Graph
     op: Op
     x: Op
@@ -49,6 +51,8 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Replacement:
+    """A way to run one convolution by a Triton kernel, and what that saves."""
+
     convolution: Convolution
     pool: tuple[Op, ...]  # the ops after the epilogue that the kernel also computes
     settings: dict[str, Any]

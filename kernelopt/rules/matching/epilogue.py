@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.rules.matching.views import first_result
 from kernelopt.rules.proposal import kernel_source
 
 _MAX_STEPS = 16
@@ -20,6 +21,8 @@ _INFINITIES = {"inf": math.inf, "-inf": -math.inf}
 
 @dataclass(frozen=True)
 class Epilogue:
+    """A run of pointwise ops, and the Triton statements that compute it."""
+
     ops: tuple[Op, ...]  # the source of its values first; only the last is read by the rest of the graph
     operands: tuple[Op, ...]  # tensors of one value, or of one for each channel
     body: tuple[ast.stmt, ...]
@@ -59,12 +62,6 @@ def compose(kernel: str, entry: str, epilogues: Sequence[Epilogue]) -> tuple[str
         needed.extend(library[name] for name in called if name in library and library[name] not in needed)
     texts = [ast.unparse(ast.fix_missing_locations(function)) for function in reversed(needed)]
     return "\n\n\n".join([kernel_source(kernel).rstrip(), *texts]) + "\n", names
-
-
-def first_result(graph: Graph, op: Op) -> Op | None:
-    """The first of an op's many results, if nothing reads the others."""
-    item = graph.sole_user(op)
-    return item if item and item.kind == "getitem" and item.args["1"] == 0 else None
 
 
 @functools.cache

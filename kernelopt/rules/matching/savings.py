@@ -5,23 +5,19 @@ from collections.abc import Iterable, Iterator
 from kernelopt.ir.graph import Op, TensorType
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.plan import Direction
+from kernelopt.rules.matching.layers import Layer
+from kernelopt.rules.matching.views import FLOAT_WIDTHS
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 KERNEL_MS = 0.002  # the least that one more kernel adds on the device
 _LEAST_SHARE = 0.02
-_WIDTHS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 Match = tuple[Site, float]  # with the milliseconds that it saves
 
 
-def is_real(op: Op) -> bool:
-    """A tensor of a usual floating type, and not empty."""
-    return op.type is not None and op.type.dtype in _WIDTHS and op.type.numel > 0
-
-
 def pass_ms(context: RuleContext, *ops: Op) -> float:
     """To read, or to write, each op's value once."""
-    return context.hardware.memory_ms(sum(op.tensor.numel * _WIDTHS[op.tensor.dtype] for op in ops))
+    return context.hardware.memory_ms(sum(op.tensor.numel * FLOAT_WIDTHS[op.tensor.dtype] for op in ops))
 
 
 def arithmetic_ms(context: RuleContext, op: Op, flops: float) -> float:
@@ -43,10 +39,26 @@ def measured_ms(context: RuleContext, *operands: Op) -> float:
     return min(times, default=0.0)
 
 
+def floor_ms(context: RuleContext, layer: Layer) -> float:
+    """The least time that the device's ceilings allow the layer."""
+    return max(arithmetic_ms(context, layer.op, layer.flops), pass_ms(context, layer.x, layer.weight, layer.op))
+
+
+def layer_ms(context: RuleContext, layer: Layer) -> float:
+    """The layer's measured time, or its floor where there is none."""
+    operands = (layer.product.a, layer.product.b) if layer.product else (layer.x, layer.weight)
+    return max(floor_ms(context, layer), measured_ms(context, *operands))
+
+
 def launch_ms(context: RuleContext) -> float:
     """What one more small kernel costs, with its share of the time in which the device waits for the host."""
     calls = context.dispatch.calls
     return KERNEL_MS + (max(context.ms - context.dispatch.ms, 0) / len(calls) if calls else 0)
+
+
+def best_first(matches: Iterable[Match | None]) -> list[Match]:
+    """The matches by falling saving, so that of those which share an op, `offer` takes the best."""
+    return sorted(filter(None, matches), key=lambda match: -match[1])
 
 
 def offer(

@@ -1,18 +1,20 @@
 """Products that an unrolled loop repeats with one weight, and which of them can be done together."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelopt.ir.graph import Graph, Op
-from kernelopt.rules.matching.products import Product, products
-from kernelopt.rules.matching.savings import is_real
+from kernelopt.rules.matching.affine_chain import Chain
+from kernelopt.rules.matching.affine_steps import Step
+from kernelopt.rules.matching.arrangement import View
+from kernelopt.rules.matching.canonical import CanonicalGraph
+from kernelopt.rules.matching.layers import Layer
 
 
 @dataclass(frozen=True)
-class Layer:
-    """The weight and bias that products share. Each use of a linear layer transposes the weight anew."""
+class Parameters:
+    """The weight and bias that products share, by name. A `transposed` weight is stored as [channels, depth]."""
 
     weight: str
     transposed: bool
@@ -22,21 +24,80 @@ class Layer:
     def inputs(self) -> list[str]:
         return [self.weight, *([self.bias] if self.bias else [])]
 
-    def ops(self, product: Product) -> list[Op]:
-        return [product.b, product.op] if self.transposed else [product.op]
+
+@dataclass(frozen=True)
+class Use:
+    """One use of shared parameters: the last of `ops` gives a reshape of `x.reshape(-1, depth) @ weight + bias`."""
+
+    layer: Layer
+    x: Op
+    ops: tuple[Op, ...]
+
+    @property
+    def result(self) -> Op:
+        return self.ops[-1]
 
 
-def repeated_layers(graph: Graph) -> dict[Layer, list[Product]]:
-    """In the graph's order. A bias must be the same for every row."""
-    layers = defaultdict(list)
-    for product in products(graph, "mm", "addmm"):
-        bias = product.bias
-        if is_real(product.op) and (not bias or math.prod(bias.tensor.shape[:-1]) == 1):
-            transposed = product.b.kind == "t" and graph.sole_user(product.b) is not None
-            weight = product.b.operands[0] if transposed else product.b.name
-            if product.a.name not in (weight, product.b.name):
-                layers[Layer(weight, transposed, bias.name if bias else None)].append(product)
-    return {layer: uses for layer, uses in layers.items() if len(uses) > 1}
+def repeated_layers(canonical: CanonicalGraph) -> dict[Parameters, list[Use]]:
+    """In the graph's order. A bias that is added by an op of its own is taken in, where every use adds the same."""
+    found = defaultdict(list)
+    for chain in canonical.readings:
+        layer, product = chain.layer, chain.layer.product
+        if not (product and product.is_plain and layer.has_one_weight) or layer.x is layer.weight:
+            continue
+        weight, x, results = canonical.view(layer.weight), _rows(canonical, layer), _results(chain)
+        transposed = _is_transposed(layer, weight)
+        if x and results and transposed is not None and x[0] is not weight.source:
+            uses = {bias: Use(layer, x[0], (*weight.ops, *x[1], *ops)) for bias, ops in results.items()}
+            own_bias = None if None in uses else next(iter(uses))
+            found[Parameters(weight.source.name, transposed, own_bias)].append(uses)
+    repeated: dict[Parameters, list[Use]] = {}
+    for parameters, choices in found.items():
+        if len(choices) > 1:
+            shared = (bias for bias in choices[0] if bias and all(bias in uses for uses in choices))
+            added = replace(parameters, bias=next(shared, parameters.bias))
+            chosen = parameters if added in found else added
+            repeated[chosen] = [uses[chosen.bias] for uses in choices]
+    return repeated
+
+
+def _results(chain: Chain) -> dict[str | None, tuple[Op, ...]]:
+    """The most ops that give the product in its own order, by the name of the bias that they add, if any."""
+    results: dict[str | None, tuple[Op, ...]] = {}
+    for prefix in chain.prefixes():
+        if prefix.is_reduced or not prefix.arrangement.is_in_order or len(prefix.steps) > 1:
+            continue
+        if not prefix.steps:
+            results.setdefault(None, prefix.ops)
+        elif (
+            (bias := prefix.steps[0].operand) and prefix.steps[0] == Step("add", bias) and _is_like(bias, chain.result)
+        ):
+            results.setdefault(bias.name, prefix.ops)
+    return results
+
+
+def _is_like(op: Op, other: Op) -> bool:
+    return (op.tensor.dtype, op.tensor.device) == (other.tensor.dtype, other.tensor.device)
+
+
+def _rows(canonical: CanonicalGraph, layer: Layer) -> tuple[Op, tuple[Op, ...]] | None:
+    """An op that holds the layer's input row by row, and the views from there to the product.
+
+    Views are only taken in where that shows more, since an earlier product's site may need them.
+    """
+    view = canonical.view(layer.x)
+    rows = view.arrangement.transposed() if layer.flipped else view.arrangement
+    if rows and rows.is_in_order and (layer.flipped or view.source.kind in ("select", "cat")):
+        return view.source, view.ops
+    return None if layer.flipped else (layer.x, ())
+
+
+def _is_transposed(layer: Layer, weight: View) -> bool | None:
+    """None where the weight's source is neither the layer's matrix nor its transpose."""
+    for swapped, held in ((False, weight.arrangement), (True, weight.arrangement.transposed())):
+        if held and held.is_in_order and held.shape[-2:] == weight.source.tensor.shape:
+            return swapped != layer.flipped
+    return None
 
 
 @dataclass
@@ -49,12 +110,14 @@ class Dependencies:
     _awaited: int = 0
 
     def __post_init__(self) -> None:
-        self._own = {op.name: 1 << index for index, op in enumerate(self.graph.of_kind("mm", "addmm"))}
+        self._own = {
+            op.name: 1 << index for index, op in enumerate(self.graph.of_kind("mm", "addmm", "bmm", "baddbmm"))
+        }
         for op in self.graph.ops:
             self._upstream[op.name] = self._own.get(op.name, 0) | self.needs(op.operands)
 
-    def bit(self, product: Product) -> int:
-        return self._own[product.op.name]
+    def bit(self, use: Use) -> int:
+        return self._own[use.layer.op.name]
 
     def needs(self, names: Iterable[str]) -> int:
         bits = 0
@@ -62,10 +125,10 @@ class Dependencies:
             bits |= self._upstream[name]
         return bits
 
-    def merge(self, members: Sequence[Product], inputs: Sequence[str]) -> bool:
+    def merge(self, members: Sequence[Use], inputs: Sequence[str]) -> bool:
         """Claim the products for one site, unless it or an earlier site waits for them: that could close a cycle."""
         awaited = self._awaited | self.needs(inputs)
-        if any(awaited & self.bit(product) for product in members):
+        if any(awaited & self.bit(use) for use in members):
             return False
         self._awaited = awaited
         return True

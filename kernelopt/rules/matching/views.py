@@ -1,11 +1,28 @@
-"""Matching through ops that move no data, or copy it unchanged."""
-
-import math
-from collections.abc import Iterable, Sequence
+"""Predicates on single ops, such as whether one only moves elements, and the walk back through reshapes."""
 
 from kernelopt.ir.graph import Graph, Op
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
+FLOAT_WIDTHS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}  # in bytes
+
+
+def is_real(op: Op) -> bool:
+    """Whether the op gives a tensor of a usual floating type that is not empty."""
+    return op.type is not None and op.type.dtype in FLOAT_WIDTHS and op.type.numel > 0
+
+
+def is_rearrangement(graph: Graph, op: Op) -> bool:
+    """Whether the op gives each of its operand's elements once, unchanged: a reshape, a transpose or a copy."""
+    source = graph.operand(op, "self") if op.kind in (*RESHAPES, "t", "transpose", "permute", "_to_copy") else None
+    if not (source and source.type and op.type):
+        return False
+    old, new = source.type, op.type
+    return (old.numel, old.dtype, old.device) == (new.numel, new.dtype, new.device)
+
+
+def is_reordering_copy(graph: Graph, op: Op) -> bool:
+    """Whether the op copies its operand into another layout, which takes a pass over memory."""
+    return op.kind in ("clone", "_to_copy") and graph.by_name[op.operands[0]].tensor.strides != op.tensor.strides
 
 
 def is_reshape(graph: Graph, op: Op) -> bool:
@@ -27,19 +44,10 @@ def before_reshapes(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
     return path[last], path[:last]
 
 
-def same_dims(shape: Sequence[int], dims: Iterable[int], original: Sequence[int]) -> list[int] | None:
-    """The dimensions of `original` that `dims` of its reshape span, or None where they split one. Size 1 is ignored."""
-    spans: list[tuple[int, int]] = []
-    for dim in sorted({dim % len(shape) for dim in dims}, reverse=True):
-        low, high = math.prod(shape[dim + 1 :]), math.prod(shape[dim:])
-        spans.append((spans.pop()[0] if spans and spans[-1][1] == low else low, high))
-    found = [
-        dim
-        for dim, size in enumerate(original)
-        if size > 1 and any(low <= math.prod(original[dim:]) // size <= high // size for low, high in spans)
-    ]
-    whole = math.prod(original[dim] for dim in found) == math.prod(high // low for low, high in spans)
-    return found if whole else None
+def first_result(graph: Graph, op: Op) -> Op | None:
+    """The first of an op's many results, if nothing reads the others."""
+    item = graph.sole_user(op)
+    return item if item and item.kind == "getitem" and item.args["1"] == 0 else None
 
 
 def permutation(op: Op) -> list[int] | None:

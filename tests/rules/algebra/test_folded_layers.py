@@ -117,6 +117,7 @@ IMAGES = [(2, 2, 10, 10), (8, 2, 3, 3), (8,)]
         (sum_through_convolution, lambda y: y.sum()),
         (pool_through_layer, lambda y: F.avg_pool2d(F.avg_pool2d(y, 2) * 3, 2)),
         (pool_through_layer, lambda y: F.adaptive_avg_pool2d(y, (2, 4))),
+        (pool_through_layer, lambda y: F.avg_pool2d(y, 2, divisor_override=3)),
     ],
 )
 def test_other_spellings(rule, last):
@@ -135,7 +136,6 @@ def test_other_spellings(rule, last):
         pytest.param(sum_through_convolution, lambda y: F.batch_norm(y, None, None, training=True).sum(), id="train"),
         pytest.param(pool_through_layer, lambda y: F.avg_pool2d(y, 2, padding=1), id="padded"),
         pytest.param(pool_through_layer, lambda y: F.avg_pool2d(y, 3, ceil_mode=True), id="partial window"),
-        pytest.param(pool_through_layer, lambda y: F.avg_pool2d(y, 2, divisor_override=3), id="divisor"),
         pytest.param(pool_through_layer, lambda y: F.adaptive_avg_pool2d(y, 3), id="uneven windows"),
         pytest.param(pool_through_layer, lambda y: F.avg_pool3d(y, 2), id="across channels"),
         pytest.param(pool_through_layer, lambda y: F.max_pool2d(y, 2), id="maximum"),

@@ -58,6 +58,11 @@ SUMS = [
     (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b), 4), [(8, 2, 23), (4, 2, 3), (4,)]),
     (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b), 4), [(8, 2, 24), (4, 2, 1), (4,)]),
     (sum_through_convolution, lambda x, w, b: F.conv1d(x, w, b).sum(2), [(8, 2, 23), (4, 2, 3), (4,)]),
+    (
+        sum_through_linear,
+        lambda x, w, b: (F.linear(x, w, b) * torch.arange(1, 17) + 2).sum(1),
+        [(8, 6), (16, 6), (16,)],
+    ),
 ]
 
 

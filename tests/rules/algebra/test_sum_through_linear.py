@@ -6,12 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import apply_edit
-from kernelopt.kernels.summed_product import summed_product
-from kernelopt.rules.algebra.sum_through_linear import propose
+from kernelopt.rules.algebra import sum_through_linear
 from tests.compiler.replay import graphs_of, loaded
 from tests.rules.contexts import context
+from tests.rules.rewrites import SLOW, proposed, rewritten
 
 STEPS = (
     lambda y, bias: y * -1.5,
@@ -22,13 +20,6 @@ STEPS = (
     lambda y, bias: y - bias,
     lambda y, bias: y.clone(),
 )
-
-
-def rewritten(function, inputs):
-    module = trace(function, inputs)
-    (proposal,) = propose(context([describe(module)]))
-    apply_edit(module, proposal.edit, proposal.edit.sites_in(describe(module)))
-    return module
 
 
 def operands(dtype=torch.float64):
@@ -56,7 +47,7 @@ def test_random_cases_match_float64(seed):
         return reduce(y.permute(axes) if transposed else y, dims, keepdim)
 
     shapes = [(*shape[:-1], depth), (columns, depth), (columns,), draw.choice([(), (1,), (columns,), (1, columns)])]
-    module = rewritten(function, [torch.randn(size) for size in shapes])
+    module = rewritten([sum_through_linear], function, [torch.randn(size) for size in shapes], ms=0)
     inputs = [torch.randn(size) for size in shapes]
     assert_close(module(*inputs).double(), function(*(value.double() for value in inputs)), rtol=1e-5, atol=1e-4)
 
@@ -77,11 +68,17 @@ def test_random_cases_match_float64(seed):
         lambda x, w, b: (w @ w).sum(0),
         lambda x, w, b: (x[:1] @ w + x[1:2] @ w).sum(1),
         lambda x, w, b: ((x @ w).sum(0, keepdim=True) @ w).sum(1),
+        lambda x, w, b: ((x @ w) * b).sum(1),
+        lambda x, w, b: (w @ w + b[:, None]).sum(1),
+        lambda x, w, b: ((w @ w).t() + b).sum(1),
+        lambda x, w, b: (w @ w).t().reshape(2, 2, 4).sum(0),
+        lambda x, w, b: (x @ w).add(b, alpha=2).sum(1),
+        lambda x, w, b: torch.addmm(b, x, w, beta=2).sum(1),
     ],
 )
-def test_the_rule_looks_through_views_expands_and_transposes(function):
+def test_the_rule_looks_through_views_factors_and_offsets(function):
     inputs = operands()
-    assert_close(rewritten(function, inputs)(*inputs), function(*inputs))
+    assert_close(rewritten([sum_through_linear], function, inputs)(*inputs), function(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -90,15 +87,13 @@ def test_the_rule_looks_through_views_expands_and_transposes(function):
         pytest.param(lambda x, w, b: (x @ w).relu().sum(1), id="nonlinearity"),
         pytest.param(lambda x, w, b: ((y := x @ w).sum(1), y), id="second reader"),
         pytest.param(lambda x, w, b: ((y := x @ w) * y).sum(1), id="square"),
-        pytest.param(lambda x, w, b: ((x @ w) * b).sum(1), id="factor for each column"),
         pytest.param(lambda x, w, b: (2 / (x @ w)).sum(1), id="reciprocal"),
         pytest.param(lambda x, w, b: (x @ w).div(2, rounding_mode="floor").sum(1), id="rounded division"),
         pytest.param(lambda x, w, b: (x @ w + x).sum(1), id="residual"),
-        pytest.param(lambda x, w, b: (w @ w + b[:, None]).sum(1), id="bias for each row"),
-        pytest.param(lambda x, w, b: ((w @ w).t() + b).sum(1), id="bias after a transpose"),
-        pytest.param(lambda x, w, b: (w @ w).t().reshape(2, 2, 4).sum(0), id="reshape after a transpose"),
-        pytest.param(lambda x, w, b: (x @ w).add(b, alpha=2).sum(1), id="scaled add"),
-        pytest.param(lambda x, w, b: torch.addmm(b, x, w, beta=2).sum(1), id="scaled addmm"),
+        pytest.param(lambda x, w, b: ((w @ w + b) * b[:, None]).sum(), id="terms for both rows and columns"),
+        pytest.param(lambda x, w, b: ((x @ w) * x).sum(1), id="factor for each element"),
+        pytest.param(lambda x, w, b: torch.addmm(b, x, w, beta=0).sum(1), id="ignored bias"),
+        pytest.param(lambda x, w, b: (x.view(2, 3, 4) @ w.view(2, 4, 2)).sum(0), id="batch with a weight each"),
         pytest.param(lambda x, w, b: (x @ w).view(4, 6).sum(1), id="rows mixed with columns"),
         pytest.param(lambda x, w, b: (x @ w).expand(2, 6, 4).sum(0), id="repeated"),
         pytest.param(lambda x, w, b: (x @ w).half().sum(1), id="cast"),
@@ -109,12 +104,12 @@ def test_the_rule_looks_through_views_expands_and_transposes(function):
     ],
 )
 def test_the_rule_does_not_fire(function):
-    assert list(propose(context([describe(trace(function, operands()))]))) == []
+    assert proposed(sum_through_linear, function, operands()) == []
 
 
 def test_a_half_precision_mean_over_many_rows_does_not_overflow():
     a, b = torch.full((4096, 2), 100.0).half(), torch.ones(2, 3).half()
-    result = summed_product(a, b, rows=[4096], dims=[0], scale=1 / 4096, bias_scales=[], order=[0], shape=[3])
+    result = rewritten([sum_through_linear], lambda x, w: (x @ w).mean(0), [a, b])(a, b)
     assert result.tolist() == [200, 200, 200]
 
 
@@ -126,7 +121,7 @@ class Summed(nn.Linear):
 @torch.no_grad()
 def test_the_replayed_edit_has_no_product_and_follows_new_weights():
     model, x = Summed(4, 3).eval(), torch.randn(2, 5, 4)
-    (proposal,) = propose(context(graphs_of(model, x)))
+    (proposal,) = sum_through_linear.propose(context(graphs_of(model, x), hardware=SLOW))
     module = loaded(model, [proposal.edit], x)
     assert_close(module(x), model(x))
     assert module.forward.backend.programs[0].graph.of_kind("mm", "addmm") == []
