@@ -1,4 +1,4 @@
-"""Every rule in this package and its folders."""
+"""Finds every rule in this package and its folders, and gathers their proposals."""
 
 import importlib
 import pkgutil

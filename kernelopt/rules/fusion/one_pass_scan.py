@@ -21,6 +21,8 @@ _MAX_LENGTH = 2**30  # positions along a line are int32
 
 @dataclass
 class _Match:
+    """A scan and the ops round it that one kernel can compute."""
+
     ops: list[Op]  # in order, so the last gives the result
     inputs: list[Op]
     constants: dict[str, Any]

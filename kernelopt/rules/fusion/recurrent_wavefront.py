@@ -1,4 +1,7 @@
-"""Layer l at step t needs only itself at t - 1 and layer l - 1 at t, so stacked recurrent layers can run together."""
+"""Runs the layers of a stacked LSTM, GRU or RNN at the same time.
+
+Layer l at step t needs only itself at t - 1 and layer l - 1 at t.
+"""
 
 import math
 from collections.abc import Iterator

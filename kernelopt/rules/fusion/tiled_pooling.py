@@ -1,4 +1,4 @@
-"""A pool that runs alone, and well above its memory floor, becomes a tiled kernel with no index arithmetic."""
+"""Replaces a pool that runs alone, well above its memory floor, by a tiled kernel with no index arithmetic."""
 
 from collections.abc import Iterator
 from typing import Any

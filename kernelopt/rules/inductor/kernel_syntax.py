@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class NotUnderstood(Exception):
-    """The kernel has a form for which the rewrite is not known to be right."""
+    """Raised for a kernel with a form for which the rewrite is not known to be right."""
 
 
 def require(condition: object) -> None:

@@ -1,4 +1,4 @@
-"""A kernel of Inductor's keeps its body, and runs with the fastest of a few block sizes and warp counts."""
+"""Runs a kernel of Inductor's, unchanged, with the fastest of a few block sizes and warp counts."""
 
 import ast
 import math

@@ -1,4 +1,4 @@
-"""A reduction that loops over a long row twice reads it once, with the row spread over many programs."""
+"""Makes a reduction that loops over a long row twice read it once, with the row spread over many programs."""
 
 from collections.abc import Iterator
 

@@ -20,6 +20,8 @@ MAX_BLOCK = max(block for block, _ in TILES)
 
 
 class RowSplit(NamedTuple):
+    """A kernel rewritten so that many programs share each row."""
+
     source: str  # a module that defines launch(*args, block, num_warps)
     row_length: int
 

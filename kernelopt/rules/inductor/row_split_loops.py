@@ -8,6 +8,8 @@ from kernelopt.rules.inductor.kernel_syntax import NotUnderstood, callee, expres
 
 
 class Reduction(NamedTuple):
+    """A kind of reduction, and how the programs of a row combine their partial results."""
+
     exchange: str  # a function of kernels/row_exchange.py
     finaliser: str
     identities: tuple[str, ...]
@@ -33,13 +35,15 @@ GLOBALS = {"float", "libdevice", "tl", "tl_math", "triton_helpers"}
 
 
 class Value(NamedTuple):
-    """Expressions with the same number are equal, whichever loop they are in."""
+    """The identity of an expression's value. Those with the same number are equal, whichever loop they are in."""
 
     number: int
     origins: frozenset[str]  # "column" and "memory", where it depends on them
 
 
 class Fold(NamedTuple):
+    """A reduction that a loop accumulates, and the value that it reduces."""
+
     reduction: Reduction
     operand: str
 

@@ -1,4 +1,4 @@
-"""A call that waits on the host runs the same kernels sooner as one CUDA graph."""
+"""Replays a call that waits on the host as one CUDA graph, which runs the same kernels sooner."""
 
 from collections.abc import Iterator
 

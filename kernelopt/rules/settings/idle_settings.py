@@ -1,4 +1,4 @@
-"""A setting for vendor convolutions has nothing to act on once edits have replaced them all."""
+"""Finds a setting for vendor convolutions that has nothing to act on, since edits have replaced them all."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Convolutions give the same values in either memory format, at very different speeds.
+"""Offers convolutions the other memory format, in which they give the same values at a very different speed.
 
 Channels-last data moves cuDNN onto TF32, so it is not offered to a model whose convolutions all run in plain fp32.
 """

@@ -1,4 +1,4 @@
-"""A Triton or Helion file computes the same with the launch settings that profiling it found faster."""
+"""Gives a Triton or Helion file the launch settings that were fastest in its profile."""
 
 from collections.abc import Iterator
 
