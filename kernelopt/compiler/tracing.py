@@ -16,6 +16,8 @@ from kernelopt.compiler.code_watch import CodeWatch
 
 Settings = Callable[[], contextlib.AbstractContextManager[Any]]
 _LIMIT = 4096
+# The second puts a label for the profiler round each graph, which costs every call as much as our guards do.
+_CONFIG = {"skip_nnmodule_hook_guards": False, "record_runtime_overhead": False}
 
 
 def room_to_compile() -> contextlib.AbstractContextManager[None]:
@@ -40,10 +42,10 @@ def traced(
         return function
     convert = context.callback._torchdynamo_orig_backend
 
-    shapes = {"automatic_dynamic_shapes": False, "assume_static_by_default": True} if static else {}
+    config = _CONFIG | ({"automatic_dynamic_shapes": False, "assume_static_by_default": True} if static else {})
 
     def convert_strictly(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, **shapes), settings():
+        with torch._dynamo.config.patch(config), settings():
             return convert(*args, **kwargs)
 
     vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart

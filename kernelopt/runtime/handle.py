@@ -1,10 +1,15 @@
 """A second handle on a model: an object that shares all of the model's attributes, but has its own `forward`."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_TABLES = operator.itemgetter(*_HOOKS)
+_GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
 class _OwnForward:
@@ -23,6 +28,7 @@ class _Handle:
     __slots__ = ()
     __deepcopy__ = None  # a parametrized class has one, which would not copy the slots
     _kernelopt_model: torch.nn.Module
+    _kernelopt_forward: Callable[..., Any]
     forward = _OwnForward()
 
     def __init_subclass__(cls) -> None:
@@ -44,6 +50,8 @@ class _Handle:
         model = self._kernelopt_model
         if torch.compiler.is_compiling():
             return model._call_impl(*args, **kwargs)
+        if not (any(_HOOK_TABLES(vars(model))) or any(_GLOBAL_HOOK_TABLES) or torch._C._is_tracing()):
+            return self._kernelopt_forward(*args, **kwargs)
         caller: Any = self
         if model._forward_hooks or model._forward_pre_hooks:
             tables = {

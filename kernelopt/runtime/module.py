@@ -109,7 +109,7 @@ class Forward(StockForward):
         if backend.failure and (route is self._compiled or backend.runs > since):
             self._give_up()
         elif len(backend.programs) > programs and route is self._compiled:
-            self._check_recompiled(signature_of(args, kwargs), since, stacklevel=7)
+            self._check_recompiled(signature_of(args, kwargs), since)
         return result
 
     def call_unrecorded(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +166,7 @@ class Forward(StockForward):
                 return result
             if self.terms.signatures is not None:
                 self._check_applied(signature, since)
-                self._check_recompiled(signature, since, stacklevel=8)
+                self._check_recompiled(signature, since)
             # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
             ran_graph = any(program.last_run > since for program in self.backend.programs)
             is_traced = ran_graph or not self.backend.cuda_graphs.any_recorded
@@ -181,11 +181,11 @@ class Forward(StockForward):
         if missing - self._dropped:
             self._drop(missing, "the code that they change is not in this model, on this device and torch")
 
-    def _check_recompiled(self, signature: str, since: int, stacklevel: int) -> None:
+    def _check_recompiled(self, signature: str, since: int) -> None:
         """No error even if strict: the data alone may have taken the model down another branch."""
         if lost := self.edits_by_inputs.get(signature, set()) - self.edits_that_ran(since):
             reason = f"a change to the model or its path left out these edits: {self._names(lost)}"
-            self._warn(reason, stacklevel)
+            self._warn(reason)
 
     def _give_up(self) -> None:
         """After an edit has failed, every later call takes the stock path."""

@@ -1,5 +1,8 @@
 """The `forward` of a fallback artifact, which is the stock mode itself, and the checks that every `forward` makes."""
 
+import inspect
+import itertools
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -64,11 +67,18 @@ class StockForward:
         self._warn(reason)
         return False
 
-    def _warn(self, reason: str, stacklevel: int = 7) -> None:
-        """`stacklevel` reaches past `Module.__call__`, to the user's line."""
+    def _warn(self, reason: str) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=stacklevel)
+            warnings.warn(
+                f"KernelOpt is running the stock model: {reason}.", KernelOptWarning, stacklevel=_users_level()
+            )
+
+
+def _users_level() -> int:
+    """The caller's `stacklevel` for the user's line, past our frames and those of `Module.__call__`."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return len(list(itertools.takewhile(lambda name: name.startswith(("kernelopt.", "torch.nn.")), names)))
 
 
 def _wants_gradients(model: torch.nn.Module, inputs: Any) -> bool:

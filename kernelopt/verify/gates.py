@@ -121,7 +121,10 @@ class _Run:
 
     async def _check_model(self, candidate: Handle) -> None:
         self.gate = 3
-        command = p.CheckModel(self.setup.trials.draws, self.examination.baseline, self.examination.known)
+        draws = self.setup.trials.draws
+        if isinstance(self.examination.spec, p.Foreign):
+            draws = tuple(map(_without_default_ignored_label, draws))
+        command = p.CheckModel(draws, self.examination.baseline, self.examination.known)
         passed = await candidate.ask(command, p.Passed)
         dropped = (*self.setup.trials.dropped, *passed.dropped)
         if reason := why_unverifiable(self.setup):
@@ -129,3 +132,8 @@ class _Run:
             raise WorkerFailed(p.Failed("candidate", reason))
         self.note(model_checked=True, dropped=dropped, known=passed.known)
         self.note(error_ratio=passed.error_ratio, eager_error_ratio=passed.eager_error_ratio)
+
+
+def _without_default_ignored_label(draw: p.Draw) -> p.Draw:
+    """Every loss ignores -100, whether its model means to or not. Only a delivered module must then do so too."""
+    return msgspec.structs.replace(draw, edges=tuple(edge for edge in draw.edges if edge[1] != -100))

@@ -57,7 +57,9 @@ class Author:
         signature = re.search(r"`(def replacement\(.*?\))`", question)[1]
         names = {shape: name for name, shape in re.findall(r"- `(\w+)`: float32\[(.*?)\]", question)}
         bias = "" if self.forgets_bias and len(request.turns) == 1 else f" + {names['1024']}.sum()"
-        return code(f"{signature}:\n    return {names['512, 128']} @ {names['1024, 128']}.sum(0){bias}\n")
+        return code(
+            f"{signature}:\n    y = {names['512, 128']} @ {names['1024, 128']}.sum(0)\n    return y - (y - y){bias}\n"
+        )
 
 
 @pytest.fixture

@@ -82,9 +82,9 @@ def test_weights_are_live_after_load_state_dict(module, x, assign):
 
 def test_a_deep_copy_keeps_the_edit_and_has_weights_of_its_own(module, x):
     expected = module(x)
-    twin, other = copy.deepcopy(module), Net()
-    twin.load_state_dict(other.state_dict())
-    assert_close(twin(x), other.with_cosine(x))
+    copied, other = copy.deepcopy(module), Net()
+    copied.load_state_dict(other.state_dict())
+    assert_close(copied(x), other.with_cosine(x))
     assert_close(module(x), expected)
 
 

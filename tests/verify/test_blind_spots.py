@@ -228,10 +228,10 @@ KINDS = {
         {"init": "self.table = nn.Embedding(50, 8, padding_idx=1)", "inputs": "torch.randint(2, 50, (4, 12))"},
     ),
     "ignored label": (
-        "return F.cross_entropy(x, y, reduction='none')",
-        "return -x.log_softmax(1).gather(1, y[:, None].clamp(min=0))[:, 0].masked_fill(y == -100, 0)",
+        "return F.cross_entropy(x, y, reduction='none', ignore_index=-1)",
+        "return -x.log_softmax(1).gather(1, y[:, None].clamp(min=0))[:, 0].masked_fill(y == -1, 0)",
         "return -x.log_softmax(1).gather(1, y[:, None].clamp(min=0))[:, 0]",
-        "-100 in input 1",
+        "-1 in input 1",
         {"args": "x, y", "inputs": "torch.rand(16, 64), torch.randint(64, (16,))"},
     ),
     "global": held("global GAIN\nGAIN = torch.ones(64) if type(self) is Model else GAIN", "GAIN"),

@@ -22,8 +22,8 @@ LOOKUP = """
 """
 
 
-def examine(judge, path, edit):
-    examination = gates.Examination(p.Edited(Recipe("eager", (edit,)), "replace"), "eager", "none", None)
+def examine(judge, path, edit, model_gate_above=None):
+    examination = gates.Examination(p.Edited(Recipe("eager", (edit,)), "replace"), "eager", "none", model_gate_above)
     return asyncio.run(gates.examine(Client(judge.perform, "test"), judge.prepare(path), examination))
 
 
@@ -117,3 +117,24 @@ def test_a_region_may_not_give_an_infinity_for_a_nan(judge, write, keeps_nan):
     )
     assert verdict.failed_gate == (None if keeps_nan else 2), verdict.reason
     assert keeps_nan or "is not NaN" in verdict.reason
+
+
+LOSS = """
+    class Model(nn.Module):
+        def forward(self, scores, labels):
+            return F.nll_loss(scores, labels, reduction="none")
+
+    def get_inputs():
+        return [torch.rand(16, 8), torch.randint(8, (16,))]
+"""
+
+
+@pytest.mark.parametrize(("ending", "failed_gate"), [(".masked_fill(y == -100, 0)", None), ("", 3)])
+def test_an_edit_must_ignore_the_label_that_a_loss_ignores_by_default(judge, write, ending, failed_gate):
+    loss = Function(lambda scores, labels: torch.nn.functional.nll_loss(scores, labels, reduction="none"))
+    with torch.no_grad():
+        (graph,) = graphs_of(loss, torch.rand(16, 8), torch.arange(16) % 8)
+    pattern = pattern_of(graph, "nll_loss_forward", "getitem")
+    edit = edit_of(f"lambda x, y: -x.gather(1, y[:, None].clamp(min=0))[:, 0]{ending}", pattern)
+    verdict = examine(judge, write(LOSS), edit, model_gate_above=0)
+    assert verdict.failed_gate == failed_gate, verdict.reason

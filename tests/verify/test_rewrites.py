@@ -306,9 +306,9 @@ MODELS = {
         {},
     ),
     "buffer of indices": (
-        "return x[:, self.request] * self.gain",
-        "return x.index_select(1, self.request) * self.gain",
-        "return x[:, self.request]",
+        "return x[:, self.order] * self.gain",
+        "return x.index_select(1, self.order) * self.gain",
+        "return x[:, self.order]",
         "redrawn weights",
         {"init": "self.register_buffer('order', torch.randperm(64))\nself.register_buffer('gain', torch.ones(64))"},
     ),

@@ -31,7 +31,7 @@ def proposed(rule, module, ms=1.0, device="cuda", hardware=GPU, neighbours=(), *
 
 
 def check(rule, function, inputs, **tolerances):
-    """Splice the edit in, compare with float64, and give the kinds of the ATen ops that are left."""
+    """Apply the edit, compare with float64, and give the kinds of the ATen ops that are left."""
     module = trace(function, inputs)
     # Slow memory makes fusion pay even on tiny tensors.
     (proposal,) = proposed(rule, module, hardware=msgspec.structs.replace(GPU, bytes_per_ms=1e5))

@@ -25,7 +25,7 @@ def proposed(module, hardware=SLOW, ms=1.0):
 
 
 def left_by_fusion(function, inputs):
-    """Splice the fused edit in, compare with float64, and give the kinds of the ATen ops that still compute."""
+    """Apply the fused edit, compare with float64, and give the kinds of the ATen ops that still compute."""
     module = trace(function, inputs)
     edit = proposed(module)[-1].edit
     assert objection(edit, "replace") is None
