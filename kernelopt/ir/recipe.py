@@ -80,6 +80,12 @@ class Recipe(Record, frozen=True):
         return digest(self.mode, sorted(edit.id for edit in self.edits))
 
     @property
+    def effect(self) -> str:
+        """Equal for recipes that run alike: a mode with CUDA graphs is the one without, plus that edit."""
+        edits = sorted(edit.id for edit in self.edits if edit is not self.dispatch("cuda_graph"))
+        return digest(WITHOUT_CUDA_GRAPHS.get(self.mode, self.mode), self.wants_cuda_graph, bool(self.edits), edits)
+
+    @property
     def label(self) -> str:
         return " + ".join([self.mode, *(edit.name for edit in self.edits)])
 

@@ -12,6 +12,24 @@ from kernelopt.workers.client import Handle, R, WorkerFailed
 _BATCHES = (3, 8)  # pairs of batches to confirm a gain, and before doubting it
 _SPARE_ROUNDS = 3
 _DISTURBED_WIDTH = 1.15
+_LEAST_ROUNDS = 3
+_CLEAR_WIDTH = 1.02  # more rounds would change no decision of the search
+_FAR = 1.5  # more than a survey drifts
+
+
+async def time_alone(candidate: Handle, baseline: Mode, surveyed_ms: float) -> Speed | None:
+    """For the search: the candidate against the survey's time. None if that is too close, or too noisy, to tell."""
+    rounds: list[tuple[float, ...]] = []
+    for index in range(_LEAST_ROUNDS + _SPARE_ROUNDS):
+        command = p.TimeRound(100 + index, baseline if index == _LEAST_ROUNDS - 1 else None)
+        rounds.append((await candidate.ask(command, p.Timed)).ms)
+        if 1 / _FAR < surveyed_ms / min(rounds)[0] < _FAR:
+            return None
+        if len(rounds) >= _LEAST_ROUNDS:
+            measured = speed.compare([[surveyed_ms]] * _LEAST_ROUNDS, speed.fastest(rounds, _LEAST_ROUNDS))
+            if measured.interval[1] < 1 or measured.width < _DISTURBED_WIDTH:
+                return measured
+    return measured if measured.interval[0] > _FAR else None
 
 
 async def race(candidate: Handle, stock: Sequence[Handle], baseline: Mode, timing: Timing, final: bool) -> Speed:
@@ -23,12 +41,14 @@ async def race(candidate: Handle, stock: Sequence[Handle], baseline: Mode, timin
     async def time_each(index: int) -> None:
         for turn in range(len(workers)):
             place = (index + turn) % len(workers)  # each goes first in turn
-            checked = workers[place] is candidate and index == count - 1
+            checked = workers[place] is candidate and index == (count if final else _LEAST_ROUNDS) - 1
             command = p.TimeRound(100 + index, baseline if checked else None)
             rounds[place].append((await _ask(workers[place], candidate, command, p.Timed)).ms)
 
     for index in range(count):
         await time_each(index)
+        if not final and index + 1 >= _LEAST_ROUNDS and _is_clear(measured := speed.compare(*rounds)):
+            return measured
     if final:
         return await _confirm(speed.compare(rounds[0], rounds[2], rounds[1]), stock[0], candidate)
     # The search claims nothing, so it may replace a disturbed round, which would hide a gain as noise.
@@ -39,6 +59,10 @@ async def race(candidate: Handle, stock: Sequence[Handle], baseline: Mode, timin
         await time_each(index)
         measured = speed.compare(*(speed.fastest(own, count) for own in rounds))
     return measured
+
+
+def _is_clear(measured: Speed) -> bool:
+    return measured.width < _CLEAR_WIDTH or measured.interval[1] < 1 / _DISTURBED_WIDTH
 
 
 async def _confirm(measured: Speed, baseline: Handle, candidate: Handle) -> Speed:

@@ -40,14 +40,30 @@ class Gating:
         announce("candidate", recipe, verdict)
         return self.record(parent, recipe, verdict)
 
+    async def combine(self, allowed: Callable[[Recipe], bool]) -> None:
+        if combination := self.tree.combination(allowed):
+            await self._attempt(*combination)
+
+    async def leader_holds(self) -> bool:
+        """Whether the best recipe passes gates 1 to 3 of its final verdict, which `verify_finalists` then reuses."""
+        if (node := self.tree.best()).score <= 1 or not node.recipe.edits:
+            return True
+        log.info("verifying", recipe=node.recipe.label)
+        final = await self.steps.examine(node.recipe, "final", 0.0)
+        if not final.failed_gate or final.our_fault:
+            return True
+        self.verdicts[node.recipe.id] = replace(final, speed=self.verdicts[node.recipe.id].speed)
+        announce("candidate", node.recipe, final)
+        node.speedup = None
+        return False
+
     async def settle_leader(self, bar: float, allowed: Callable[[Recipe], bool]) -> None:
         """Combine the wins, and put the one candidate that would become the new best through gate 3.
 
         If it fails, any unchecked edit may be at fault, so all that beat the old best are checked, and combined anew.
         """
         while True:
-            if combination := self.tree.combination(allowed):
-                await self._attempt(*combination)
+            await self.combine(allowed)
             unchecked = [node for node in self.tree.viable() if node.score > bar and not self._is_checked(node)]
             if (leader := self.tree.best()) not in unchecked or await self._check(leader):
                 return
@@ -109,6 +125,6 @@ class Gating:
         if not (allowed and setup.workload.language == "torch" and cuda_graph.could_help(node.recipe, setup.hardware)):
             return []
         try:
-            return [self.tree.nodes.get(recipe.id) or await self._attempt(node, recipe)]
+            return [self.tree.equal_to(recipe) or await self._attempt(node, recipe)]
         except OutOfBudget:
             return []

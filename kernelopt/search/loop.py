@@ -12,7 +12,7 @@ from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.plan import Direction, Plan
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.recipe import KernelEdit, Recipe, overlap
 from kernelopt.llm.exchange import OUT_OF_MONEY
 from kernelopt.measure.speed import MARGIN
 from kernelopt.result import Result
@@ -49,13 +49,14 @@ class Coordinator:
         self.directions: list[Direction] = []
         self.refused: set[object] = set()  # recipes and targets; what a model refused is not put to it again
         self.out_of_money = False
+        self.trusting = not self.settings.llm.is_on  # that the edits will pass gate 3
 
     async def optimize(self) -> tuple[Result, Recipe]:
         await self.steps.begin()
         await self.steps.survey()
         root = self._plant()
         try:
-            stop: Stop = "unverifiable" if why_unverifiable(self.steps.setup) else await self._search()
+            stop: Stop = "unverifiable" if why_unverifiable(self.steps.setup) else await self._search_and_check()
         except OutOfBudget:
             stop = "budget"
         log.info("search_ended", why=stop, tried=len(self.gating.verdicts))
@@ -105,12 +106,24 @@ class Coordinator:
     def _ms(self, node: Node) -> float:
         return self.steps.baselines.ms[self.steps.baselines.best] / node.score
 
+    async def _search_and_check(self) -> Stop:
+        """Rules' edits seldom fail gate 3, so it first runs in the best one's final verdict.
+
+        If it fails there, the search starts again from what passes, and checks each iteration's leader.
+        """
+        stop = await self._search()
+        if self.trusting and not await self.gating.leader_holds():
+            self.trusting = False
+            await self.gating.settle_leader(1.0, self._makes_sense)
+            stop = await self._search()
+        return stop
+
     async def _search(self) -> Stop:
         stalled = 0
         for iteration in range(1, self.settings.search.iterations + 1):
             best = self.tree.best()
             log.info("iteration", number=iteration, best=best.score)
-            contexts = await self._study(beam.select(self.tree, self.settings.search.beam), iteration)
+            contexts = await self._study(self._beam(), iteration)
             if best in contexts and contexts[best].analysis.at_roofline:
                 return "roofline"
             by_rules, by_llm = await settled(self._rule_plans(contexts, best), self._llm_plans(contexts))
@@ -123,6 +136,19 @@ class Coordinator:
             if stalled == PATIENCE:
                 return "no gain"
         return "iterations"
+
+    def _beam(self) -> list[Node]:
+        """Each costs a profile, and rules would offer a slower variant of an edit what they offer the faster."""
+        nodes = beam.select(self.tree, self.settings.search.beam)
+        if self.settings.llm.is_on:
+            return nodes
+        return [node for node in nodes if not any(self._is_slower_variant(node, other) for other in nodes)]
+
+    def _is_slower_variant(self, node: Node, other: Node) -> bool:
+        if node.parent is not other.parent or node.score >= other.score or not {node, other} <= self.plans.keys():
+            return False
+        is_same_idea = isinstance(node.edit, KernelEdit) or self.plans[node].direction == self.plans[other].direction
+        return is_same_idea and overlap(node.edit, other.edit)
 
     async def _study(self, nodes: list[Node], iteration: int) -> Contexts:
         if barred := meltdown.barred(self.directions):
@@ -157,10 +183,11 @@ class Coordinator:
         offers = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         fresh = {
-            plan.recipe: (node, plan)
+            recipe.effect: (node, plan)
             for node, plans in reversed(list(zip(contexts, offers, strict=False)))
             for plan in plans
-            if plan.recipe not in self.tree.nodes and node.score * plan.predicted_gain > best.score
+            if plan.edit and node.score * plan.predicted_gain > best.score
+            if not self.tree.equal_to(recipe := node.recipe.extended(plan.edit))
             # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
             if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
         }
@@ -197,7 +224,10 @@ class Coordinator:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
                 for execution in executions:
                     self._adopt(*execution)
-            await self.gating.settle_leader(bar, self._makes_sense)
+            if self.trusting:
+                await self.gating.combine(self._makes_sense)
+            else:
+                await self.gating.settle_leader(bar, self._makes_sense)
         finally:
             for node, plan, own in executions:
                 self._learn_from(node, plan, own, contexts[node].iteration)

@@ -104,8 +104,8 @@ class StoredSteps:
     ) -> Verdict:
         def work() -> Awaitable[Verdict]:
             spec = p.Edited(recipe, self.settings.vendor)
-            modes = tuple(self.baselines.ms)
-            examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes)
+            modes, surveyed = tuple(self.baselines.ms), self.baselines.ms[self.baselines.best]
+            examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
             return self.team.verify(Examine(self.setup, examination))
 
         verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kernelopt.ir.recipe import Edit, Recipe, overlap
 
@@ -15,6 +16,10 @@ class Node:
     speedup: float | None = None  # over the baseline; None if it failed a gate
     low: float = 0.0  # the lower end of the speedup's interval
     expansions: int = 0
+
+    @cached_property
+    def effect(self) -> str:
+        return self.recipe.effect
 
     @property
     def score(self) -> float:
@@ -43,6 +48,11 @@ class Tree:
     def add(self, node: Node) -> Node:
         return self.nodes.setdefault(node.recipe.id, node)
 
+    def equal_to(self, recipe: Recipe) -> Node | None:
+        """The node that has been tried, and that this recipe would measure the same as."""
+        effect = recipe.effect
+        return next((node for node in self.nodes.values() if node.effect == effect), None)
+
     def viable(self) -> Iterator[Node]:
         return (node for node in self.nodes.values() if node.speedup is not None)
 
@@ -67,7 +77,7 @@ class Tree:
             apart = not any(overlap(edit, old) for old in recipe.edits)
             if node.parent and node.gains_on(node.parent) and apart and allowed(recipe.extended(edit)):
                 recipe = recipe.extended(edit)
-        return None if recipe.id in self.nodes else (best, recipe)
+        return None if self.equal_to(recipe) else (best, recipe)
 
 
 def leader(nodes: list[Node]) -> Node:

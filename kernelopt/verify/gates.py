@@ -1,13 +1,14 @@
 """Running one candidate through the four gates, for the search and for `kernelopt verify`."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from kernelopt.errors import InputError
 from kernelopt.ir.recipe import Mode
-from kernelopt.measure.race import as_ours, race
+from kernelopt.measure.race import as_ours, race, time_alone
 from kernelopt.measure.speed import Speed
 from kernelopt.record import Record
 from kernelopt.workers import protocol as p
@@ -26,6 +27,7 @@ class Examination(Record, frozen=True):
     model_gate_above: float | None = 0.0  # the speedup from which gate 3 runs; None for never
     known: p.KnownErrors = {}  # noqa: RUF012
     stock_modes: tuple[Mode, ...] = ()  # those that are timed: the error of each counts, as the baseline's does
+    surveyed_ms: float | None = None  # the baseline's time in the survey
 
 
 class Verdict(Record, frozen=True):
@@ -85,29 +87,35 @@ class _Run:
     async def through_gates(self) -> None:
         """The candidate and its baseline never share a process, so neither can slow the other."""
         exam, self.gate = self.examination, 1
-        async with self.client.workers_for({"none": 1, "search": 2, "final": 3}[exam.timing], self.setup) as workers:
-            candidate, *stock = workers
-            building = asyncio.gather(
-                *(worker.ask(p.Build(p.Stock(exam.baseline)), p.Done) for worker in stock), return_exceptions=True
-            )
+        # Far from the baseline, its time in the survey will do for a search. That time is not kept by case.
+        surveyed = exam.surveyed_ms if exam.timing == "search" and len(self.setup.facts.signatures) == 1 else None
+        count, timing = {"none": 1, "search": 2, "final": 3}[exam.timing], self.setup.settings.timing
+        async with self.client.workers_for(count, self.setup, spare=int(bool(surveyed))) as (candidate, *stock):
+            building = asyncio.create_task(self._build_baselines([] if surveyed else stock))
             try:
                 await candidate.ask(p.Build(exam.spec, exam.stock_modes), p.Done)
                 await self._check_regions(candidate)
                 if exam.model_gate_above == 0:
                     await self._check_model(candidate)
-                for outcome in await building:
-                    if isinstance(outcome, BaseException):
-                        raise as_ours(outcome)
+                if failure := await building:
+                    raise failure
             finally:
                 building.cancel()
-            if stock:
-                self.gate = 3  # what can fail while timing is the timed output, or the candidate itself
-                measured = await race(
-                    candidate, stock, exam.baseline, self.setup.settings.timing, exam.timing == "final"
-                )
-                self.note(speed=measured)
-                if exam.model_gate_above and measured.speedup > exam.model_gate_above:
-                    await self._check_model(candidate)
+            if not stock:
+                return
+            self.gate = 3  # what can fail while timing is the timed output, or the candidate itself
+            measured = await time_alone(candidate, exam.baseline, surveyed) if surveyed else None
+            if surveyed and not measured and (failure := await self._build_baselines(stock)):
+                raise failure
+            measured = measured or await race(candidate, stock, exam.baseline, timing, exam.timing == "final")
+            self.note(speed=measured)
+            if exam.model_gate_above and measured.speedup > exam.model_gate_above:
+                await self._check_model(candidate)
+
+    async def _build_baselines(self, workers: Sequence[Handle]) -> BaseException | None:
+        command = p.Build(p.Stock(self.examination.baseline))
+        outcomes = await asyncio.gather(*(worker.ask(command, p.Done) for worker in workers), return_exceptions=True)
+        return next((as_ours(outcome) for outcome in outcomes if isinstance(outcome, BaseException)), None)
 
     async def _check_regions(self, candidate: Handle) -> None:
         self.gate = 2

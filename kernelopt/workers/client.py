@@ -58,9 +58,18 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def workers(
-        self, count: int, workload: Workload, settings: Settings, hardware: Hardware, facts: p.Facts | None
+        self,
+        count: int,
+        workload: Workload,
+        settings: Settings,
+        hardware: Hardware,
+        facts: p.Facts | None,
+        spare: int = 0,
     ) -> AsyncIterator[list["Handle"]]:
-        """Workers that have loaded the problem. They end with the block."""
+        """Workers that have loaded the problem. They end with the block.
+
+        The last `spare` of them may not be needed, and load it only once they are asked something.
+        """
         needed = bytes_needed(count, facts) if facts else first_guess(hardware)
         reserved = hardware.memory_bytes if self.whole_device else min(needed, hardware.memory_bytes)
         run_seconds = settings.limits.run_seconds + (round(_DEADLINE_CALLS * facts.eager_ms / 1000) if facts else 0)
@@ -78,15 +87,17 @@ class Client:
         booking = uuid.uuid4().hex
         try:
             await self.perform(Book(booking, self.owner, count, reserved, limits))
-            handles = [Handle(self, booking, index) for index in range(count)]
-            await together(*(handle.ask(load, p.Done) for handle in handles))
+            handles = [Handle(self, booking, index, load) for index in range(count)]
+            await together(*(handle.load() for handle in handles[: count - spare]))
             yield handles
         finally:
             with contextlib.suppress(DeviceLost):
                 await asyncio.shield(self.perform(Release(booking)))
 
-    def workers_for(self, count: int, setup: Setup) -> contextlib.AbstractAsyncContextManager[list["Handle"]]:
-        return self.workers(count, setup.workload, setup.settings, setup.hardware, setup.facts)
+    def workers_for(
+        self, count: int, setup: Setup, spare: int = 0
+    ) -> contextlib.AbstractAsyncContextManager[list["Handle"]]:
+        return self.workers(count, setup.workload, setup.settings, setup.hardware, setup.facts, spare)
 
     async def with_room(self, work: Callable[[], Awaitable[R]]) -> R:
         """Bookings rest on an estimate. Work that runs out of memory gets the whole device before it fails."""
@@ -116,9 +127,16 @@ class Handle:
     client: Client
     booking: str
     index: int
+    unloaded: p.Load | None = None
     clock: tuple[float, ...] = ()  # the device owner's readings during the latest command
 
+    async def load(self) -> None:
+        if command := self.unloaded:
+            self.unloaded = None
+            await self.ask(command, p.Done)
+
     async def ask(self, command: p.Command, expected: type[R]) -> R:
+        await self.load()
         answer = await self.client.perform(Ask(self.booking, self.index, command))
         self.client.device_seconds += answer.device_seconds
         self.clock = answer.clock

@@ -51,9 +51,9 @@ def setup(**settings):
     return Setup(workload, resolve(**settings), GPU, facts, p.Trials((p.Draw("as given"),)))
 
 
-def race(workers, timing):
-    examination = Examination(p.Edited(Recipe("default"), "replace"), "default", timing, None)
-    return asyncio.run(examine(Client(workers.perform, "test"), setup(effort="quick"), examination)).speed
+def race(workers, timing, surveyed_ms=None, effort="quick"):
+    examination = Examination(p.Edited(Recipe("default"), "replace"), "default", timing, None, surveyed_ms=surveyed_ms)
+    return asyncio.run(examine(Client(workers.perform, "test"), setup(effort=effort), examination)).speed
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,32 @@ def race(workers, timing):
 def test_the_search_replaces_a_disturbed_round_that_could_hide_a_gain(ms, rounds, wins):
     workers = Workers(*ms)
     assert (race(workers, "search").wins, workers.rounds["candidate"]) == (wins, rounds)
+
+
+@pytest.mark.parametrize(
+    ("ms", "timing", "baselines"),
+    [
+        ((2.0,), "search", 0),
+        ((40.0,), "search", 0),
+        ((8.0,), "search", 1),
+        ((2.0, 9.0, 30.0), "search", 1),
+        ((2.0,), "final", 2),
+    ],
+)
+def test_only_a_search_far_from_the_baseline_goes_by_the_surveys_time(ms, timing, baselines):
+    workers = Workers(*ms)
+    measured = race(workers, timing, surveyed_ms=11.0)
+    assert (workers.builds.count("default ended"), measured.baseline_ms) == (
+        baselines,
+        pytest.approx(10.0 if baselines else 11.0),
+    )
+
+
+@pytest.mark.parametrize(("ms", "rounds"), [((8.0,), 3), ((8.0, 8.3, 8.0), 5)])
+def test_the_search_stops_timing_once_the_answer_is_clear(ms, rounds):
+    workers = Workers(*ms)
+    race(workers, "search", effort="standard")
+    assert workers.rounds["candidate"] == rounds
 
 
 def test_the_final_verdict_counts_every_round():

@@ -26,7 +26,7 @@ class Idea:
     name: str
     gain: float
     final_gain: float | None = None  # when timed again, if that differs
-    fails_in: str | None = None  # "search", "none" (gate 3 alone) or "final"
+    fails_in: str | None = None  # "search", "none" (gate 3, in a final too) or "final"
     hangs: bool = False
     alone: float = 1.0  # the speedup of its kernel, outside the model
     kernel: str | None = None  # by default, one of its own
@@ -89,7 +89,7 @@ class ScriptedTeam:
         await self._serve(f"{timing} {'+'.join(idea.name for idea in ideas)}")
         if any(idea.hangs for idea in ideas):
             await asyncio.Event().wait()
-        if any(idea.fails_in == timing for idea in ideas):
+        if any(idea.fails_in == timing or (idea.fails_in, timing) == ("none", "final") for idea in ideas):
             if any(idea.our_fault for idea in ideas):
                 return Verdict(1, "KernelOpt failed.", our_fault=True)
             return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
@@ -121,7 +121,16 @@ class ScriptedTeam:
         await self._serve()
         self.contexts.append(context)
         return tuple(
-            Plan(idea.name, "rule", idea.direction, (), "scripted", 10.0, context.recipe.extended(idea.edit).id)
+            Plan(
+                idea.name,
+                "rule",
+                idea.direction,
+                (),
+                "scripted",
+                10.0,
+                context.recipe.extended(idea.edit).id,
+                edit=idea.edit,
+            )
             for idea in self.ideas
             if idea.direction not in context.barred
         )

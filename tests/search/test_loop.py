@@ -8,10 +8,11 @@ from structlog.testing import capture_logs
 from kernelopt.config import resolve
 from kernelopt.errors import DeviceLost, KernelOptError
 from kernelopt.ir.recipe import Recipe
+from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.gating import Gating
 from kernelopt.search.loop import Coordinator
 from kernelopt.search.stored_steps import StoredSteps
-from kernelopt.search.tree import Tree
+from kernelopt.search.tree import Node, Tree
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Verdict
 from kernelopt.workload.spec import FileWorkload, SourceFile
@@ -56,22 +57,36 @@ def test_what_weaker_gates_stored_is_checked_again_and_timings_are_kept(search, 
     assert (first.outcome, first.error_ratio, first.eager_error_ratio) == ("optimized", 1.5, 2.5)
     team = ScriptedTeam([Idea("a", 2.0, fails_in="none")])
     assert search(team).result.cause == "correctness"
-    assert team.measured == ["prepare", "search a", "none a"]
+    assert team.measured == ["prepare", "search a", "final a"]
 
 
-def test_only_the_leader_of_an_iteration_goes_through_gate_3(search):
+def test_gate_3_runs_once_where_the_best_of_the_rules_edits_passes_it(search):
     team = ScriptedTeam([Idea("a", 2.0, kernel="k"), Idea("b", 3.0, kernel="k"), Idea("c", 1.5)])
     search(team)
-    assert steps_of(team, "none") == ["b+c"]
+    assert (steps_of(team, "none"), steps_of(team, "final")) == ([], ["b+c"])
 
 
-def test_a_leader_that_fails_gate_3_is_not_built_on_nor_learnt_as_a_win(search):
+def test_a_slower_variant_of_an_edit_is_not_profiled(search):
+    team = ScriptedTeam([Idea("a", 2.0, kernel="k"), Idea("b", 3.0, kernel="k"), Idea("c", 1.5)])
+    search(team, beam=8)
+    assert sorted(steps_of(team, "profile")) == ["default", "default + b", "default + b + c", "default + c"]
+
+
+def test_a_mode_with_cuda_graphs_is_known_for_the_same_as_that_edit():
+    edit, tree = Idea("a", 2.0).edit, Tree()
+    node = tree.add(Node(Recipe("reduce-overhead", (edit,))))
+    tree.add(Node(Recipe("reduce-overhead")))
+    assert tree.equal_to(Recipe("default", (edit, cuda_graph.EDIT))) is node
+    assert not tree.equal_to(Recipe("default", (edit,)))
+    assert not tree.equal_to(Recipe("default", (cuda_graph.EDIT,)))  # stock records its graphs in another way
+
+
+def test_once_a_leader_has_failed_gate_3_the_search_goes_on_from_what_passes(search):
     ideas = [Idea("wrong", 3.0, kernel="k", fails_in="none"), Idea("right", 2.0, kernel="k"), Idea("more", 1.5)]
     team = ScriptedTeam(ideas)
-    assert search(team, iterations=2).recipe.label == "default + right + more"
-    assert steps_of(team, "none") == ["wrong+more", "wrong", "right", "more", "right+more"]
-    assert not any("wrong" in context.recipe.label for context in team.contexts)
-    assert "'wrong' failed: It failed gate 3" in team.contexts[-1].lessons[0].text
+    assert {edit.name for edit in search(team, iterations=2).recipe.edits} == {"right", "more"}
+    assert steps_of(team, "final")[0] == "wrong+more"
+    assert "wrong" not in team.contexts[-1].recipe.label
 
 
 def test_a_wrong_edit_is_left_out_of_the_combination_that_it_spoilt(search):
