@@ -1,6 +1,7 @@
 """Failures that reach the user. Each message names the cause and, where there is one, the fix."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelopt.credentials import redacted
@@ -75,3 +76,15 @@ def describe(error: BaseException, limit: int = 2000, secrets: Iterable[str] = (
     """An exception's type and text, less credentials. A long one keeps both ends, where compilers put the cause."""
     text = redacted(f"{type(error).__name__}: {str(error).strip()}".removesuffix(": "), secrets)
     return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
+
+
+@contextlib.contextmanager
+def search_dependencies() -> Iterator[None]:
+    """Round the imports that an install for serving alone cannot make."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"The package {error.name} is not installed. Only kernelopt.load works after `pip install --no-deps`: "
+            "install KernelOpt with its dependencies."
+        ) from None

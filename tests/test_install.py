@@ -69,6 +69,19 @@ with torch.no_grad():
     assert python("-c", script) == "True\n"
 
 
+def test_an_install_for_serving_says_what_the_command_lacks(python):
+    script = """
+import sys
+sys.modules["typer"], sys.stderr = None, sys.stdout
+from kernelopt.__main__ import main
+try:
+    main()
+except SystemExit as ending:
+    print(ending.code)
+"""
+    assert re.fullmatch(r"The package typer is not installed.*with its dependencies.\n2\n", python("-c", script))
+
+
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_no_prompt_or_template_is_left_out_of_the_wheel():
     """Hatch packs all of a listed package, but for the files that git ignores."""

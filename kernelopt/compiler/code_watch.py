@@ -1,5 +1,6 @@
 """Guards that Dynamo lacks: on the methods that it traced, on the environment, and on hooks for all modules."""
 
+import itertools
 import os
 import types
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from torch._dynamo.utils import get_traced_code
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
+_PARTS = ("__code__", "__defaults__", "__kwdefaults__")  # of `forward`, of which a copy is traced
 
 
 class CodeWatch:
@@ -20,7 +22,7 @@ class CodeWatch:
         self._variables: dict[bytes, bytes] | None = None  # where the model reads any
         self._traced: set[types.CodeType] = set()
         self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self._watch([(model, "forward"), *[(function, "__code__") for function in _functions(model.forward)]])
+        self._watch([(model, "forward"), *itertools.product(_functions(model.forward), _PARTS)])
         self._publish()
 
     def around(self, backend: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,7 +63,7 @@ class CodeWatch:
         try:
             if list(map(getattr, owners, names)) != values:
                 return True
-        except AttributeError:  # a method was deleted
+        except (AttributeError, RuntimeError, ValueError):  # a method was deleted, or a default is another array
             return True
         hooks = [*_global_forward_hooks, *_global_forward_pre_hooks]
         return hooks != self._hooks or self._variables not in (None, _VARIABLES)

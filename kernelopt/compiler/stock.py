@@ -1,6 +1,7 @@
 """The stock modes, as baselines and as the path for calls that were not verified."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch._inductor.compile_fx import compile_fx
 
 from kernelopt.compiler.code_watch import CodeWatch
 from kernelopt.compiler.tracing import traced
+from kernelopt.errors import KernelOptWarning, describe
 from kernelopt.ir.recipe import Mode
 
 
@@ -47,5 +49,7 @@ def _inductor_or_eager(
     """Inductor fails on some inputs that the model itself takes."""
     try:
         return compile_fx(graph, inputs, config_patches=options)
-    except BackendCompilerFailed:
+    except BackendCompilerFailed as error:
+        message = f"KernelOpt is running the model uncompiled, since Inductor failed: {describe(error, 300)}"
+        warnings.warn(message, KernelOptWarning, stacklevel=2)
         return graph.forward

@@ -31,6 +31,10 @@ class _Handle:
     _kernelopt_forward: Callable[..., Any]
     forward = _OwnForward()
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(handle)(...)` makes another model."""
+        return cls.__bases__[-1](*args, **kwargs)
+
     def __init_subclass__(cls) -> None:
         """The model's own hook is not run: it may keep a registry of classes by name."""
 
@@ -80,14 +84,16 @@ def _hook_on(model: torch.nn.Module, hook: Callable[..., Any], handle: Any, *res
 def _handle_class(kind: Any) -> type:
     """Slots come before the shared `__dict__`, and so hold what is the handle's alone."""
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    slots = ("_kernelopt_model", "_kernelopt_forward", "_compiled_call_impl")
+    if kind.__call__ is torch.nn.Module.__call__:  # which would run what `model.compile()` made
+        names["__call__"] = _Handle._call_impl
+    slots = ("_kernelopt_model", "_kernelopt_forward")
     return type(kind)(kind.__name__, (_Handle, kind), {**names, "__slots__": slots})
 
 
 def second_handle(model: torch.nn.Module, forward: Callable[..., Any]) -> torch.nn.Module:
     kind: Any = type(model)
     handle: Any = object.__new__(_handle_class(kind))
-    own = {"__dict__": vars(model), "_kernelopt_model": model, "forward": forward, "_compiled_call_impl": None}
+    own = {"__dict__": vars(model), "_kernelopt_model": model, "forward": forward}
     for name, value in own.items():
         object.__setattr__(handle, name, value)
     return handle

@@ -1,5 +1,6 @@
 """`kernelopt.load`: from an artifact and a model to the delivered module."""
 
+import os
 import warnings
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
         raise InputError(
             f"load() takes the artifact's folder and then a torch.nn.Module, not a {type(model).__name__}."
         )
+    if not isinstance(artifact, str | os.PathLike):
+        raise InputError(f"load() takes the path of the artifact's folder, not a {type(artifact).__name__}.")
     folder = Path(artifact)
     if not (folder / MANIFEST).exists() and (folder / IN_A_RUN).exists():
         folder /= IN_A_RUN

@@ -221,6 +221,39 @@ def test_an_outer_compile_and_an_export_answer_as_the_model(x):
     assert_close(torch.export.export(module, (x,)).module()(x), model(x))
 
 
+@pytest.mark.parametrize("has_edit", [False, True])
+def test_a_delivered_module_may_be_part_of_a_model_that_is_traced(x, has_edit):
+    model = Net()
+    parent = nn.Sequential(loaded(model, [cosine(model, x)] * has_edit, x), nn.ReLU()).eval()
+    assert_close(torch.compile(parent, backend="eager", fullgraph=True)(x), model(x).relu())
+    assert_close(torch.export.export(parent, (x,), strict=True).module()(x), model(x).relu())
+
+
+def test_a_model_that_was_compiled_in_place_still_gets_its_edits(x):
+    model = Net()
+    module = loaded(model, [cosine(model, x)], x)
+    model.compile(backend="eager")
+    assert_close([module(x), model(x)], [model.linear(x).cos(), model.linear(x).sin()])
+
+
+def test_the_type_of_a_delivered_module_makes_another_model(x):
+    assert type(type(loaded(Net(), [], x))()) is Net
+
+
+@pytest.mark.parametrize("defaults", ["__defaults__", "__kwdefaults__"])
+def test_new_defaults_of_forward_take_effect(x, defaults):
+    class Scaled(Net):
+        def forward(self, x, gain=torch.ones(3), *, shift=0.0):  # noqa: B008
+            return super().forward(x) * gain + shift
+
+    model = Scaled()
+    module = loaded(model, [setting("contiguous")], x, strict=False)
+    before = module(x)
+    setattr(Scaled.forward, defaults, (torch.zeros(3),) if defaults == "__defaults__" else {"shift": 1.0})
+    assert_close(module(x), model(x))
+    assert not torch.equal(before, model(x))
+
+
 @pytest.mark.parametrize(
     "convert", [torch.jit.trace, lambda net, x: torch.jit.script(net), lambda net, x: torch.fx.symbolic_trace(net)]
 )

@@ -247,4 +247,5 @@ def test_a_shape_that_inductor_cannot_compile_runs_eagerly(model, x, monkeypatch
 
     monkeypatch.setattr(stock, "compile_fx", fail)
     other = torch.randn(5, 4)
-    assert_close(loaded(model, [], x, mode="default")(other), model(other))
+    with pytest.warns(KernelOptWarning, match="uncompiled, since Inductor failed.*no code for this shape"):
+        assert_close(loaded(model, [], x, mode="default")(other), model(other))
