@@ -23,7 +23,7 @@ class Queue:
         return "".join(name for name, task in self.requests.items() if task.done() and not task.cancelled())
 
 
-def test_small_requests_share_but_never_overtake_a_large_one():
+def test_small_requests_share_but_never_overtake_one_that_needs_everything():
     async def scenario():
         queue = Queue((4,), a=(1,), b=(1,), X=(4,), c=(1,))
         return [await queue.admitted(*leaving) for leaving in ("", "a", "b", "X")]
