@@ -11,6 +11,7 @@ from kernelopt.record import Record, Tagged
 from kernelopt.settings import DeviceKind, Vendor
 from kernelopt.workload.spec import SourceFile, Workload
 
+QUANTUM_SECONDS = 1.0  # for which a worker may keep an autotuning lease for its next steps
 LeaseMode = Literal["none", "shared", "exclusive"]
 WeightSet = Literal["given", "redrawn", "rescaled", "calibrated"]
 Integers = Literal["given", "shuffled", "varied", "left-padded"]

@@ -14,13 +14,25 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record, Tagged
 from kernelopt.settings import DeviceKind, Limits
 from kernelopt.workers import devices, host_lock
-from kernelopt.workers.admission import AdmissionQueue
+from kernelopt.workers.admission import FairQueue
 from kernelopt.workers.environment import usable_cores, worker_environment
 from kernelopt.workers.process import ForkServer, Lost, Worker
-from kernelopt.workers.protocol import Build, Command, Failed, LeaseRequest, Measure, Measured, Reply, Stock, Tick
+from kernelopt.workers.protocol import (
+    QUANTUM_SECONDS,
+    Build,
+    Command,
+    Failed,
+    LeaseRequest,
+    Measure,
+    Measured,
+    Reply,
+    Stock,
+    Tick,
+)
 
 log = structlog.get_logger()
 _CORES_FOR_TIMING = 2
+_LEAST_SHARE = 1 / 8  # of the memory, for which a booking is charged: it bounds how long a large one gives way
 _START = LeaseRequest("none", "")  # where every command begins, without asking
 
 
@@ -83,8 +95,8 @@ class DeviceScheduler:
         self._fork_server = self.start_fork_server()
         self._gpu = devices.gpu_identity() if kind == "cuda" else None
         # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
-        self._leases = AdmissionQueue((0, 1 if kind == "cpu" else math.inf))
-        self._room = AdmissionQueue(
+        self._leases = FairQueue((0, 1 if kind == "cpu" else math.inf))
+        self._room = FairQueue(
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
         )  # busy workers, bytes
         self._bookings: dict[str, _Booking] = {}
@@ -114,6 +126,12 @@ class DeviceScheduler:
                 await asyncio.gather(*map(self._release, names))
         return Answer()
 
+    def waiting_for_memory(self) -> int:
+        """How many owners have no worker, because there is too little memory for them."""
+        short = self._room.short_of(1)
+        waiting = {held.owner for name, held in self._bookings.items() if name in short}
+        return len(waiting - {held.owner for held in self._bookings.values() if held.workers})
+
     def close(self) -> None:
         self._fork_server.close()
 
@@ -133,7 +151,8 @@ class DeviceScheduler:
 
     async def _book(self, book: Book) -> None:
         booking = self._bookings[book.booking] = _Booking(book.owner)
-        await self._room.enter(book.booking, (book.workers, book.bytes))
+        share = max(book.bytes / self._room.capacity[1], _LEAST_SHARE)
+        await self._room.take_turn(book.booking, (book.workers, book.bytes), book.owner, share)
         if not self._fork_server.alive:
             self._fork_server.close()
             self._fork_server = self.start_fork_server()
@@ -192,7 +211,7 @@ class DeviceScheduler:
             return
         exclusive, asked = request.mode == "exclusive", time.time()
         async with contextlib.AsyncExitStack() as held:
-            await self._leases.enter(worker, (int(exclusive), 1))
+            await self._leases.take_turn(worker, (int(exclusive), 1), owner)
             held.callback(self._leases.leave, worker)
             await held.enter_async_context(host_lock.holding(self._gpu, exclusive))
             if exclusive:
@@ -230,7 +249,11 @@ def _deadline(command: Command, request: LeaseRequest, limits: Limits, compile_l
     overrun = f"after {limits.compile_seconds:g} s (limits.compile_seconds), and was killed"
     if request.mode == "none":
         return compile_left, f"was still compiling {overrun}"
+    kept = QUANTUM_SECONDS if request.purpose == "autotune" else 0  # its last step may begin this late
     # Killing a stock mode weakens the baseline. A candidate's first launch is in its autotuner, and may hang.
     if _builds_stock(command) and request.purpose == "autotune" and limits.compile_seconds > limits.run_seconds:
-        return limits.compile_seconds, f"was still autotuning {overrun}"
-    return limits.run_seconds, f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed"
+        return kept + limits.compile_seconds, f"was still autotuning {overrun}"
+    return (
+        kept + limits.run_seconds,
+        f"gave no result within {limits.run_seconds:g} s (limits.run_seconds), and was killed",
+    )
