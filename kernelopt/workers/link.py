@@ -4,6 +4,7 @@ import contextlib
 import io
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,20 @@ import msgspec
 import torch
 
 from kernelopt.compiler.internals import synchronize
-from kernelopt.workers.protocol import Command, Failed, LeaseMode, LeaseRequest, Reply, Tick
+from kernelopt.workers.protocol import QUANTUM_SECONDS, Command, Failed, LeaseMode, LeaseRequest, Reply, Tick
+
+_AUTOTUNING = LeaseRequest("exclusive", "autotune")
 
 
 class Link:
+    """An autotuner takes hundreds of short exclusive leases, with shared work between them. So that such a run
+    queues once, an autotuning lease also covers the shared work and the autotuning that begin within its quantum.
+    """
+
     def __init__(self, connection: socket.socket) -> None:
         self._stream = connection.makefile("rwb")
-        self._held = LeaseRequest("none", "")
+        self._needed = self._held = LeaseRequest("none", "")  # they differ only while an autotuning lease is kept
+        self._granted = 0.0
 
     def receive(self) -> Command | None:
         command: Command | None = _read(self._stream, Command)
@@ -49,23 +57,49 @@ class Link:
     @contextlib.contextmanager
     def lease(self, mode: LeaseMode, purpose: str) -> Iterator[None]:
         """Hold this lease inside, and the former one after. Compiler threads run under the main thread's."""
-        before = self._held
-        if mode == before.mode or threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._exchange(LeaseRequest(mode, purpose))
+        before = self._needed
+        is_new = mode != before.mode
+        self._need(LeaseRequest(mode, purpose) if is_new else before)
         try:
             yield
         finally:
-            self._exchange(before)
+            self._need(before if is_new else self._needed)
+
+    def _need(self, wanted: LeaseRequest) -> None:
+        if wanted == self._needed == self._held:
+            return
+        if self._covers(wanted):
+            try:
+                self._drain()  # as an exchange would, so that earlier work is not timed with the next
+            except BaseException:
+                self._request(wanted)
+                raise
+            if self._covers(wanted):  # draining may have outlasted the quantum
+                self._needed = wanted
+                return
+        self._exchange(wanted)
+
+    def _covers(self, wanted: LeaseRequest) -> bool:
+        in_quantum = self._held == _AUTOTUNING and time.monotonic() - self._granted < QUANTUM_SECONDS
+        return in_quantum and (wanted.mode == "shared" or wanted == _AUTOTUNING)
 
     def _exchange(self, wanted: LeaseRequest) -> None:
         try:
-            if self._held.mode != "none" and not _recording_graph():
-                synchronize()  # queued work must not run on into another's lease
+            self._drain()  # queued work must not run on into another's lease
         finally:
-            self._held = wanted
-            self._ask(wanted)
+            self._request(wanted)
+
+    def _drain(self) -> None:
+        if self._held.mode != "none" and not _recording_graph():
+            synchronize()
+
+    def _request(self, wanted: LeaseRequest) -> None:
+        self._needed = self._held = wanted
+        self._ask(wanted)
+        self._granted = time.monotonic()
 
     def _ask(self, message: LeaseRequest | Tick) -> None:
         self.send(message)
