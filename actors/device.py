@@ -32,6 +32,9 @@ class Device(Actor):
     async def serve(self, request: UseDevice) -> Answer:
         return await self._scheduler.perform(request.operation)
 
+    async def waiting_for_memory(self) -> int:
+        return self._scheduler.waiting_for_memory()
+
 
 def client_for(request: Request) -> Client:
     """Access to the device that a request names."""

@@ -55,7 +55,8 @@ class _Device:
     node: str | None  # where it is pinned; Ray itself finds a free GPU
     ready: bool = False
     usable: bool = True
-    load: int = 0
+    load: int = 0  # problems
+    stalled: int = 0  # those of them that only wait for its memory
     created: float = field(default_factory=time.monotonic)
 
     @property
@@ -136,7 +137,7 @@ class Devices:
             log.info("device_joined", device=device.name, hardware=hardware.name)
             device.ready = True
             await self._notify()
-            await device.handle.live.remote()
+            await self._follow(device)
         except (DeviceLost, ray.exceptions.RayError):
             device.ready = False
             log.warning("device_lost", device=device.name)
@@ -146,6 +147,18 @@ class Devices:
             device.usable = False
             self._broken.append(error)
         await self._notify()
+
+    async def _follow(self, device: _Device) -> None:
+        """Runs until the device's actor dies."""
+        death = asyncio.ensure_future(device.handle.live.remote())
+        try:
+            while not (await asyncio.wait([death], timeout=_POLL_SECONDS))[0]:
+                if self._waiting or device.stalled:
+                    device.stalled = await device.handle.waiting_for_memory.remote()
+                    await self._notify()
+            await death
+        finally:
+            death.cancel()
 
     async def _notify(self) -> None:
         async with self._changed:
@@ -179,11 +192,13 @@ class Devices:
 
     def _next(self) -> _Device | None:
         """A device that is still starting has its share kept for it, or the first would take all the work."""
-        ready = [device for device in self._devices.values() if device.ready]
+        ready = [device for device in self._devices.values() if device.ready and device.load < self._slots(device)]
         device = min(ready, key=lambda device: device.load, default=None)
-        if device is None or device.load >= self._settings.in_flight:
-            return None
-        return device if self._waiting > device.load * self._starting else None
+        return device if device and self._waiting > device.load * self._starting else None
+
+    def _slots(self, device: _Device) -> int:
+        """A problem that only waits for memory lends its slot to another. Each costs a process, so there is a limit."""
+        return self._settings.in_flight + min(device.stalled, self._settings.in_flight)
 
 
 class Coordinators:
