@@ -1,6 +1,6 @@
 """Measure how a campaign scales with the beam, the devices and the problems, on SIMULATED devices.
 
-    python -m benchmarks.scaling [planning] [throughput] [growth] [--small]
+    python -m benchmarks.scaling [planning] [throughput] [growth] [mixed] [--small]
 
 Ray, the actors, the leases and the stored files are real. The workers only sleep, and the LLM is
 a script on loopback, so these figures say nothing of any GPU. Run it on an idle machine.
@@ -13,7 +13,7 @@ import json
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -32,6 +32,9 @@ Figures = dict[str, Any]
 REPLY_SECONDS = 2.0
 _BUSY = Behaviour(compile_seconds=0.1, check_seconds=0.01, timing_seconds=0.2)
 _IN_FLIGHT = "in_flight = 2"  # enough to keep a device busy, with few Coordinators to start
+_SMALL = Behaviour(compile_seconds=2, check_seconds=0.02, timing_seconds=0.08, peak_gib=0.25)
+# It books 42 to 66 of the device's 80 GiB. Its checks take ten times as long, and its timings four times.
+_LARGE = Behaviour(compile_seconds=2, check_seconds=0.2, timing_seconds=0.32, peak_gib=10)
 
 
 @dataclass
@@ -49,12 +52,27 @@ class Campaign:
         """From the first problem's start in its Coordinator to the last one's end."""
         return max(e["time"] for e in self.named("problem_done")) - min(e["time"] for e in self.named("started"))
 
+    def seconds_until_done(self, numbers: range) -> float:
+        """From the first problem's start in its Coordinator to the end of the last of these."""
+        ended = {event["run"]: event["time"] for event in self.named("problem_done")}
+        return max(ended[_name(number)] for number in numbers) - min(e["time"] for e in self.named("started"))
 
-def run(nodes: Nodes, problems: int, behaviour: Behaviour, config: str, *options: str) -> Campaign:
+    def lease_seconds(self, numbers: range) -> float:
+        """For which one of these problems held leases, on average."""
+        names = set(map(_name, numbers))
+        return sum(lease["end"] - lease["start"] for lease in self.named("lease") if lease["run"] in names) / len(names)
+
+
+def _name(number: int) -> str:
+    return f"p{number:03}"
+
+
+def run(nodes: Nodes, behaviours: Sequence[Behaviour], config: str, *options: str) -> Campaign:
+    problems = len(behaviours)
     with tempfile.TemporaryDirectory() as name:
         models, out, settings = (Path(name, part) for part in ("models", "out", "settings.toml"))
-        for number in range(problems):
-            behaviour.write(models / f"p{number}.py")
+        for number, behaviour in enumerate(behaviours):
+            behaviour.write(models / f"{_name(number)}.py")
         settings.write_text(config)
         arguments = ("--out", out, "--effort", "quick", "--config", settings, "--ray-address", nodes.address, *options)
         environment = plain_environment(nodes.home) | {"ANTHROPIC_API_KEY": KEY}
@@ -81,7 +99,7 @@ def planning(small: bool) -> Figures:
             with _planner(width) as server:
                 llm = ("--llm", "anthropic", "--llm-base-url", server.url, "--no-rules", "--memory", "off")
                 config = f"[search]\niterations = 3\nbeam = {width}\nplans = {width}"
-                campaign = run(nodes, 1, Behaviour(), config, *llm)
+                campaign = run(nodes, [Behaviour()], config, *llm)
             full = [
                 ended["time"] - began["time"]
                 for began, ended in zip(campaign.named("planning_began"), campaign.named("planning_ended"), strict=True)
@@ -113,7 +131,7 @@ def throughput(small: bool) -> Figures:
     figures = {}
     for gpus in ((1,), (1, 1) if small else (4, 4)):
         with running_cluster(*gpus) as nodes:
-            campaign = run(nodes, sum(gpus) * (2 if small else 10), _BUSY, _IN_FLIGHT)
+            campaign = run(nodes, [_BUSY] * sum(gpus) * (2 if small else 10), _IN_FLIGHT)
         timed = sum(lease["end"] - lease["start"] for lease in campaign.named("lease") if lease["mode"] == "exclusive")
         figures[sum(gpus)] = {
             "problems": campaign.problems,
@@ -134,7 +152,7 @@ def growth(small: bool) -> Figures:
     figures = {}
     with running_cluster(1, 1) as nodes:
         for problems in (4, 20) if small else (25, 250):
-            campaign = run(nodes, problems, Behaviour(), _IN_FLIGHT)
+            campaign = run(nodes, [Behaviour()] * problems, _IN_FLIGHT)
             figures[problems] = {
                 "seconds_a_problem": campaign.seconds / problems,
                 "driver_peak_mib": campaign.peak_mib["driver"],
@@ -144,8 +162,25 @@ def growth(small: bool) -> Figures:
     return {"by_problems": figures, "ratios": {name: many[name] / few[name] for name in few}}
 
 
+def mixed(small: bool) -> Figures:
+    """Small problems on one device: alone, and listed after large ones that each need over half of its memory."""
+    large_count, small_count = (2, 2) if small else (4, 12)
+    with running_cluster(1) as nodes:
+        alone = run(nodes, [_SMALL] * small_count, "")
+        both = run(nodes, [_LARGE] * large_count + [_SMALL] * small_count, "")
+    large_ones, small_ones = range(large_count), range(large_count, both.problems)
+    return {
+        "problems": {"large": large_count, "small": small_count},
+        "lease_seconds_a_problem": {"large": both.lease_seconds(large_ones), "small": both.lease_seconds(small_ones)},
+        "small_alone_seconds": alone.seconds,
+        "small_seconds": both.seconds_until_done(small_ones),
+        "large_seconds": both.seconds_until_done(large_ones),
+        "ratio": both.seconds_until_done(small_ones) / alone.seconds,
+    }
+
+
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (planning, throughput, growth)}
+    measures = {measure.__name__: measure for measure in (planning, throughput, growth, mixed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("figures", nargs="*", help=f"any of {', '.join(measures)}; by default, all")
     parser.add_argument("--small", action="store_true", help="only check that the benchmark runs")

@@ -13,6 +13,7 @@ class Behaviour(Record, frozen=True):
     compile_seconds: float = 0.0  # outside any lease
     check_seconds: float = 0.0  # under a shared lease
     timing_seconds: float = 0.0  # a round, under an exclusive lease
+    peak_gib: float = 1.0  # of one call, from which its bookings are estimated
     error: str | None = None  # why the model cannot be loaded
     latch: str | None = None  # the final verification waits until this file exists
 

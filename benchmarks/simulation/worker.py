@@ -6,6 +6,8 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from benchmarks.simulation.problem import Behaviour, behaviour_of
 from kernelopt.ir.dispatch_map import Call, DispatchMap
 from kernelopt.ir.graph import Graph, Op, TensorType
@@ -16,6 +18,7 @@ from kernelopt.workers.process import Lost
 
 Message = p.Reply | p.LeaseRequest | p.Tick
 NAME = "Simulated device"
+MEMORY_GIB = 80
 STOCK_MS = 0.001  # so short that a batch's whole number of calls rounds nothing away
 EAGER_SLOWDOWN = 3.0
 _NOISE = 0.001  # a measurement that is taken twice never gives the same figure
@@ -53,7 +56,7 @@ _FACTS = p.Facts(
 def _hardware(kind: DeviceKind) -> Hardware:
     versions: dict[str, str | None] = {"torch": "0.0", "triton": "0.0"}
     rates = {"float32": 5e10, "tf32": 3e11, "half": 6e11}
-    return Hardware(kind, NAME, 80 * 2**30, 132, (9, 0), 50 * 2**20, 227 * 2**10, 3e9, rates, versions)
+    return Hardware(kind, NAME, MEMORY_GIB * 2**30, 132, (9, 0), 50 * 2**20, 227 * 2**10, 3e9, rates, versions)
 
 
 class SimulatedForkServer:
@@ -73,6 +76,7 @@ class SimulatedWorker:
         self.limits = limits
         self.ended = asyncio.get_running_loop().create_future()
         self._behaviour = Behaviour()
+        self._allowed_gib = 0.0
         self._ms = STOCK_MS
         self._proceeded = 0.0
 
@@ -132,9 +136,12 @@ class SimulatedWorker:
                 return p.Measured(_hardware(kind))
             case p.Load(workload):
                 self._behaviour = behaviour_of(workload.source.texts[workload.name])
+                self._allowed_gib = command.memory_fraction * MEMORY_GIB
                 return p.Failed("input", self._behaviour.error) if self._behaviour.error else p.Done()
             case p.Inspect():
-                return p.Inspected(_FACTS)
+                if self._behaviour.peak_gib > self._allowed_gib:
+                    return p.Failed("memory", "The simulated device is out of memory.")
+                return p.Inspected(replace(_FACTS, peak_bytes=round(self._behaviour.peak_gib * 2**30)))
             case p.IsDefined():
                 return p.Answered(True)
             case p.SelfTest():
