@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import errno
+import math
 import os
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
 
+from kernelopt.cost import DeviceTime
 from kernelopt.errors import DeviceLost, StorageError
 from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record
@@ -48,8 +50,13 @@ class Client:
 
     perform: Callable[[Operation], Awaitable[Answer]]
     owner: str
-    device_seconds: float = 0.0
+    device_time: DeviceTime = field(default_factory=DeviceTime)
     whole_device: bool = False
+
+    @property
+    def device_seconds(self) -> float:
+        """For which a lease was held."""
+        return math.fsum(self.device_time.leased.values())
 
     async def hardware(self) -> Hardware:
         reply = (await self.perform(Describe())).reply
@@ -86,7 +93,8 @@ class Client:
         )
         booking = uuid.uuid4().hex
         try:
-            await self.perform(Book(booking, self.owner, count, reserved, limits))
+            booked = await self.perform(Book(booking, self.owner, count, reserved, limits))
+            self.device_time += booked.device_time
             handles = [Handle(self, booking, index, load) for index in range(count)]
             await together(*(handle.load() for handle in handles[: count - spare]))
             yield handles
@@ -138,7 +146,7 @@ class Handle:
     async def ask(self, command: p.Command, expected: type[R]) -> R:
         await self.load()
         answer = await self.client.perform(Ask(self.booking, self.index, command))
-        self.client.device_seconds += answer.device_seconds
+        self.client.device_time += answer.device_time
         self.clock = answer.clock
         if isinstance(answer.reply, p.Failed):
             if os.strerror(errno.ENOSPC) in answer.reply.reason:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import structlog
 
+from kernelopt.cost import DeviceTime
 from kernelopt.errors import DeviceLost, InputError, KernelOptError
 from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record, Tagged
@@ -70,7 +71,7 @@ Operation = Describe | Book | Ask | Release
 
 class Answer(Record, frozen=True):
     reply: Reply | None = None
-    device_seconds: float = 0.0  # for which a lease was held
+    device_time: DeviceTime = DeviceTime()
     clock: tuple[float, ...] = ()  # this process's own readings, one at each of the worker's ticks
 
 
@@ -112,7 +113,7 @@ class DeviceScheduler:
                 self._hardware = self._hardware or asyncio.create_task(self._measure())
                 return Answer(Measured(await asyncio.shield(self._hardware)))
             case Book():
-                await self._book(operation)
+                return Answer(device_time=await self._book(operation))
             case Ask(booking, index, command):
                 if booking not in self._bookings:
                     raise DeviceLost(f"{self.name} no longer holds these workers")
@@ -149,10 +150,12 @@ class DeviceScheduler:
         self._room.capacity = (self._room.capacity[0], reply.hardware.memory_bytes)
         return reply.hardware
 
-    async def _book(self, book: Book) -> None:
+    async def _book(self, book: Book) -> DeviceTime:
         booking = self._bookings[book.booking] = _Booking(book.owner)
         share = max(book.bytes / self._room.capacity[1], _LEAST_SHARE)
+        asked = time.monotonic()
         await self._room.take_turn(book.booking, (book.workers, book.bytes), book.owner, share)
+        waited = time.monotonic() - asked
         if not self._fork_server.alive:
             self._fork_server.close()
             self._fork_server = self.start_fork_server()
@@ -163,6 +166,7 @@ class DeviceScheduler:
             await self._release(book.booking)
         elif self._measuring and self.kind == "cpu":
             self._pause_others(self._measuring)
+        return DeviceTime(waited={"memory": waited})
 
     def _free_core(self, name: str, booking: _Booking) -> None:
         """A compiled baseline only waits to be timed, for minutes if another mode is slow to compile."""
@@ -176,7 +180,7 @@ class DeviceScheduler:
             self._room.leave(name)
 
     async def _ask(self, worker: Worker, command: Command, owner: str) -> Answer:
-        limits, clock, device_seconds = worker.limits, [], 0.0
+        limits, clock, spent = worker.limits, [], DeviceTime()
         compile_left = limits.compile_seconds
         message: Reply | LeaseRequest | Tick = _START
         worker.send(command)
@@ -184,6 +188,7 @@ class DeviceScheduler:
             while isinstance(message, LeaseRequest):
                 request = message
                 worker.allow(None)
+                asked = time.monotonic()
                 async with self._lease(worker, request, owner):
                     began = time.monotonic()
                     worker.allow(*_deadline(command, request, limits, compile_left))
@@ -196,13 +201,13 @@ class DeviceScheduler:
                     if request.mode == "none":
                         compile_left = left
                     else:
-                        device_seconds += time.monotonic() - began
+                        spent += DeviceTime({request.purpose: time.monotonic() - began}, {"lease": began - asked})
         except Lost as lost:
             message = Failed("lost", str(lost))
         if isinstance(message, Failed) and message.blame == "ours":
             log.error("worker_fault", run=owner, output=worker.output)
         assert not isinstance(message, LeaseRequest | Tick)
-        return Answer(message, device_seconds, tuple(clock))
+        return Answer(message, spent, tuple(clock))
 
     @contextlib.asynccontextmanager
     async def _lease(self, worker: Worker, request: LeaseRequest, owner: str) -> AsyncIterator[None]:
