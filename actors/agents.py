@@ -15,16 +15,19 @@ class Verifier(Actor):
     accepts = m.Verify
 
     async def serve(self, request: m.Verify) -> object:
-        return await request.operation.perform(client_for(request))
+        client = client_for(request)
+        answer = await request.operation.perform(client)
+        return m.Metered(answer, client.device_time)
 
 
 class ProfilerAgent(Actor):
     accepts = m.ProfileRecipe
 
     async def serve(self, request: m.ProfileRecipe) -> object:
-        profile = await profiler.profile(client_for(request), request.setup, request.recipe, request.counters)
+        client = client_for(request)
+        profile = await profiler.profile(client, request.setup, request.recipe, request.counters)
         log.info("profiled", recipe=request.recipe.label, calls=len(profile.dispatch.calls), problem=profile.problem)
-        return profile
+        return m.Metered(profile, client.device_time)
 
 
 class StrategyAnalyst(Actor):

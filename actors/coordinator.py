@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from actors import messages as m
 from actors import recorder
@@ -31,6 +31,8 @@ from kernelopt.workers.client import Setup
 from kernelopt.workers.scheduler import Release
 from kernelopt.workload.spec import FileWorkload
 
+T = TypeVar("T")
+
 
 class Coordinator(Actor):
     accepts = m.Solve
@@ -38,7 +40,8 @@ class Coordinator(Actor):
     async def serve(self, request: m.Solve) -> None:
         run = RunDirectory(Path(request.directory))
         run_request = run.read_request()
-        steps = StoredSteps(RemoteTeam(request), Snapshot(run.snapshot), run_request.workload, run_request.settings)
+        snapshot = Snapshot(run.snapshot, request.began)
+        steps = StoredSteps(RemoteTeam(request, snapshot), snapshot, run_request.workload, run_request.settings)
         try:
             if request.only_profile:
                 write_json(run.result, await diagnose(steps))
@@ -58,20 +61,26 @@ class Coordinator(Actor):
 
 
 class RemoteTeam:
-    """The `Team` protocol, as messages to actors."""
+    """The `Team` protocol, as messages to actors. It adds what they cost on the device to the snapshot."""
 
-    def __init__(self, request: m.Solve) -> None:
+    def __init__(self, request: m.Solve, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._about: dict[str, Any] = {"run": request.run, "device": request.device, "directory": request.directory}
         self._device = client_for(request)
+
+    async def _on_device(self, actor: str, request: m.Request, answer: type[T]) -> T:
+        metered: m.Metered[T] = await ask(actor, request, m.Metered[answer])  # type: ignore[valid-type]
+        self._snapshot.device_time += metered.device_time
+        return metered.value
 
     async def hardware(self) -> Hardware:
         return await self._device.hardware()
 
     async def verify(self, operation: Any) -> Any:
-        return await ask("Verifier", m.Verify(operation, **self._about), operation.answer)
+        return await self._on_device("Verifier", m.Verify(operation, **self._about), operation.answer)
 
     async def profile(self, setup: Setup, recipe: Recipe, counters: bool) -> Profile:
-        return await ask("ProfilerAgent", m.ProfileRecipe(setup, recipe, counters, **self._about), Profile)
+        return await self._on_device("ProfilerAgent", m.ProfileRecipe(setup, recipe, counters, **self._about), Profile)
 
     async def analyze(self, setup: Setup, profile: Profile, ms: float) -> Analysis:
         return await ask("StrategyAnalyst", m.Analyze(setup, profile, ms, **self._about), Analysis)

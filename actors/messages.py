@@ -8,11 +8,12 @@ import msgspec
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
+from kernelopt.cost import DeviceTime
 from kernelopt.errors import ActorLost, AwaitingRelay, DeviceLost, InputError, KernelOptError, StorageError
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.exchange import Correction, Prompt
-from kernelopt.record import Tagged
+from kernelopt.record import Record, Tagged
 from kernelopt.verify.operations import AnyOperation
 from kernelopt.workers.client import Setup
 from kernelopt.workers.scheduler import Operation
@@ -31,6 +32,7 @@ class Solve(Request, frozen=True):
     """Carry out the `RunRequest` that is stored in the run's directory."""
 
     only_profile: bool
+    began: float | None = None  # the `time.time` from which the run's clock counts, if not from now
 
 
 class UseDevice(Request, frozen=True):
@@ -84,6 +86,13 @@ class Complete(Request, frozen=True):
 
 class Summarize(Request, frozen=True):
     attempt: Attempt
+
+
+class Metered(Record, Generic[T], frozen=True):
+    """The answer to a request that used a device, with what it cost there."""
+
+    value: T
+    device_time: DeviceTime
 
 
 class Fault(Tagged, frozen=True):

@@ -28,7 +28,7 @@ class Campaign:
         self.job, self.devices = job, devices
         self.coordinators = Coordinators()
         self.coordinators.warm(min(len(job.runs), devices.capacity))  # now, so that no device waits for a process
-        self._clock = Snapshot(RunDirectory(Path(job.directory)).snapshot) if job.task == "bench" else None
+        self._clock = Snapshot(RunDirectory(Path(job.directory)).snapshot, job.began) if job.task == "bench" else None
 
     async def run(self) -> None:
         try:
@@ -78,7 +78,9 @@ class Campaign:
             log.info("problem_started", run=name, device=device)
             try:
                 async with self.coordinators.lend() as coordinator:
-                    task = Solve(self.job.task == "profile", run=name, device=device, directory=str(run.path))
+                    # In a campaign, a problem's clock and budget do not run while it waits for its turn.
+                    began = None if self.job.task == "bench" else self.job.began
+                    task = Solve(self.job.task == "profile", began, run=name, device=device, directory=str(run.path))
                     await ask(coordinator, task, type(None))
             except KernelOptError:
                 with contextlib.suppress(ActorLost):

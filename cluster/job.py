@@ -15,6 +15,7 @@ class Job(Record, frozen=True):
     total_budget_usd: float | None = None
     spent_usd: float = 0.0  # of that, before this job
     temporary: bool = False  # whether `directory` is to go with a front door that is killed
+    began: float | None = None  # the `time.time` at which the command or the call began
 
 
 class Handover(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -73,6 +74,7 @@ def optimize(
     `settings` are those of the settings file, such as `device` and `effort`.
     With `out`, the run is kept there, and the same call goes on with it after an interruption.
     """
+    began = time.time()
     with our_packages():
         from kernelopt import runs
 
@@ -101,7 +103,7 @@ def optimize(
         run = RunDirectory(Path(folder).absolute())
         workload = _with_first_weights(workload, run)
         listener = stack.enter_context(Progress(shown=progress))
-        result = runs.optimize(run, workload, chosen, True, listener, temporary=not out)
+        result = runs.optimize(run, workload, chosen, True, listener, temporary=not out, began=began)
         manifest, recipe = read_artifact(run.artifact)
     if home != chosen.device:
         model = copied_to(model, chosen.device)

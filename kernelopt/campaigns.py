@@ -31,7 +31,12 @@ from kernelopt.workload.spec import Workload
 
 
 def bench(
-    campaign: CampaignDirectory, request: CampaignRequest, resume: bool, ray_address: str | None, listener: Listener
+    campaign: CampaignDirectory,
+    request: CampaignRequest,
+    resume: bool,
+    ray_address: str | None,
+    listener: Listener,
+    began: float | None = None,
 ) -> CampaignResult:
     check_usable(campaign.path, campaign.campaign_request)
     with locked(campaign.path) as lock:
@@ -59,12 +64,22 @@ def bench(
                 pending[listing.name] = str(run.path)
         del work_by_listing
         if pending:
+            listener({"event": "campaign_started", "problems": len(runs), "pending": len(pending)})
             spent = sum(
                 usage_of(run.path, settings.llm).dollars or 0
                 for listing, run in runs.items()
                 if listing.name not in pending
             )
-            job = Job("bench", str(campaign.path), pending, settings, ray_address, request.total_budget_usd, spent)
+            job = Job(
+                "bench",
+                str(campaign.path),
+                pending,
+                settings,
+                ray_address,
+                request.total_budget_usd,
+                spent,
+                began=began,
+            )
             with discarded_if_refused(campaign, fresh):
                 launch(job, lock, listener)
         result = summarize(

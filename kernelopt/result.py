@@ -78,4 +78,7 @@ class Result(Record, frozen=True, kw_only=True):
     source_hash: str
     gpu_seconds: float | None
     wall_seconds: float
+    stage_seconds: dict[str, float] = {}  # noqa: RUF012 (they add up to `wall_seconds`)
+    lease_seconds: dict[str, float] = {}  # noqa: RUF012 (by purpose; on a GPU they add up to `gpu_seconds`)
+    waiting_seconds: dict[str, float] = {}  # noqa: RUF012 (for a "lease", or for "memory" and cores)
     llm: LlmUsage = LlmUsage()

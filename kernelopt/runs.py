@@ -48,8 +48,9 @@ def optimize(
     listener: Listener,
     ray_address: str | None = None,
     temporary: bool = False,
+    began: float | None = None,
 ) -> Result:
-    """A `temporary` run's directory is removed if this process is killed."""
+    """A `temporary` run's directory is removed if this process is killed. Its clock counts from `began`."""
     check_usable(run.path, run.request)
     warn_of_withheld(workload, settings)
     with locked(run.path) as lock:
@@ -57,11 +58,19 @@ def optimize(
             check_unchanged(run, workload)
             check_same_settings(run, run.read_request().settings, settings)
             run.check_outputs()
-        snapshot = Snapshot(run.snapshot)
+        snapshot = Snapshot(run.snapshot, began)
         settings = on_same_device([run], settings)
         run.write_request(RunRequest(workload, settings))
         snapshot.save()
-        job = Job("optimize", str(run.path), {workload.name: str(run.path)}, settings, ray_address, temporary=temporary)
+        job = Job(
+            "optimize",
+            str(run.path),
+            {workload.name: str(run.path)},
+            settings,
+            ray_address,
+            temporary=temporary,
+            began=began,
+        )
         with discarded_if_refused(run, fresh):
             launch(job, lock, listener)
         run.check_outputs()

@@ -28,7 +28,9 @@ Precision = Annotated[
     str | None, Option(metavar="default|tf32", help="tf32 allows TF32 matmuls, on both sides.", show_default="default")
 ]
 NoRules = Annotated[bool, Option("--no-rules", help="Switch the built-in rules off.")]
-BudgetMinutes = Annotated[float | None, Option(help="Stop searching after this long, then verify the best so far.")]
+BudgetMinutes = Annotated[
+    float | None, Option(help="Aim to finish within this long, from start-up to the final verdict.")
+]
 Seed = Annotated[int | None, Option(help="For weights and input draws.", show_default="0")]
 CacheDir = Annotated[Path | None, Option(metavar="DIR", help="For compile results.", show_default="~/.cache/kernelopt")]
 PassEnv = Annotated[

@@ -7,6 +7,7 @@ import msgspec
 import typer
 from rich.console import Console
 
+from kernelopt.cli import BEGAN
 from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
 from kernelopt.config import resolve
@@ -183,7 +184,7 @@ def _search(
     run: RunDirectory, workload: Workload, settings: Settings, resume: bool, ray_address: str | None, json: bool
 ) -> None:
     with Progress() as progress:
-        result = runs.optimize(run, workload, settings, resume, progress, ray_address)
+        result = runs.optimize(run, workload, settings, resume, progress, ray_address, began=BEGAN)
     terminal.show_result(Console(stderr=json, highlight=False), result, run.path)
     if json:
         print_json(result)
@@ -193,7 +194,7 @@ def _campaign(
     campaign: CampaignDirectory, request: CampaignRequest, resume: bool, ray_address: str | None, json: bool
 ) -> None:
     with CampaignProgress() as progress:
-        result = campaigns.bench(campaign, request, resume, ray_address, progress)
+        result = campaigns.bench(campaign, request, resume, ray_address, progress, BEGAN)
     show_campaign(Console(stderr=json, highlight=False), result, campaign.path)
     if json:
         print_json(result)

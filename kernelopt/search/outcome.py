@@ -9,6 +9,7 @@ import msgspec
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile
+from kernelopt.cost import UNRECORDED
 from kernelopt.errors import KernelOptError
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.accounts import usage_of
@@ -19,6 +20,7 @@ from kernelopt.settings import DeviceKind, Gates, Settings
 from kernelopt.verify.gates import Verdict, why_unverifiable
 
 _DOMINANT = 0.5
+_ROUNDING_SECONDS = 1e-3
 _WORTH_TIMING_AGAIN = 1.1  # a smaller speedup that noise hides is not the main finding
 
 
@@ -65,6 +67,10 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     cause, reason = (
         (None, f"{delivered.label} passed the gates.") if outcome == "optimized" else _cause(findings, speed)
     )
+    if steps.budget.is_spent and not findings.searched and (too_small := _too_small(steps)):
+        reason = too_small if cause == "budget" else f"{reason} {too_small}"
+    if steps.passed_over:
+        reason += " The budget left no time for a runner-up's final verdict."
     if blindness := why_unverifiable(setup):
         cause, reason = "unverifiable", f"No candidate could be verified, so none was tried. {blindness}"
     reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage, faults))
@@ -79,6 +85,7 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     else:
         ms = baseline_ms if len(signatures) == 1 else None
         cases = [CaseResult(name, ms, ms, 1.0) for name in signatures]
+    stages, leases = steps.snapshot.stage_seconds, _lease_seconds(steps)
     result = Result(
         problem=setup.workload.name,
         language=setup.workload.language,
@@ -110,11 +117,34 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         settings=_published(setup.settings, setup.hardware.kind),
         flags=setup.facts.flags,
         source_hash=setup.workload.hash,
-        gpu_seconds=steps.device_seconds if setup.hardware.kind == "cuda" else None,
-        wall_seconds=steps.snapshot.wall_seconds,
+        gpu_seconds=sum(leases.values()) if setup.hardware.kind == "cuda" else None,
+        wall_seconds=sum(stages.values()),
+        stage_seconds=stages,
+        lease_seconds=leases,
+        waiting_seconds=steps.snapshot.device_time.waited,
         llm=usage,
     )
     return result, delivered
+
+
+def _lease_seconds(steps: StoredSteps) -> dict[str, float]:
+    """The steps that an earlier release stored have only a total."""
+    leased = steps.snapshot.device_time.leased
+    rest = steps.device_seconds - sum(leased.values())
+    return leased | ({UNRECORDED: rest} if rest > _ROUNDING_SECONDS else {})
+
+
+def _too_small(steps: StoredSteps) -> str | None:
+    """Why no candidate was tried, where the budget went on what comes before the search."""
+    stages, budget = steps.snapshot.stage_seconds, steps.budget.minutes * 60
+    before = sum(stages.get(stage, 0.0) for stage in ("startup", "prepare", "baselines"))
+    if UNRECORDED in stages:
+        return None
+    lack = "is too small even for the baselines" if before >= budget else "left no time to try and verify a candidate"
+    return (
+        f"The budget of {budget:.0f} s {lack}: starting up, preparing the check and timing the stock modes "
+        f"took {before:.0f} s. Resume with a larger --budget-minutes."
+    )
 
 
 def _judged(findings: Findings) -> bool:

@@ -5,19 +5,20 @@ at once, so the same decisions follow, up to the first step that it does not hol
 """
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Iterable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import structlog
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile, mappable
-from kernelopt.errors import Paused
+from kernelopt.cost import Stage
 from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.baselines import Baselines, corrected
 from kernelopt.record import digest
 from kernelopt.search.team import Team
+from kernelopt.search.time_budget import OutOfBudget, TimeBudget
 from kernelopt.settings import Settings
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.calibration import Prepared
@@ -33,17 +34,17 @@ LATEST_HARDWARE = "hardware"
 _REPLAY_SECONDS = 5.0
 
 
-class OutOfBudget(Paused):
-    """The time budget is spent."""
-
-
 class StoredSteps:
     setup: Setup
     baselines: Baselines
 
     def __init__(self, team: Team, snapshot: Snapshot, workload: Workload, settings: Settings) -> None:
         self.team, self.snapshot, self.workload, self.settings = team, snapshot, workload, settings
+        self.budget = TimeBudget(snapshot, settings)
         self.device_seconds = 0.0
+        self.passed_over = 0  # runners-up for whose final verdict there was no time
+        self._phase: Stage = "startup"
+        self._inside: list[Stage] = []
         self._scope = ""
         self._against = ""  # ends the names of verdicts, once the baseline has changed
         self._has_counters = True
@@ -57,6 +58,7 @@ class StoredSteps:
         self._scope = digest(hardware.name, hardware.versions["torch"], hardware.versions["triton"])
         hardware = await self.once("hardware", type(hardware), lambda: asyncio.sleep(0, hardware), budgeted=False)
         log.info("started")
+        self._enter("prepare")
         prepared = await self.once(
             "prepare", Prepared, lambda: self.team.verify(Prepare(self.workload, self.settings)), budgeted=False
         )
@@ -72,6 +74,14 @@ class StoredSteps:
 
     async def survey(self) -> None:
         self.baselines = await self._survey("baselines")
+        self._enter("search")
+
+    def admits_runner_up(self, recipe: Recipe) -> bool:
+        """Whether its final verdict is stored, or there is time for one."""
+        stored = self.snapshot.get(self._key(f"final/{recipe.id}{self._against}", Verdict), Verdict)
+        admitted = stored is not None or self.budget.has_time()
+        self.passed_over += not admitted
+        return admitted
 
     async def correct_survey(self, verdicts: Iterable[Verdict]) -> bool:
         """Whether another stock mode has become the baseline."""
@@ -82,7 +92,8 @@ class StoredSteps:
         return bool(self._against)
 
     async def _survey(self, name: str) -> Baselines:
-        baselines = await self.once(name, Baselines, lambda: self.team.verify(Survey(self.setup)), budgeted=False)
+        with self._during("baselines"):
+            baselines = await self.once(name, Baselines, lambda: self.team.verify(Survey(self.setup)), budgeted=False)
         log.info("baselines", ms=baselines.ms, best=baselines.best, missing=baselines.missing)
         return baselines
 
@@ -91,9 +102,12 @@ class StoredSteps:
     ) -> tuple[Profile, Analysis]:
         """With no time for the whole call, the sum of its calls stands in."""
         mapped, counters = mappable(recipe), counters and self.settings.search.ncu and self._has_counters
-        profile = await self.once(
-            f"profile/{mapped.id}", Profile, lambda: self.team.profile(self.setup, mapped, counters), budgeted
-        )
+        if budgeted and not counters and "profile" not in self.snapshot.step_seconds:
+            budgeted = not self.budget.has_time()  # the result needs the first, so once begun it is not cut short
+        with self._during("profile"):
+            profile = await self.once(
+                f"profile/{mapped.id}", Profile, lambda: self.team.profile(self.setup, mapped, counters), budgeted
+            )
         if profile.no_counters and self._has_counters:  # said once, and not tried again
             self._has_counters = False
             log.warning("no_counters", why=profile.no_counters)
@@ -108,15 +122,14 @@ class StoredSteps:
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
             return self.team.verify(Examine(self.setup, examination))
 
-        verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
+        with self._during("final" if timing == "final" else "search"):
+            verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
         self._known = self._known | verdict.known
         return verdict
 
     async def once(self, name: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool = True) -> T:
         """Equal steps are done once, even when they are asked for together."""
-        # What weaker gates found is not taken for a finding of these. Timings and profiles still hold.
-        scope = digest(self._scope, STRICTNESS) if kind in (Prepared, Verdict) else self._scope
-        key = f"{scope}/{name}"
+        key = self._key(name, kind)
         if key not in self._running:
             self._running[key] = asyncio.create_task(self._do(key, kind, work, budgeted))
         try:
@@ -129,25 +142,40 @@ class StoredSteps:
     async def _do(self, key: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool) -> T:
         result = self.snapshot.get(key, kind)
         if result is None:
-            if budgeted and self._seconds_left() <= 0:
+            if budgeted and not self.budget.has_time():
                 raise OutOfBudget
-            result = await (self.within_budget(work()) if budgeted else work())
+            began = self.snapshot.wall_seconds
+            result = await (self.budget.limit(work()) if budgeted else work())
+            if not getattr(result, "failed_gate", None):  # one that ended early says little about the next
+                seconds = self.snapshot.wall_seconds - began
+                self.snapshot.step_seconds.setdefault(key.split("/")[1], []).append(seconds)
             if not getattr(result, "our_fault", False):  # a resumed run tries that again
                 self.snapshot.put(key, result)
                 log.debug("step", key=key)
+            self.budget.revise()
         self.device_seconds += getattr(result, "device_seconds", 0.0)
         return result
 
-    def _seconds_left(self) -> float:
-        return (self.settings.budget_minutes or math.inf) * 60 - self.snapshot.wall_seconds
-
     async def within_budget(self, work: Awaitable[T]) -> T:
         """With no time left there is still a moment for what is stored, which a resumed run must see again."""
-        left = self._seconds_left()
+        return await self.budget.limit(work, at_least=_REPLAY_SECONDS)
+
+    def _key(self, name: str, kind: type) -> str:
+        # What weaker gates found is not taken for a finding of these. Timings and profiles still hold.
+        scope = digest(self._scope, STRICTNESS) if kind in (Prepared, Verdict) else self._scope
+        return f"{scope}/{name}"
+
+    def _enter(self, phase: Stage) -> None:
+        self._phase = phase
+        self.snapshot.enter(phase)
+
+    @contextlib.contextmanager
+    def _during(self, stage: Stage) -> Iterator[None]:
+        """Wall time counts towards the stage of the latest step that is still running, so overlaps count once."""
+        self._inside.append(stage)
+        self.snapshot.enter(stage)
         try:
-            async with asyncio.timeout(None if left == math.inf else left if left > 0 else _REPLAY_SECONDS) as limit:
-                return await work
-        except TimeoutError:
-            if limit.expired():
-                raise OutOfBudget from None
-            raise
+            yield
+        finally:
+            self._inside.remove(stage)
+            self.snapshot.enter(self._inside[-1] if self._inside else self._phase)

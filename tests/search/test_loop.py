@@ -30,7 +30,7 @@ def search(tmp_path):
         with capture_logs() as events:
             result, recipe = asyncio.run(Coordinator(steps).optimize())
         stop = next(event["why"] for event in events if event["event"] == "search_ended")
-        return Run(msgspec.structs.replace(result, wall_seconds=0), recipe, stop)
+        return Run(msgspec.structs.replace(result, wall_seconds=0, stage_seconds={}), recipe, stop)
 
     return search
 
