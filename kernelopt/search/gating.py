@@ -10,7 +10,8 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.speed import MARGIN
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.plan_execution import announce
-from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
+from kernelopt.search.stored_steps import StoredSteps
+from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.search.tree import Node, Tree
 from kernelopt.verify.gates import Verdict
 from kernelopt.verify.static import vendor_objection
@@ -98,6 +99,8 @@ class Gating:
             node = waiting.pop(0)
             if node.score < worth_it or self._has_final(node):
                 continue
+            if self._has_passed_final() and not self.steps.admits_runner_up(node.recipe):
+                continue
             log.info("verifying", recipe=node.recipe.label)
             verdict = await self.steps.examine(node.recipe, "final", 0.0)
             announce("final", node.recipe, verdict)
@@ -114,6 +117,9 @@ class Gating:
                     worth_it = max(worth_it, gates.least_speedup)
                 if verdict.speed.is_by_outside_clock or verdict.speed.width > _UNSTEADY_WIDTH:
                     waiting[:0] = await self._under_cuda_graph(node)
+
+    def _has_passed_final(self) -> bool:
+        return any(not verdict.failed_gate and verdict.speed and verdict.speed.passes for _, verdict in self.finals)
 
     def _has_final(self, node: Node) -> bool:
         return any(recipe.id == node.recipe.id for recipe, _ in self.finals)

@@ -8,7 +8,8 @@ from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.lesson import Lesson
 from kernelopt.search.lessons import is_instructive, retain
-from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
+from kernelopt.search.stored_steps import StoredSteps
+from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.settings import cache_root
 from kernelopt.store import experience
 from kernelopt.waiting import settled

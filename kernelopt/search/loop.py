@@ -23,7 +23,8 @@ from kernelopt.search.learning import Learning
 from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
 from kernelopt.search.plan_execution import Try, execute_plan
-from kernelopt.search.stored_steps import OutOfBudget, StoredSteps
+from kernelopt.search.stored_steps import StoredSteps
+from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.search.tree import Node, Tree
 from kernelopt.verify.gates import Verdict, why_unverifiable
 from kernelopt.waiting import settled
@@ -122,6 +123,7 @@ class Coordinator:
         stalled = 0
         for iteration in range(1, self.settings.search.iterations + 1):
             best = self.tree.best()
+            self.steps.budget.begin_iteration(iteration)
             log.info("iteration", number=iteration, best=best.score)
             contexts = await self._study(self._beam(), iteration)
             if best in contexts and contexts[best].analysis.at_roofline:
