@@ -127,6 +127,14 @@ def test_a_result_says_how_it_was_measured(result):
     assert result["llm"] == {"calls": 0, "tokens": 0, "dollars": 0, "by_role": {}, "failures": {}}
 
 
+def test_a_result_says_where_its_time_went(optimized, result):
+    assert set(result["stage_seconds"]) == {"startup", "prepare", "baselines", "profile", "search", "final"}
+    assert sum(result["stage_seconds"].values()) == pytest.approx(result["wall_seconds"])
+    assert set(result["lease_seconds"]) >= {"first call", "verify", "timing"}
+    assert set(result["waiting_seconds"]) == {"lease", "memory"}
+    assert " s: starting up " in optimized.stderr or " min: starting up " in optimized.stderr
+
+
 def test_json_output_is_the_result_and_nothing_else(optimized, result):
     assert json.loads(optimized.stdout) == result
     assert "sum through linear" in optimized.stderr

@@ -1,6 +1,8 @@
 """A campaign in the terminal: what each device is doing, and the summary at the end."""
 
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 
@@ -9,18 +11,33 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kernelopt.report.progress import Event, activity_for, line_for
+from kernelopt.report.progress import Event, activity_for, line_for, with_estimate
 from kernelopt.report.summary import CampaignResult, Summary
 from kernelopt.report.terminal import show_fields
+from kernelopt.report.time_left import TimeLeft, about, campaign_span
+
+_MILESTONES = ("started", "prepared", "iteration", "verifying")
+
+
+@dataclass
+class _Working:
+    """A problem that has a device."""
+
+    device: str
+    began: float
+    doing: str = "Waiting for room on the device"
+    left: TimeLeft = field(default_factory=TimeLeft)
 
 
 class CampaignProgress:
     def __init__(self) -> None:
         self.console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._devices: dict[str, str] = {}
-        self._working: dict[str, tuple[str, str]] = {}  # each problem's device, and what it is doing
-        self._finished = 0
-        self._live = Live(Text("Starting workers"), console=self.console, transient=True)
+        self._working: dict[str, _Working] = {}
+        self._problems = self._ended = self._paused = 0
+        self._abreast = 1
+        self._took: list[float] = []  # the seconds of each problem that has finished since the command began
+        self._live = Live(self, console=self.console, transient=True)
 
     def __enter__(self) -> "CampaignProgress":
         self._live.start()
@@ -32,22 +49,41 @@ class CampaignProgress:
         self._live.stop()
 
     def __call__(self, event: Event) -> None:
-        name, problem = event["event"], event.get("run", "")
-        if name == "device_joined":
+        name, problem, now = event["event"], event.get("run", ""), time.monotonic()
+        if name == "campaign_started":
+            self._problems, self._ended = event["problems"], event["problems"] - event["pending"]
+        elif name == "device_joined":
             self._devices[event["device"]] = event["hardware"]
         elif name == "device_lost":
             self._devices.pop(event["device"], None)
         elif name == "problem_started":
-            self._working[problem] = (event["device"], "Waiting for room on the device")
+            self._working[problem] = _Working(event["device"], now)
+            self._abreast = max(self._abreast, len(self._working))
         elif name.startswith("problem_"):
-            self._working.pop(problem, None)
-            self._finished += name in ("problem_done", "problem_failed")
-        elif problem in self._working and (activity := activity_for(event)):
-            self._working[problem] = (self._working[problem][0], activity)
-        else:
-            return self._announce(event)
+            work = self._working.pop(problem, None)
+            self._ended += name in ("problem_done", "problem_failed")
+            self._paused += name == "problem_waiting"
+            if work and name == "problem_done":
+                self._took.append(now - work.began)
+        elif work := self._working.get(problem):
+            work.left.note(event, now)
+            before, work.doing = work.doing, activity_for(event) or work.doing
+            if name in _MILESTONES and work.doing != before:
+                self._say_plainly(with_estimate(f"{problem}: {work.doing}", about(work.left.span(now))))
         self._announce(event)
-        self._live.update(self._table())
+        if name in ("problem_done", "problem_failed") and self._problems:
+            self._say_plainly(self._overall(now))
+
+    def _say_plainly(self, line: Text) -> None:
+        """Without a terminal there is no table, so its main changes are lines."""
+        if not self.console.is_interactive:
+            self.console.print(line)
+
+    def _overall(self, now: float) -> Text:
+        running = [(now - work.began, work.left.span(now)) for work in list(self._working.values())]
+        waiting = max(self._problems - self._ended - self._paused - len(running), 0)
+        estimate = about(campaign_span(self._took, running, waiting, self._abreast))
+        return with_estimate(f"{self._ended} of {self._problems} finished", estimate)
 
     def _announce(self, event: Event) -> None:
         match event["event"]:
@@ -67,20 +103,31 @@ class CampaignProgress:
         if line:
             self.console.print(Text(line))
 
-    def _table(self) -> Table:
+    def __rich__(self) -> Table | Text:
+        """The display's own thread calls this, so it goes through copies of what events change."""
+        devices, working, now = list(self._devices), dict(self._working), time.monotonic()
+        if not devices:
+            return Text("Starting workers")
         table = Table(
             "device",
             "problem",
             "doing",
+            "",
             box=None,
             pad_edge=False,
-            caption=f"{self._finished} finished",
+            caption=self._overall(now),
             caption_justify="left",
         )
-        for device in self._devices:
-            own = [(problem, doing) for problem, (where, doing) in self._working.items() if where == device]
-            for index, (problem, doing) in enumerate(own or [("", "idle")]):
-                table.add_row("" if index else device, Text(problem), Text(doing, no_wrap=True, overflow="ellipsis"))
+        for device in devices:
+            own = [
+                (problem, work.doing, about(work.left.span(now)))
+                for problem, work in working.items()
+                if work.device == device
+            ]
+            for index, (problem, doing, left) in enumerate(own or [("", "idle", "")]):
+                table.add_row(
+                    "" if index else device, Text(problem), Text(doing, no_wrap=True, overflow="ellipsis"), left
+                )
         return table
 
 

@@ -11,6 +11,7 @@ from kernelopt.errors import InputError, StorageError
 from kernelopt.report import html_charts, html_comparison, html_search
 from kernelopt.report.html_subjects import read_subjects
 from kernelopt.report.terminal import DEGENERATE, missing_text
+from kernelopt.report.time_spent import duration, time_spent
 from kernelopt.store.files import write_bytes
 from kernelopt.verify.gates import GATE_NAMES
 
@@ -44,7 +45,7 @@ def _templates() -> jinja2.Environment:
         "times": _times,
         "figure": _figure,
         "percent": _percent,
-        "duration": _duration,
+        "duration": duration,
         "dollars": _dollars,
         "thousands": "{:,}".format,
         "missing": missing_text,
@@ -55,6 +56,7 @@ def _templates() -> jinja2.Environment:
         "charts": html_charts,
         "compare": html_comparison.compare,
         "search_of": html_search.search_of,
+        "time_spent": time_spent,
         "DEGENERATE": DEGENERATE,
         "GATE_NAMES": GATE_NAMES,
     }
@@ -71,18 +73,6 @@ def _figure(value: float | None) -> str:
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
 
 
 def _dollars(dollars: float | None) -> str:

@@ -1,5 +1,6 @@
 """Live progress on standard error, from a run's events."""
 
+import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import structlog
 from rich.console import Console
 from rich.text import Text
+
+from kernelopt.report.time_left import TimeLeft, about
 
 Event = dict[str, Any]
 
@@ -56,8 +59,9 @@ def line_for(event: Event) -> str | None:
 
 
 def activity_for(event: Event) -> str | None:
-    """What the spinner says."""
+    """What is running."""
     return {
+        "actor_started": "Starting workers" if event.get("actor") == "Device" else None,
         "started": "Running the reference, and testing the check",
         "prepared": "Compiling and timing",
         "checked": "Compiling and timing the stock modes",
@@ -79,10 +83,21 @@ def send_events_to(listener: Callable[[Event], None]) -> None:
     structlog.configure(processors=[deliver])
 
 
+def with_estimate(text: str, estimate: str) -> Text:
+    return Text.assemble(text, (f" ({estimate})" if estimate else "", "dim"))
+
+
 class Progress:
+    """On a terminal, a spinner says what is running. Elsewhere each change of that is a line."""
+
     def __init__(self, shown: bool = True) -> None:
         self.console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
-        self._status = self.console.status("Starting workers")
+        self._activity, self._left = "Starting up", TimeLeft()
+        self._status = self.console.status(self)
+
+    def __rich__(self) -> Text:
+        """Drawn afresh at each turn of the spinner, so that the estimate counts down between events."""
+        return with_estimate(self._activity, about(self._left.span(time.monotonic())))
 
     def __enter__(self) -> "Progress":
         self._status.start()
@@ -94,7 +109,10 @@ class Progress:
         self._status.stop()
 
     def __call__(self, event: Event) -> None:
+        self._left.note(event, time.monotonic())
         if line := line_for(event):
             self.console.print(Text(line))
-        if activity := activity_for(event):
-            self._status.update(Text(activity))
+        if (activity := activity_for(event)) and activity != self._activity:
+            self._activity = activity
+            if not self.console.is_interactive:
+                self.console.print(self.__rich__())

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelopt.ir.recipe import Mode
+from kernelopt.report.time_spent import duration, time_spent
 from kernelopt.result import LlmUsage, Result
 from kernelopt.search.diagnosis import CallReport, Diagnosis
 from kernelopt.settings import Gates
@@ -61,6 +62,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
         claim = f"no gain over {stock}, which is what the artifact runs"
     against = [f"{mode} {speedup:.2f}x" for mode, speedup in result.speedup_vs.items()]
     times = f"{result.baseline_ms:.4g} ms" + (f" -> {result.optimized_ms:.4g} ms" if won else "")
+    stages = time_spent([result]).line
     show_fields(
         console,
         Text.assemble((result.outcome, "bold green" if won else "bold yellow"), f": {claim}"),
@@ -74,6 +76,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
                 ratio_text(result.error_ratio, result.eager_error_ratio) if won else None,
             ),
             ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, by {edit.origin})" for edit in result.edits)),
+            ("Took", duration(result.wall_seconds) + (f": {stages}" if stages else "")),
             ("LLM", _spending(result.llm)),
             ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),
             ("Warning", DEGENERATE if result.degenerate else None),

@@ -246,6 +246,25 @@ def test_the_cost_is_given_by_role_and_an_unknown_price_is_not_zero(page, tmp_pa
     assert "planner 2 30,000 $0.25 executor 5 90,000 price unknown total 7 120,000 price unknown" in text
 
 
+def test_where_the_time_went_is_shown_for_a_run_and_summed_for_a_campaign(page, tmp_path):
+    spent = {
+        "stage_seconds": {"final": 20.0, "startup": 10.0},
+        "lease_seconds": {"timing": 2.0, "verify": 5.0},
+        "waiting_seconds": {"memory": 0.2, "lease": 3.0},
+    }
+    new = finish(tmp_path / "new", ScriptedTeam([]), changed=spent)
+    totals_only = {name: {} for name in spent} | {"wall_seconds": 50.0, "gpu_seconds": 7.0}
+    old = finish(tmp_path / "old", ScriptedTeam([]), changed=totals_only)
+    assert (
+        "by stage starting up 10 s final verdict 20 s Leases by purpose verify 5 s timing 2 s "
+        "Waiting for a lease 3 s for memory or cores under 1 s"
+    ) in page(new).text
+    assert "by stage" not in page(old).text
+    text = page(campaign_of(tmp_path / "all", {"a": new, "b": new, "c": old})).text
+    assert "starting up 20 s final verdict 40 s unrecorded 50 s" in text
+    assert "verify 10 s unrecorded 7 s timing 4 s" in text
+
+
 def test_the_error_is_given_against_the_stock_modes_and_against_eager(page, won):
     assert "1.50 times the stock modes' own error 2.50 times eager's error" in page(won).text
 
