@@ -20,7 +20,7 @@ from kernelopt.credentials import redacted
 from kernelopt.errors import AwaitingRelay, InputError, KernelOptError, StorageError
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file
-from kernelopt.workers.environment import make_caches, model_environment, package_path
+from kernelopt.workers.environment import make_caches, package_path, run_environment
 
 Listener = Callable[[dict[str, Any]], None]
 _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limited to 107 bytes
@@ -41,7 +41,7 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
         unnamed_file() as handover,
     ):
         scratch = Path(name)
-        users = model_environment(os.environ, job.settings.pass_env)
+        users = run_environment(os.environ, job.settings)
         variables = {os.fsencode(name): os.fsencode(value) for name, value in users.items()}
         handover.write_bytes(msgspec.msgpack.encode(Handover(job, variables)))
         (scratch / HANDOVER).symlink_to(handover)

@@ -33,6 +33,7 @@ _FREE_ON_RESUME = (
     "llm",
     "memory",
     "cache_dir",
+    "cache_gb",
     "limits",
     "device",
     "in_flight",

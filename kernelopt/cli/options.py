@@ -33,6 +33,7 @@ BudgetMinutes = Annotated[
 ]
 Seed = Annotated[int | None, Option(help="For weights and input draws.", show_default="0")]
 CacheDir = Annotated[Path | None, Option(metavar="DIR", help="For compile results.", show_default="~/.cache/kernelopt")]
+CacheGb = Annotated[float | None, Option(help="Prune compile results to this many GiB.", show_default="10")]
 PassEnv = Annotated[
     list[str] | None, Option(metavar="NAME", help="A credential in the environment that the model needs. Repeatable.")
 ]

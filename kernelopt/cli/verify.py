@@ -17,7 +17,7 @@ from kernelopt.report.progress import Progress, send_events_to
 from kernelopt.verify import standalone
 from kernelopt.workers import devices
 from kernelopt.workers.client import Client
-from kernelopt.workers.environment import make_caches, model_environment
+from kernelopt.workers.environment import make_caches, run_environment
 from kernelopt.workers.scheduler import DeviceScheduler
 from kernelopt.workload.source import may_define, read_source, read_workload
 
@@ -30,6 +30,7 @@ def verify(
     precision: o.Precision = None,
     seed: o.Seed = None,
     cache_dir: o.CacheDir = None,
+    cache_gb: o.CacheGb = None,
     pass_env: o.PassEnv = None,
     config: o.Config = None,
     json: o.Json = False,
@@ -43,6 +44,7 @@ def verify(
             precision=precision,
             seed=seed,
             cache_dir=cache_dir,
+            cache_gb=cache_gb,
             pass_env=pass_env or None,
         )
         workload = read_workload(reference)
@@ -64,7 +66,7 @@ def verify(
         scheduler = DeviceScheduler(
             "device",
             devices.choose(settings.device),
-            model_environment(os.environ, settings.pass_env),
+            run_environment(os.environ, settings),
             settings.cache_dir,
         )
         try:

@@ -2,13 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from kernelopt.credentials import PASSED, WITHHELD, is_credential
 from kernelopt.errors import InputError
 from kernelopt.isolation import ROOT
-from kernelopt.settings import DeviceKind, cache_root
+from kernelopt.settings import DeviceKind, Settings, cache_root
+from kernelopt.workers import compile_cache
 
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "FTP_PROXY")  # without its password, a proxy would not work
 # With these, what is timed as compiled code would run eagerly or be interpreted.
@@ -28,7 +29,7 @@ def package_path(environment: Mapping[str, str]) -> str:
 def make_caches(cache_dir: str | None) -> None:
     """A worker that cannot write them would die while it imports torch."""
     environment = worker_environment(os.environ, "cpu", cache_dir)
-    for folder in (Path(environment[name]) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")):
+    for folder in (Path(environment[name]) for name in compile_cache.FOLDERS):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -55,12 +56,27 @@ def model_environment(base: Mapping[str, str], pass_env: Collection[str] = ()) -
     }
 
 
+def run_environment(base: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """What a run hands to the scheduler of each device."""
+    return model_environment(base, settings.pass_env) | {compile_cache.LIMIT: str(settings.cache_gb)}
+
+
+def _placed_caches(base: Mapping[str, str], environment: Mapping[str, str]) -> Iterator[str]:
+    """The variables whose folders neither hold nor lie in one that the user's own variables name."""
+    named = [Path(base[name]).resolve() for name in compile_cache.FOLDERS if name in base]
+    for name in compile_cache.FOLDERS:
+        folder = Path(environment[name]).resolve()
+        if not any(folder.is_relative_to(other) or other.is_relative_to(folder) for other in named):
+            yield name
+
+
 def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: str | None) -> dict[str, str]:
     environment = {name: value for name, value in model_environment(base).items() if name not in _NO_COMPILING}
     cache = cache_root(cache_dir)
     if cache_dir or "TORCHINDUCTOR_CACHE_DIR" not in environment:
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     environment.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    environment[compile_cache.PLACED] = ",".join(_placed_caches(base, environment))
     environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4" if usable_cores() >= 8 else "1")
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelopt.compiler import phases
+from kernelopt.workers import compile_cache
 
 Serve = Callable[[socket.socket], None]
 _PR_SET_PDEATHSIG = 1
@@ -27,7 +28,8 @@ _PR_SET_PDEATHSIG = 1
 def main(control: socket.socket) -> None:
     # A scheduler sends this to every process. A worker that died of it would look like a failed candidate.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    serve = _import_worker()
+    with compile_cache.in_use(os.environ):
+        serve = _import_worker()
     workers: dict[int, int] = {}  # each worker's pid, and the pipe that is told how it ended
     try:
         while True:
