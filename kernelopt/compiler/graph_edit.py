@@ -39,14 +39,17 @@ def replacement(edit: GraphEdit, site: Site) -> Callable[..., tuple[Any, ...]]:
 def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> set[str]:
     """Replaces the sites, and gives the names of the opaque ops that took their place. Equal sites are traced once."""
     bodies: dict[str, tuple[GraphModule, str | None]] = {}
+    nodes = {node.name: node for node in module.graph.nodes}
     for site in sites:
-        inputs, region, outputs = locate(module, site)
+        inputs, region, outputs = locate(module, site, nodes)
         values = [node.meta["val"].detach() for node in inputs]  # a trace takes one object for one input
         wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
         key = digest(site.constants, list(map(tensor_type, values)), [x.storage_offset() for x in values], wanted)
         if key not in bodies:
             bodies[key] = _traced_replacement(edit, site, values, wanted)
-        _replace(module, bodies[key][0], site, inputs, region, outputs)
+        nodes |= {node.name: node for node in _replace(module, bodies[key][0], site, inputs, region, outputs)}
+        for node in region:
+            del nodes[node.name]
     module.graph.eliminate_dead_code(has_effect)
     module.recompile()
     return {f"kernelopt.{name}" for _, name in bodies.values() if name}
@@ -68,7 +71,8 @@ def _traced_replacement(
 
 def _replace(
     module: GraphModule, body: GraphModule, site: Site, inputs: list[Node], region: list[Node], outputs: list[Node]
-) -> None:
+) -> list[Node]:
+    """Gives the nodes that stand for the outputs."""
     with module.graph.inserting_after(region[-1]):
         anchor = module.graph.call_function(operator.pos)
     with module.graph.inserting_before(anchor):
@@ -80,6 +84,7 @@ def _replace(
         module.graph.erase_node(node)
     if outputs != region[-1:]:  # an early output may have readers before the region's last op
         stable_topological_sort(module.graph)
+    return results
 
 
 def _input_names(module: GraphModule, site: Site) -> list[str]:
@@ -92,17 +97,18 @@ def _input_names(module: GraphModule, site: Site) -> list[str]:
     return [current(name) for name in site.inputs]
 
 
-def locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], list[Node]]:
+def locate(
+    module: GraphModule, site: Site, by_name: dict[str, Node] | None = None
+) -> tuple[list[Node], list[Node], list[Node]]:
     """The site's inputs, ops and outputs. Raises EditError unless they can be replaced."""
-    nodes, reads = {node.name: node for node in module.graph.nodes}, _input_names(module, site)
+    nodes, reads = by_name or {node.name: node for node in module.graph.nodes}, _input_names(module, site)
     if missing := [name for name in (*site.ops, *reads, *site.outputs) if name not in nodes]:
         raise EditError(f"the graph has no op named {', '.join(missing)}")
     if not site.outputs:
         raise EditError("the region has no outputs")
     if foreign := [name for name in site.outputs if name not in site.ops]:
         raise EditError(f"{', '.join(foreign)} is among the outputs, but not in the region")
-    named = set(site.ops)
-    region = [node for name, node in nodes.items() if name in named]
+    region = sorted(nodes[name] for name in set(site.ops))
     inputs, outputs = [nodes[name] for name in reads], [nodes[name] for name in site.outputs]
     inside = set(region)
     for node in region:
@@ -114,10 +120,11 @@ def locate(module: GraphModule, site: Site) -> tuple[list[Node], list[Node], lis
             raise EditError(f"{node.name} is read outside the region, but is not among its outputs")
     if odd := [node.name for node in (*inputs, *outputs) if not torch.is_tensor(node.meta.get("val"))]:
         raise EditError(f"{', '.join(odd)} is not a tensor: take its getitem ops into the region too")
-    reached = set(region)
-    for node in nodes.values():
-        if not reached.isdisjoint(node.all_input_nodes):
-            reached.add(node)
+    reached, waiting, last = set(region), list(region), max(inputs, default=region[0])
+    while waiting:
+        later = [user for user in waiting.pop().users if user not in reached and not last < user]
+        reached.update(later)
+        waiting += later
     if cyclic := [node.name for node in inputs if node in reached]:
         raise EditError(f"the input {', '.join(cyclic)} depends on the region itself")
     return inputs, region, outputs

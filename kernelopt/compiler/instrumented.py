@@ -13,7 +13,7 @@ from kernelopt.compiler.backend import Backend, Program, install, load_wrapper
 from kernelopt.compiler.graph_edit import SUCCESSORS, locate
 from kernelopt.compiler.kernel_edit import instrument
 from kernelopt.ir.graph import Graph
-from kernelopt.ir.pattern import Site
+from kernelopt.ir.pattern import Pattern, Site, patterns_at
 from kernelopt.ir.recipe import GraphEdit
 
 
@@ -23,8 +23,8 @@ class Region:
 
     edit: GraphEdit
     site: Site
+    pattern: Pattern  # equal for sites that need only one check
     module: GraphModule  # as it was before the edit
-    graph: Graph  # the same, as data
 
     @functools.cached_property
     def original(self) -> GraphModule:
@@ -47,7 +47,7 @@ class InstrumentedBackend(Backend):
 
     def _apply(self, program: Any, aten: GraphModule, graph: Graph, edit: GraphEdit, sites: Sequence[Site]) -> None:
         before = copy_of(aten)
-        program.regions += [Region(edit, site, before, graph) for site in sites]
+        program.regions += [Region(edit, *each, before) for each in zip(sites, patterns_at(graph, sites), strict=True)]
         super()._apply(program, aten, graph, edit, sites)
 
     def _run(self, program: Any, compiled: Callable[..., Any], captured: GraphModule, *arguments: Any) -> Any:

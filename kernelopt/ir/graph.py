@@ -92,6 +92,10 @@ class Graph(Record, frozen=True, dict=True):
         return {op.name: op for op in self.ops}
 
     @cached_property
+    def places(self) -> dict[str, int]:
+        return {op.name: place for place, op in enumerate(self.ops)}
+
+    @cached_property
     def _users(self) -> dict[str, list[Op]]:
         users = defaultdict(list)
         for op in self.ops:

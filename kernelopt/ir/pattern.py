@@ -64,6 +64,12 @@ def patterns_of(graphs: Sequence[Graph], sites: Iterable[Site]) -> tuple[Pattern
     return tuple(sorted(distinct.values(), key=lambda pattern: -len(pattern.ops)))
 
 
+def patterns_at(graph: Graph, sites: Iterable[Site]) -> list[Pattern]:
+    """One for each site."""
+    index = _Index(graph)
+    return [_pattern_of(index, site) for site in sites]
+
+
 def matches(patterns: Iterable[Pattern], graph: Graph) -> list[Site]:
     """The patterns' sites in the graph's order. They share no op, and all can be replaced together."""
     index = _Index(graph)
@@ -91,8 +97,7 @@ class _Index:
     """A graph, with what matching looks up, and the ops that earlier matches have claimed."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.places = {op.name: place for place, op in enumerate(graph.ops)}
+        self.graph, self.places = graph, graph.places
         self._claimed: set[str] = set()
 
     @cached_property

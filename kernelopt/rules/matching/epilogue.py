@@ -32,9 +32,8 @@ def epilogue_of(graph: Graph, source: Op, channel_dim: int) -> Epilogue:
     """The longest one. A value may be read many times within it, as in `y * sigmoid(y)`."""
     best = grown = Epilogue((source,), (), ())
     values = {source.name: "y"}
-    for op in graph.ops:
-        if values.keys().isdisjoint(op.operands) or op.name in values:
-            continue
+    while readers := [user for name in values for user in graph.users(graph.by_name[name]) if user not in grown.ops]:
+        op = min(readers, key=lambda reader: graph.places[reader.name])
         if len(grown.body) == _MAX_STEPS or (longer := _extended(graph, grown, values, op, channel_dim)) is None:
             break
         grown = longer

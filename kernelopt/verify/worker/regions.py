@@ -13,7 +13,6 @@ from kernelopt.compiler.graph_edit import replacement
 from kernelopt.compiler.instrumented import InstrumentedProgram, Region, copy_of
 from kernelopt.compiler.kernel_edit import LaunchSite
 from kernelopt.compiler.precision import NARROW
-from kernelopt.ir.pattern import patterns_of
 from kernelopt.ir.wrapper import buffer_of
 from kernelopt.record import digest
 from kernelopt.verify import accuracy
@@ -46,7 +45,7 @@ def check_regions(
     for program in programs:
         for region, exact in zip(program.regions, _exact_inputs(program, run_model, link), strict=True):
             values = [(place, int(checksum(value))) for place, value in exact.items()]
-            if (key := digest(region.edit.id, patterns_of([region.graph], [region.site]), values)) not in ratios:
+            if (key := digest(region.edit.id, region.pattern, values)) not in ratios:
                 ratios[key] = _check_graph_edit(region, exact, device, link, load)
         for launch_site in program.launch_sites:
             if launch_site.edit.id not in ratios:
@@ -64,7 +63,7 @@ def _exact_inputs(
     wanted: dict[torch.fx.GraphModule, list[tuple[dict[int, torch.Tensor], int, str]]] = defaultdict(list)
     for region, own in zip(program.regions, found, strict=True):
         for place, name in enumerate(region.site.inputs):
-            if "float" not in region.graph.by_name[name].tensor.dtype:
+            if region.pattern.inputs[place] in region.pattern.origins:
                 wanted[region.module].append((own, place, name))
 
     def tap(arguments: Sequence[Any]) -> None:
