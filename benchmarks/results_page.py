@@ -188,6 +188,17 @@ def _scaling(path: Path) -> str:
     return markdown(("Figure", "Sizes", "Small", "Large", "Ratio"), rows)
 
 
+def _mixed(folder: Path) -> str:
+    rows = []
+    for name, title in (("in_order", "In order of arrival"), ("fair", "Fair, as now")):
+        figures = _load(folder / f"{name}.json")["mixed"]
+        alone, small, large = (f"{figures[f'{which}_seconds']:.0f}" for which in ("small_alone", "small", "large"))
+        leases = "{small:.1f}, {large:.1f}".format(**figures["lease_seconds_a_problem"])
+        rows.append((title, alone, small, f"{figures['ratio']:.2f}", large, leases))
+    header = ("Queues", "Small ones alone, s", "Beside the large ones, s", "Ratio", "Large ones done, s")
+    return markdown((*header, "Leases of a small and a large one, s"), rows)
+
+
 # For each marked table that has files of its own: how it is made, from what, and what to call it while they are absent.
 _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "accuracy": (_accuracy, "accuracy", "[Errors, outside the gates](#errors-outside-the-gates)"),
@@ -201,6 +212,7 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "matmul": (_matmul, "split_matmul.txt", "[The matmul alone](#the-matmul-alone)"),
     "checks": (_checks, ".", "[Checks](#checks)"),
     "scaling": (_scaling, "scaling.json", "[Scaling](#scaling-on-simulated-devices)"),
+    "mixed": (_mixed, "mixed_sizes", "[Small problems beside large ones](#small-problems-beside-large-ones)"),
 }
 
 
