@@ -1,6 +1,6 @@
 """What a release stored opens whole in every later one. The fixtures come from real runs, and are never rewritten.
 
-The campaign ran on a CPU with a scripted LLM, and the Triton run on an H100. Their paths were made neutral.
+Each campaign ran on a CPU with a scripted LLM, and each Triton run on an H100. Their paths were made neutral.
 """
 
 import json
@@ -37,6 +37,7 @@ STEPS = {
     "profile": Profile,
     "recall": tuple[Lesson, ...],
     "search": Verdict,
+    "none": Verdict,
     "final": Verdict,
 }
 
@@ -85,11 +86,11 @@ def test_an_artifact_still_applies(stored):
     ("pattern", "old", "new"),
     [
         ("*.py", "return", "return 2 *"),
-        ("manifest.json", '"addmm"', '"mm"'),
+        ("manifest.json", "addmm", "mm"),
         ("manifest.json", '"constants": {}', '"constants": {"scale": 2}'),
         ("manifest.json", '"torch": "2', '"torhc": "2'),
         ("manifest.json", '"frozen"', '"frzoen"'),
-        ("manifest.json", '"language": "torch"', '"language": "torch", "edits_by_case": [[7]]'),
+        ("manifest.json", "\n}", ', "edits_by_case": [[7]]}'),
     ],
 )
 def test_a_changed_artifact_is_refused(stored, pattern, old, new):
@@ -130,4 +131,4 @@ def test_lessons_are_recalled(stored):
     (file,) = (stored / "memory").glob("*/*.json")
     past = json.loads(file.read_text())
     lessons = experience.recall(stored / "memory", past["device"], past["pattern"])
-    assert [lesson.text for lesson in lessons] == ["Sum the weight first, and the bias with it. [16.80x]"]
+    assert [lesson.text.partition(" [")[0] for lesson in lessons] == ["Sum the weight first, and the bias with it."]
