@@ -42,7 +42,7 @@ async def race(candidate: Handle, stock: Sequence[Handle], baseline: Mode, timin
         for turn in range(len(workers)):
             place = (index + turn) % len(workers)  # each goes first in turn
             checked = workers[place] is candidate and index == (count if final else _LEAST_ROUNDS) - 1
-            command = p.TimeRound(100 + index, baseline if checked else None)
+            command = p.TimeRound(100 + index, baseline if checked else None, brief=not final)
             rounds[place].append((await _ask(workers[place], candidate, command, p.Timed)).ms)
 
     for index in range(count):

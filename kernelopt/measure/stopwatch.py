@@ -21,8 +21,9 @@ _FLUSH_BYTES = 256 * 2**20
 
 
 class Stopwatch:
-    def __init__(self, problem: Problem, link: Link) -> None:
-        self.problem, self.link = problem, link
+    def __init__(self, problem: Problem, link: Link, share: float = 1.0) -> None:
+        """`share` is the part of a round's usual time that each of its rounds takes."""
+        self.problem, self.link, self.share = problem, link, share
         self.cuda = problem.device.type == "cuda"
         self.ms = math.nan  # the median of the latest round
 
@@ -57,7 +58,7 @@ class Stopwatch:
             try:
                 each_ms = self._warm_up(timed)
                 readings.clear()
-                for _ in range(min(max(round(REPEAT_MS / each_ms), MIN_REPEATS), MAX_REPEATS) - 1):
+                for _ in range(min(max(round(self.share * REPEAT_MS / each_ms), MIN_REPEATS), MAX_REPEATS) - 1):
                     timed()
                 result = timed(last=True)
             finally:
@@ -70,7 +71,7 @@ class Stopwatch:
         timed()  # this one may allocate
         synchronize()
         began, calls = perf_counter(), 0
-        while (elapsed := (perf_counter() - began) * 1000) < WARM_UP_MS:
+        while (elapsed := (perf_counter() - began) * 1000) < self.share * WARM_UP_MS:
             for _ in range(calls // 2 + 1):
                 timed()
             calls += calls // 2 + 1

@@ -37,6 +37,7 @@ from kernelopt.workers.link import Link
 from kernelopt.workload.problem import KernelModule, load_problem
 
 _AS_GIVEN = p.Draw("as given")
+_LEAST_SHARE = 0.2  # of a round, for one case
 
 
 class Session:
@@ -143,7 +144,9 @@ class Session:
 
     @handle.register
     def _time_round(self, command: p.TimeRound) -> p.Reply:
-        judge, candidate, stopwatch = self.judge, self.candidate, Stopwatch(self.problem, self.link)
+        judge, candidate = self.judge, self.candidate
+        share = max(1 / len(judge.facts.signatures), _LEAST_SHARE) if command.brief else 1.0
+        stopwatch = Stopwatch(self.problem, self.link, share)
         run = functools.partial(stopwatch.round, candidate.call)
         times = []
         for case in range(len(judge.facts.signatures)):

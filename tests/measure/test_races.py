@@ -22,6 +22,7 @@ class Workers:
     def __init__(self, *ms, stuck=None):
         self.ms, self.stuck = list(ms), stuck
         self.built, self.builds, self.rounds = {}, [], defaultdict(int)
+        self.brief = set()
 
     async def perform(self, operation):
         match operation:
@@ -40,6 +41,7 @@ class Workers:
                 if isinstance(command, p.TimeBatch):
                     return Answer(p.Batched((1000,)), clock=(0.0, ms))
                 self.rounds[name] += 1
+                self.brief.add(command.brief)
                 return Answer(p.Timed((ms,)))
         return Answer(p.Done())
 
@@ -94,6 +96,13 @@ def test_the_search_stops_timing_once_the_answer_is_clear(ms, rounds):
     workers = Workers(*ms)
     race(workers, "search", effort="standard")
     assert workers.rounds["candidate"] == rounds
+
+
+@pytest.mark.parametrize(("timing", "brief"), [("search", True), ("final", False)])
+def test_only_in_the_search_do_cases_share_a_rounds_time(timing, brief):
+    workers = Workers(8.0)
+    race(workers, timing)
+    assert workers.brief == {brief}
 
 
 def test_the_final_verdict_counts_every_round():

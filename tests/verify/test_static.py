@@ -24,7 +24,7 @@ def kernel_edit(source):
     [
         (kernel_edit(SOURCE), ["keep", "tune", "replace"]),
         (graph_edit("relu"), ["keep", "tune", "replace"]),
-        (DispatchEdit("edit", "rule", "cublaslt"), ["tune", "replace"]),
+        (DispatchEdit("edit", "rule", "cuda_graph"), ["tune", "replace"]),
         (graph_edit("mm", "relu"), ["replace"]),
     ],
 )
@@ -61,13 +61,13 @@ def test_a_worker_refuses_a_dispatch_edit_under_vendor_keep(judge, write):
     model = write("""
         class Model(nn.Module):
             def forward(self, x):
-                return x.sin()
+                return F.conv2d(x, x)
 
         def get_inputs():
-            return [torch.rand(4)]
+            return [torch.rand(2, 2, 3, 3)]
     """)
     judge.prepare(model, effort="quick")
-    recipe = Recipe("eager", (DispatchEdit("cuDNN algorithm search", "rule", "cudnn_benchmark"),))
+    recipe = Recipe("eager", (DispatchEdit("channels-last", "rule", "channels_last"),))
     assert judge.session.answer(p.Build(p.Edited(recipe, "tune"))) == p.Done()
     assert "allows no dispatch edits" in judge.session.answer(p.Build(p.Edited(recipe, "keep"))).reason
 
