@@ -1,6 +1,7 @@
 """The environment variables that a worker gets."""
 
 import os
+import platform
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -78,6 +79,8 @@ def worker_environment(base: Mapping[str, str], device: DeviceKind, cache_dir: s
     environment.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
     environment[compile_cache.PLACED] = ",".join(_placed_caches(base, environment))
     environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4" if usable_cores() >= 8 else "1")
+    if platform.machine() == "x86_64":  # any compiler that takes torch's headers has AVX, and trying it takes 10 s
+        environment.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment | {
