@@ -158,9 +158,8 @@ class Backend:
         with torch._functorch.config.patch(enable_autograd_cache=False):
             inner = functools.partial(self._compile_inner, program)
             compiled = compile_fx(module, inputs, inner_compile=inner, config_patches=options)
-        return innermost_fn(
-            compiled
-        )  # Dynamo is off round all that a backend returns, and need not be turned off twice
+        # Dynamo is off round all that a backend returns, and need not be turned off twice.
+        return innermost_fn(compiled)
 
     def _edit_graph(self, program: Program, aten: GraphModule, options: dict[str, Any]) -> GraphModule:
         graph = capture.describe(aten)

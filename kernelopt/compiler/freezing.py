@@ -10,6 +10,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule, Node
 
 from kernelopt.compiler.capture import is_random
+from kernelopt.compiler.internals import span_of
 from kernelopt.compiler.tracing import traced
 from kernelopt.compiler.weight_watch import stamp
 
@@ -39,8 +40,7 @@ class _Derived(Generic[T]):
 
 def _copy(weight: torch.Tensor) -> torch.Tensor:
     """With the same strides, even where they leave gaps or repeat elements."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    flat = weight.detach().as_strided([span if weight.numel() else 0], [1])
+    flat = weight.detach().as_strided([span_of(weight) if weight.numel() else 0], [1])
     return flat.clone().as_strided(weight.shape, weight.stride())
 
 

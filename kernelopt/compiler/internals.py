@@ -10,8 +10,10 @@ __all__ = [
     "BatchNorm",
     "Event",
     "idle",
+    "is_capturing",
     "on_cuda_init",
     "pytree",
+    "span_of",
     "synchronize",
     "tables_of",
     "version_of",
@@ -29,6 +31,11 @@ def synchronize() -> None:
         _synchronize()
 
 
+def is_capturing() -> bool:
+    """Whether the current stream is being recorded into a CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def on_cuda_init(callback: Callable[[], object]) -> None:
     """Call back as this process first turns to the GPU, or now if it already has."""
     torch.cuda._lazy_call(callback)
@@ -42,6 +49,11 @@ def idle(cycles: int) -> None:
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold one module's own parameters, buffers and attributes."""
     return module._parameters, module._buffers, vars(module)
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements of its storage from a tensor's first to its last, gaps included. It is at least 1."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def version_of(tensor: torch.Tensor) -> int:

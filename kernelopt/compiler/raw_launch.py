@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._dynamo import guards
 
+from kernelopt.compiler.internals import span_of
+
 Call = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
 
 
@@ -29,8 +31,7 @@ class Pointer:
 
     @classmethod
     def to(cls, tensor: torch.Tensor, slot: int, offset: int) -> "Pointer":
-        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return cls(slot, offset, tensor.dtype, span * tensor.element_size())
+        return cls(slot, offset, tensor.dtype, span_of(tensor) * tensor.element_size())
 
 
 class _Address(NamedTuple):

@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from kernelopt.compiler import flags
-from kernelopt.compiler.internals import version_of
+from kernelopt.compiler.internals import is_capturing, version_of
 from kernelopt.errors import describe
 from kernelopt.runtime.results import copier
 
@@ -157,7 +157,7 @@ class CudaGraphs:
 
         def call(*arguments: Any) -> Any:
             nonlocal recordings, recordable
-            if not recordable or self.paused or _is_being_recorded():
+            if not recordable or self.paused or is_capturing():  # the caller may be recording round us
                 return function(*arguments)
             key = (flags.numerical(), *[arguments[index].data_ptr() for index in weights])
             if recording := recordings.get(key):
@@ -182,8 +182,3 @@ class CudaGraphs:
             return results
 
         return call
-
-
-def _is_being_recorded() -> bool:
-    """The caller may be recording a CUDA graph of their own, round ours."""
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
-import torch
 
-from kernelopt.compiler.internals import synchronize
+from kernelopt.compiler.internals import is_capturing, synchronize
 from kernelopt.workers.protocol import QUANTUM_SECONDS, Command, Failed, LeaseMode, LeaseRequest, Reply, Tick
 
 _AUTOTUNING = LeaseRequest("exclusive", "autotune")
@@ -93,7 +92,7 @@ class Link:
             self._request(wanted)
 
     def _drain(self) -> None:
-        if self._held.mode != "none" and not _recording_graph():
+        if self._held.mode != "none" and not is_capturing():
             synchronize()
 
     def _request(self, wanted: LeaseRequest) -> None:
@@ -104,10 +103,6 @@ class Link:
     def _ask(self, message: LeaseRequest | Tick) -> None:
         self.send(message)
         self._stream.read(1)
-
-
-def _recording_graph() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _read(stream: io.BufferedRWPair, kind: Any) -> Any:
