@@ -4,10 +4,13 @@ Each entry takes the layer's input, its weight, and then the operands of `steps`
 where `slot` indexes those tensors or is None. `geometry` holds a convolution's arguments. For the product
 `x @ weight` it holds only `flipped`, which says that both are given transposed. `view` lays out the result: it is
 reshaped to `sizes`, permuted by `order` and reshaped to `shape`. `ieee` keeps a convolution from using TF32.
+
+An infinite input that meets weights of both signs gives `inf - inf` in the model, which their sum would lose. So summed
+weights get a *twin*, with zeros where their terms differ in sign. Its product is NaN exactly there, by `inf * 0`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,15 +66,21 @@ def summed_convolution(
     """The mean over `dims` of the scaled and shifted convolution, whose own shape is `sizes`."""
     x, weight = tensors[0], _by_group(tensors[1], geometry)
     scale, shift = _scale_and_shift(tensors, steps, sizes[1])
-    weight = weight.to(scale.dtype)
+    weight, scale = _nan_for_infinity(weight.to(scale.dtype)), _nan_for_infinity(scale)
     if 1 in dims:
-        weight = (weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2))).sum(1).flatten(0, 1)[None, None]
+        weight = weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2))
         scale, shift = scale.new_ones(1), shift.mean(0, keepdim=True)
     summed = [dim for dim in range(2, x.ndim) if dim in dims or sizes[dim] == 1]
     kept = [dim for dim in range(2, x.ndim) if dim not in summed]
     sums = _tap_sums(x.to(weight.dtype), tensors[1].shape, sizes, summed, 0 in dims, geometry)
-    if alike := [dim + 1 for dim in summed if sums.shape[dim] == 1]:
-        weight = weight.sum(alike, keepdim=True)
+    alike = [dim + 1 for dim in summed if sums.shape[dim] == 1 < weight.shape[dim + 1]]
+
+    def add_up(terms: torch.Tensor) -> torch.Tensor:
+        terms = terms.sum(1).flatten(0, 1)[None, None] if 1 in dims else terms
+        return terms.sum(alike, keepdim=True) if alike else terms
+
+    has_twin = bool(alike) or 1 in dims
+    weight = _with_twin(weight, add_up) if has_twin else weight
     # The taps of the summed dimensions become input channels.
     sums = sums.permute(0, 1, *summed, *kept).flatten(1, 1 + len(summed))
     weight = weight.permute(0, 1, 2, *(dim + 1 for dim in (*summed, *kept))).flatten(2, 2 + len(summed))
@@ -81,9 +90,10 @@ def summed_convolution(
     else:
         # A matmul could round to TF32, an error that the original averages away and this form does not.
         total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
+    total = _without_twin(total, 1, len(weight)) if has_twin else total
     count = math.prod(sizes[dim] for dim in dims)
     scale, shift = (value.view(-1, *[1] * len(kept)) for value in (scale / count, shift))
-    return _arranged((_nan_for_infinity(total * scale) + shift).to(x.dtype), view)
+    return _arranged((total * scale + shift).to(x.dtype), view)
 
 
 def pooled_layer(
@@ -100,9 +110,11 @@ def pooled_layer(
     if "flipped" in geometry:
         x, weight = _matrices(x, weight, geometry)
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
-        rows = (weight * scale).mT.unfold(-2, *windows[2]).mean(-1).to(x.dtype)
-        return _arranged(_nan_for_infinity(x @ rows.mT) + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
+        rows = (weight * _nan_for_infinity(scale)).mT
+        rows = _with_twin(rows, lambda terms: terms.unfold(-2, *windows[2]).mean(-1), -2).to(x.dtype)
+        return _arranged(_without_twin(x @ rows.mT, -1) + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
     weight, bias = _folded(tensors, steps, geometry)
+    weight = _nan_for_infinity(weight)
     padded = any(geometry["padding"] + geometry["output_padding"])
     if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
         total = _smeared_convolution(x, weight, geometry, sizes, windows, ieee)
@@ -110,7 +122,6 @@ def pooled_layer(
         for dim in range(2, len(sizes)):
             x = x.unfold(dim, *windows[dim])
         total = _convolve(x.mean(list(range(len(sizes), x.ndim))), weight.to(x.dtype), None, geometry, ieee)
-    total = _nan_for_infinity(total)
     return _arranged(total if bias is None else total + bias.view(-1, *[1] * (total.ndim - 2)), view)
 
 
@@ -128,13 +139,23 @@ def _arranged(result: torch.Tensor, view: View) -> torch.Tensor:
     return result.reshape(view["shape"])
 
 
-def _nan_for_infinity(total: torch.Tensor) -> torch.Tensor:
-    """Summing first loses the `inf - inf` of the original, and a later op could make an infinity finite.
+def _with_twin(weight: torch.Tensor, add_up: Callable[[torch.Tensor], torch.Tensor], dim: int = 1) -> torch.Tensor:
+    """The sums that `add_up` takes of the weight, and then their twin, as further outputs along `dim`."""
+    total = add_up(weight)
+    below, above = (add_up(side.to(weight.dtype)) > 0 for side in (weight <= 0, weight >= 0))
+    return torch.cat([total, torch.where(below & above, 0, total)], dim)
 
-    Shifts are added afterwards, so that a bias of -inf still masks its channel. Subtractions, unlike a test for
-    infinity, can become part of a convolution kernel's epilogue.
-    """
-    return total - (total - total)
+
+def _without_twin(both: torch.Tensor, dim: int, groups: int = 1) -> torch.Tensor:
+    """The outputs of the sums themselves, with NaN where their twin's has one."""
+    dim %= both.ndim
+    total, twin = both.unflatten(dim, (groups, 2, -1)).unbind(dim + 1)
+    return torch.where(twin.isnan(), twin, total).flatten(dim, dim + 1)
+
+
+def _nan_for_infinity(values: torch.Tensor) -> torch.Tensor:
+    """For a convolution's weights and for factors, which have no twin, so that an infinite one hides no NaN."""
+    return values - (values - values)
 
 
 def _smeared_convolution(
@@ -146,7 +167,7 @@ def _smeared_convolution(
     ieee: bool,
 ) -> torch.Tensor:
     """The mean of each window of the convolution, as one plain convolution."""
-    strides, margins = [], []
+    strides, margins, reached = [], [], {}
     for dim in range(2, x.ndim):
         stride, padding, dilation = (geometry[name][dim - 2] for name in ("stride", "padding", "dilation"))
         (window, step), size = windows[dim], weight.shape[dim + 1]
@@ -163,14 +184,20 @@ def _smeared_convolution(
             offsets = torch.arange(count, device=x.device) - taps
             reaches = (offsets >= 0) & (offsets < window * stride) & (offsets % stride == 0)
             strides.append(step * stride)
-        weight = _gather_sums(weight, dim + 1, reaches) / window
+        reached[dim] = reaches
         margins.append((margin, (sizes[dim] - 1) * strides[-1] + count - margin - x.shape[dim]))
     paddings = [before for before, _ in margins]
     if any(before < max(after, 0) for before, after in margins):  # a convolution pads both sides alike
         x, paddings = F.pad(x, [max(side, 0) for pair in margins[::-1] for side in pair]), [0] * len(margins)
         x = x[(..., *(slice(max(-before, 0), None) for before, _ in margins))]
     plain = {"stride": strides, "padding": paddings, "dilation": [1], "transposed": False, "output_padding": [0]}
-    total = _convolve(x, weight.to(x.dtype), None, plain, ieee)
+
+    def smear(terms: torch.Tensor) -> torch.Tensor:
+        for dim, chosen in reached.items():
+            terms = _gather_sums(terms, dim + 1, chosen) / windows[dim][0]
+        return terms
+
+    total = _without_twin(_convolve(x, _with_twin(weight, smear).to(x.dtype), None, plain, ieee), 1, len(weight))
     return total[tuple(slice(size) for size in sizes)]
 
 

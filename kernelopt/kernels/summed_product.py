@@ -27,24 +27,46 @@ def summed_product(
     if geometry["flipped"]:
         x, weight = x.mT, weight.mT
     scale, shift = _scale_and_shift(tensors, steps, wide)
+    if isinstance(scale, torch.Tensor):
+        scale = scale - (scale - scale)  # NaN for an infinite one, whose result would turn on every term's sign
     if _count(channels) > 1 and _varies(scale):
         weight, scale = weight * scale, 1.0
     if _varies(shift):
         shift = _sum(shift, 0, channels, wide) / _count(channels)
-    x, weight = _sum(x, 1, rows, wide), _sum(weight, 2, channels, wide).to(wide)
-    if len(weight) == 1:
-        total = _product(_sum(x, 0, batch, wide).to(wide), weight[0])
-    else:
-        total = _sum(_product(x.to(wide), weight), 0, batch, wide)
-    total = total * (scale / _count([*batch, *rows, *channels]))
-    # Summing first loses the `inf - inf` of the original, and a later op could make an infinity finite.
-    total = torch.where(total.isinf(), math.nan, total) + shift
+    shared = len(weight) == 1
+    left = _sums(x, {1: rows} | ({0: batch} if shared else {}), wide)
+    total = _product(left, _sums(weight, {2: channels}, wide))
+    total = total if shared else _sum(total, 0, batch, wide)
+    total = total * (scale / _count([*batch, *rows, *channels])) + shift
     return total.to(dtype).reshape(view["sizes"]).permute(view["order"]).reshape(view["shape"])
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """With one channel left, a reduction does it, which Inductor can fuse."""
-    return (x * weight.mT).sum(-1, keepdim=True) if weight.shape[-1] == 1 else x @ weight
+def _sums(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> list[torch.Tensor]:
+    """The sums along these dimensions and, if there are any, a twin with zeros where the terms differ in sign.
+
+    An infinity that meets such terms gives `inf - inf` in the model. Against the twin it gives `inf * 0`.
+    """
+    if (count := math.prod(map(_count, summed.values()))) == 1:
+        return [tensor.to(dtype)]
+    signs = tensor.sign()
+    for dim, parts in summed.items():
+        tensor, signs = _sum(tensor, dim, parts, dtype), _sum(signs, dim, parts, dtype)
+    return [tensor, torch.where(signs.abs() == count, tensor, 0)]
+
+
+def _product(left: list[torch.Tensor], right: list[torch.Tensor]) -> torch.Tensor:
+    """The product of the first of each, with NaN wherever a twin's product has one."""
+    if right[0].shape[-1] == 1:  # a reduction does it, which Inductor can fuse
+        return _with_nans(*(x * weight.mT for x in left for weight in right)).sum(-1, keepdim=True)
+    x, weight = (torch.cat(side, dim) if side[1:] else side[0] for side, dim in ((left, 1), (right, 2)))
+    whole = x @ (weight[0] if len(weight) == 1 else weight)
+    return _with_nans(*(block for rows in whole.chunk(len(left), 1) for block in rows.chunk(len(right), 2)))
+
+
+def _with_nans(result: torch.Tensor, *twins: torch.Tensor) -> torch.Tensor:
+    for twin in twins:
+        result = torch.where(twin.isnan(), twin, result)
+    return result
 
 
 def _sum(tensor: torch.Tensor, dim: int, parts: Parts, dtype: torch.dtype) -> torch.Tensor:

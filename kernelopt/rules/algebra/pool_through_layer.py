@@ -4,7 +4,7 @@ A linear layer's columns are averaged. A convolution's taps are smeared over the
 a 1x1 convolution has its input pooled instead. A transposed convolution becomes a plain one, where the pool's
 stride is a multiple of its own. Windows must be whole and unpadded. Scales and shifts of whole channels may
 stand before and between the pools. A smeared filter may have no gaps, since a zero weight would let in a NaN that
-the model never reads.
+the model never reads. Pooled weights have a twin, which keeps infinities as the model's, and doubles the new layer.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def _match(context: RuleContext, chain: Chain) -> Match | None:
         return None
     if (taps := _taps(layer, windows)) is None:
         return None
-    count = chain.result.tensor.numel
+    count = chain.result.tensor.numel * (1 if _is_pointwise(layer) else 2)
     left, old_ms = count / layer.op.tensor.numel, layer_ms(context, layer)
     arithmetic = arithmetic_ms(context, layer.op, 2 * count * layer.depth * taps)
     floor = max(arithmetic, pass_ms(context, layer.x) + left * pass_ms(context, layer.op))
@@ -49,10 +49,15 @@ def _match(context: RuleContext, chain: Chain) -> Match | None:
     return chain.site(sizes=chain.reduced_sizes, windows=list(map(list, windows)), ieee=ieee), before - after
 
 
+def _is_pointwise(layer: Layer) -> bool:
+    geometry, kernel = layer.geometry, layer.weight.tensor.shape[2:]
+    return not layer.product and set(kernel) == set(geometry["stride"]) == {1} and not any(geometry["padding"])
+
+
 def _taps(layer: Layer, windows: list[Window]) -> int | None:
     """How many taps the new layer has, or None where no plain convolution can do its work."""
     geometry, kernel = layer.geometry, layer.weight.tensor.shape[2:]
-    if layer.product or (set(kernel) == set(geometry["stride"]) == {1} and not any(geometry["padding"])):
+    if layer.product or _is_pointwise(layer):
         return 1
     taps = 1
     for size, stride, padding, dilation, (window, step) in zip(

@@ -58,6 +58,11 @@ SUMS = [
     (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b), 4), [(8, 2, 23), (4, 2, 3), (4,)]),
     (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b), 4), [(8, 2, 24), (4, 2, 1), (4,)]),
     (sum_through_convolution, lambda x, w, b: F.conv1d(x, w, b).sum(2), [(8, 2, 23), (4, 2, 3), (4,)]),
+    (sum_through_convolution, lambda x, w, b: F.conv1d(x, w, b, groups=2).sum(1), [(8, 2, 23), (8, 1, 3), (8,)]),
+    (sum_through_convolution, lambda x, w, b: F.conv_transpose1d(x, w, b).mean(2), [(8, 2, 23), (2, 4, 2), (4,)]),
+    (sum_through_convolution, lambda x, w, b: F.conv1d(x, w, b).sum((1, 2)), [(8, 2, 23), (4, 2, 3), (4,)]),
+    (pool_through_layer, lambda x, w, b: F.avg_pool1d(F.conv1d(x, w, b, groups=2), 8), [(8, 2, 42), (4, 1, 3), (4,)]),
+    (sum_through_linear, lambda x, w, b: F.linear(x, w, b).view(2, 4, 2, 8).sum((1, 2)), [(8, 6), (16, 6), (16,)]),
     (
         sum_through_linear,
         lambda x, w, b: (F.linear(x, w, b) * torch.arange(1, 17) + 2).sum(1),
@@ -66,23 +71,40 @@ SUMS = [
 ]
 
 
+@pytest.mark.parametrize("signs", ["mixed", "positive", "one zero"])
 @pytest.mark.parametrize(("rule", "model", "shapes"), SUMS)
-def test_summing_first_keeps_the_nan_of_infinities_that_cancel(rule, model, shapes):
-    inputs = signed(*shapes)
-    ours = rewritten([rule], model, inputs)
-    for tensor in inputs[:2]:
+def test_summing_first_gives_the_models_own_infinities_and_nans(rule, model, shapes, signs):
+    x, weight, bias = signed(*shapes)
+    ours = rewritten([rule], model, [x, weight, bias])
+    if signs != "mixed":
+        x, weight = x.abs(), weight.abs()
+        weight.view(-1)[1] *= signs == "positive"
+    is_product, generator = weight.ndim == 2, torch.Generator().manual_seed(0)
+    for tensor in (x, weight) if is_product else (x,):
         for place in range(tensor[0].numel()):
             spoilt = tensor.clone()
             spoilt.view(-1)[place] = math.inf
-            given = [spoilt if other is tensor else other for other in inputs]
-            assert torch.equal(ours(*given).isnan(), ~model(*given).isfinite())
+            spoilt.view(-1)[torch.randint(tensor.numel(), (), generator=generator)] = (-1) ** place * math.inf
+            given = [spoilt if other is tensor else other for other in (x, weight, bias)]
+            assert_close(ours(*given), model(*given), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rule", "model", "shapes"), SUMS)
+def test_an_infinite_weight_hides_no_nan(rule, model, shapes):
+    x, weight, bias = signed(*shapes)
+    ours = rewritten([rule], model, [x, weight, bias])
+    weight.view(-1)[1] = math.inf
+    assert ours(x, weight, bias)[model(x, weight, bias).isnan()].isnan().all()
 
 
 def test_inductor_does_not_simplify_that_nan_away():
     rule, model, shapes = SUMS[2]
     inputs = signed(*shapes)
     inputs[0][0, 0] = math.inf
-    assert torch.compile(rewritten([rule], model, inputs))(*inputs)[0].isnan().all()
+    inputs[1][:4, 0] = 1
+    expected = model(*inputs)
+    assert expected.isnan().any() and expected.isinf().any()
+    assert_close(torch.compile(rewritten([rule], model, inputs))(*inputs), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(("rule", "model", "shapes"), SUMS)
