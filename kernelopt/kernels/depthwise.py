@@ -143,7 +143,8 @@ def _plan(
     taps = math.prod(filters[2:])
     layer = _Layer(shape[0], filters[0], filters[0] // shape[1], channels_last, taps <= _MAX_UNROLLED_TAPS)
     configs = _strips(axes[1].outputs, taps)
-    return layer, axes, triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S"])(_depthwise_kernel)
+    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S"], cache_results=True)
+    return layer, axes, tune(_depthwise_kernel)
 
 
 def _in_3d(strides: Sequence[int]) -> tuple[int, ...]:

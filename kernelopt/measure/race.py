@@ -21,7 +21,7 @@ async def time_alone(candidate: Handle, baseline: Mode, surveyed_ms: float) -> S
     """For the search: the candidate against the survey's time. None if that is too close, or too noisy, to tell."""
     rounds: list[tuple[float, ...]] = []
     for index in range(_LEAST_ROUNDS + _SPARE_ROUNDS):
-        command = p.TimeRound(100 + index, baseline if index == _LEAST_ROUNDS - 1 else None)
+        command = p.TimeRound(100 + index, baseline if index == _LEAST_ROUNDS - 1 else None, brief=True)
         rounds.append((await candidate.ask(command, p.Timed)).ms)
         if 1 / _FAR < surveyed_ms / min(rounds)[0] < _FAR:
             return None

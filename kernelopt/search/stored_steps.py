@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import structlog
+from msgspec.structs import replace
 
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile, mappable
@@ -116,16 +117,27 @@ class StoredSteps:
     async def examine(
         self, recipe: Recipe, timing: Literal["none", "search", "final"], model_gate_above: float | None
     ) -> Verdict:
-        def work() -> Awaitable[Verdict]:
+        profile_key = self._key(f"profile/{mappable(recipe).id}", Profile)
+
+        async def work() -> Verdict:
             spec = p.Edited(recipe, self.settings.vendor)
             modes, surveyed = tuple(self.baselines.ms), self.baselines.ms[self.baselines.best]
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
-            return self.team.verify(Examine(self.setup, examination))
+            if timing == "search" and self._maps_itself(recipe) and profile_key not in self._running:
+                examination = replace(examination, map_above=1.0)
+            verdict = await self.team.verify(Examine(self.setup, examination))
+            if verdict.dispatch and profile_key not in self._running:
+                self.snapshot.put(profile_key, Profile(verdict.dispatch))
+            return replace(verdict, dispatch=None)
 
         with self._during("final" if timing == "final" else "search"):
             verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
         self._known = self._known | verdict.known
         return verdict
+
+    def _maps_itself(self, recipe: Recipe) -> bool:
+        """Whether a candidate's worker holds what a profile would compile. An LLM wants counters besides."""
+        return self.workload.language == "torch" and recipe.mode != "eager" and not self.settings.llm.is_on
 
     async def once(self, name: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool = True) -> T:
         """Equal steps are done once, even when they are asked for together."""

@@ -1,12 +1,14 @@
 """Running one candidate through the four gates, for the search and for `kernelopt verify`."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from kernelopt.errors import InputError
+from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.recipe import Mode
 from kernelopt.measure.race import as_ours, race, time_alone
 from kernelopt.measure.speed import Speed
@@ -28,6 +30,7 @@ class Examination(Record, frozen=True):
     known: p.KnownErrors = {}  # noqa: RUF012
     stock_modes: tuple[Mode, ...] = ()  # those that are timed: the error of each counts, as the baseline's does
     surveyed_ms: float | None = None  # the baseline's time in the survey
+    map_above: float | None = None  # the speedup from which its worker also maps its calls, which spares a profile
 
 
 class Verdict(Record, frozen=True):
@@ -45,6 +48,7 @@ class Verdict(Record, frozen=True):
     eager_error_ratio: float | None = None
     configurations: dict[str, Any] | None = None  # what timing chose in the candidate's worker, for a final verdict
     unverifiable: bool = False  # it passed every draw, but so would a wrong answer
+    dispatch: DispatchMap | None = None
 
 
 def why_unverifiable(setup: Setup) -> str | None:
@@ -111,6 +115,9 @@ class _Run:
             self.note(speed=measured)
             if exam.model_gate_above and measured.speedup > exam.model_gate_above:
                 await self._check_model(candidate)
+            if exam.map_above and measured.speedup > exam.map_above and isinstance(exam.spec, p.Edited):
+                with contextlib.suppress(WorkerFailed):  # the profiler then tries in a worker of its own
+                    self.note(dispatch=(await candidate.ask(p.MapDispatch(exam.spec.recipe), p.Mapped)).dispatch)
 
     async def _build_baselines(self, workers: Sequence[Handle]) -> BaseException | None:
         command = p.Build(p.Stock(self.examination.baseline))

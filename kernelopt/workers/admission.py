@@ -3,12 +3,15 @@
 import asyncio
 import bisect
 import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 Needs = tuple[float, ...]
+PHASE_SECONDS = 0.5
+GRACE_SECONDS = 0.02  # from the end of one round of a race to the request for the next
 
 
 @dataclass
@@ -116,3 +119,42 @@ class FairQueue(AdmissionQueue):
             used = turn.rank + turn.weight * (self._clock() - turn.began)
             self._used[turn.owner] = max(self._used[turn.owner], used)
         super().leave(holder)
+
+
+class LeaseQueue(FairQueue):
+    """A GPU's leases, in phases: exclusive ones back to back, and then shared ones together.
+
+    A change to exclusive leases waits for the slowest shared holder, while the others stand idle. So a phase admits
+    its own kind for `PHASE_SECONDS`, even while the other kind waits. A request needs (1, 1) if exclusive, else (0, 1).
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__((0, math.inf), clock)
+        self._is_exclusive, self._began = False, -math.inf
+        self._grace: tuple[object, asyncio.TimerHandle] | None = None  # after this holder's exclusive lease
+
+    def leave(self, holder: object) -> None:
+        if holder in self._inside and self._is_exclusive:
+            self._grace = holder, asyncio.get_running_loop().call_later(GRACE_SECONDS, self._after_grace)
+        super().leave(holder)
+
+    def _after_grace(self) -> None:
+        self._grace = None
+        self._admit()
+
+    def _admit(self) -> None:
+        self._waiting = [request for request in self._waiting if not request.admitted.done()]
+        same = [request for request in self._waiting if bool(request.needs[0]) == self._is_exclusive]
+        other = [request for request in self._waiting if bool(request.needs[0]) != self._is_exclusive]
+        is_over = self._clock() - self._began >= PHASE_SECONDS
+        may_go_on = self._grace and all(request.holder is not self._grace[0] for request in other)
+        if other and (is_over or not (same or may_go_on)):
+            if self._inside:
+                return
+            same, self._is_exclusive, self._began = other, not self._is_exclusive, self._clock()
+        for request in same[: int(not self._inside)] if self._is_exclusive else same:
+            self._inside[request.holder] = request
+            request.admitted.set_result(None)
+            if self._grace:
+                self._grace[1].cancel()
+                self._grace = None

@@ -239,7 +239,7 @@ class CheckModel(Tagged, frozen=True):
 class TimeRound(Tagged, frozen=True):
     seed: int
     check_against: Mode | None = None  # the baseline, where the timed output is to be checked
-    brief: bool = False  # the cases share one round's time, which will do where only their geomean counts
+    brief: bool = False  # a shorter round, whose time the cases share, which will do for the search
 
 
 class TimeBatch(Tagged, frozen=True):

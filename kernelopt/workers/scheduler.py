@@ -15,7 +15,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record, Tagged
 from kernelopt.settings import DeviceKind, Limits
 from kernelopt.workers import devices, host_lock
-from kernelopt.workers.admission import FairQueue
+from kernelopt.workers.admission import FairQueue, LeaseQueue
 from kernelopt.workers.environment import usable_cores, worker_environment
 from kernelopt.workers.process import ForkServer, Lost, Worker
 from kernelopt.workers.protocol import (
@@ -96,7 +96,7 @@ class DeviceScheduler:
         self._fork_server = self.start_fork_server()
         self._gpu = devices.gpu_identity() if kind == "cuda" else None
         # Exclusive holders, and all holders. On a CPU each uses every core, and two would only thrash.
-        self._leases = FairQueue((0, 1 if kind == "cpu" else math.inf))
+        self._leases = FairQueue((0, 1)) if kind == "cpu" else LeaseQueue()
         self._room = FairQueue(
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
         )  # busy workers, bytes

@@ -37,12 +37,13 @@ from kernelopt.workers.link import Link
 from kernelopt.workload.problem import KernelModule, load_problem
 
 _AS_GIVEN = p.Draw("as given")
-_LEAST_SHARE = 0.2  # of a round, for one case
+_BRIEF_SHARE, _LEAST_SHARE = 0.4, 0.2  # of a full round: for all cases, and for one
 
 
 class Session:
     judge: Judge
     candidate: Candidate
+    spec: p.CandidateSpec | None = None
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -145,7 +146,7 @@ class Session:
     @handle.register
     def _time_round(self, command: p.TimeRound) -> p.Reply:
         judge, candidate = self.judge, self.candidate
-        share = max(1 / len(judge.facts.signatures), _LEAST_SHARE) if command.brief else 1.0
+        share = max(_BRIEF_SHARE / len(judge.facts.signatures), _LEAST_SHARE) if command.brief else 1.0
         stopwatch = Stopwatch(self.problem, self.link, share)
         run = functools.partial(stopwatch.round, candidate.call)
         times = []
@@ -218,11 +219,15 @@ class Session:
     @contextlib.contextmanager
     def _running(self, recipe: Recipe) -> Iterator[tuple[list[Program], Callable[[], None], phases.Phase]]:
         """The recipe's compiled programs, a way to run every case, and the lease for measuring."""
-        module = optimized_module(self.problem.model, recipe, frozen=self.load.frozen)
+        is_built = isinstance(self.spec, p.Edited) and self.spec.recipe == recipe
+        module = (
+            self.candidate.module if is_built else optimized_module(self.problem.model, recipe, frozen=self.load.frozen)
+        )
+        call = module.forward.call_unrecorded if is_built else module
 
         def run_model() -> None:
             for args, kwargs in cases:
-                module(*args, **kwargs)
+                call(*args, **kwargs)
 
         with self.link.lease("shared", "first call"):
             cases = self._cases()

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from kernelopt.workers.admission import AdmissionQueue, FairQueue
+from kernelopt.workers.admission import PHASE_SECONDS, AdmissionQueue, FairQueue, LeaseQueue
 from tests.workers.test_leases import Queue
 
 CAPACITY = (14, 80)
@@ -121,3 +121,49 @@ def test_a_latecomer_has_no_credit_for_the_time_before_it_came():
     owners = {"early": exclusive_for(1), "late": exclusive_for(1, since=100), "later": exclusive_for(1, since=100)}
     held = asyncio.run(contest((0, math.inf), owners, 130))
     assert [len(steps) for steps in held.values()] == pytest.approx([110, 10, 10], abs=2)
+
+
+class Leases:
+    """A lease queue on a clock that the test moves. Holders with capital names ask for exclusive leases."""
+
+    def __init__(self):
+        self.now, self.asked = 0.0, {}
+        self.queue = LeaseQueue(lambda: self.now)
+
+    async def then(self, leaving="", asking="", after=0.0):
+        self.now += after
+        for name in leaving:
+            self.queue.leave(name)
+            del self.asked[name]
+        for name in asking:
+            self.asked[name] = asyncio.create_task(self.queue.take_turn(name, (int(name.isupper()), 1), name))
+        await settle()
+        return "".join(name for name, task in self.asked.items() if task.done())
+
+
+def test_shared_leases_pass_a_waiting_exclusive_one_only_until_their_phase_is_over():
+    async def scenario():
+        then = Leases().then
+        return [await then("", "Y"), await then("Y", "a", PHASE_SECONDS), await then("", "Xb"),
+                await then("", "c", PHASE_SECONDS), await then("ab")]  # fmt: skip
+
+    assert asyncio.run(scenario()) == ["Y", "a", "ab", "ab", "X"]
+
+
+def test_the_rounds_of_a_race_follow_each_other_until_their_phase_is_over():
+    async def scenario():
+        then = Leases().then
+        return [await then("", "Xa"), await then("X"), await then("", "YZ"), await then("Y", "", PHASE_SECONDS)]
+
+    assert asyncio.run(scenario()) == ["X", "", "Y", "a"]
+
+
+def test_shared_leases_wait_only_a_moment_for_a_round_that_does_not_come():
+    async def scenario():
+        leases = Leases()
+        await leases.then("", "Xa")
+        await leases.then("X")
+        await asyncio.wait_for(leases.asked["a"], 5)
+        return await leases.then()
+
+    assert asyncio.run(scenario()) == "a"

@@ -148,7 +148,7 @@ class Watch:
             for name, value in _held(module, self.facts).items()
             if name not in self.facts.changed_state and name not in own
         }
-        before = {name: (tensor.shape, _strides(tensor), checksum(tensor)) for name, tensor in fixed.items()}
+        before = _fingerprints(fixed)
         sizes = [part.nbytes for part in like.values() if isinstance(part, Described)]
         generators = self._generators()
         with candidate_code("The call"):
@@ -162,8 +162,8 @@ class Watch:
                 raise Rejected(
                     f"{path} was still being written when the call returned. Wait for other streams and threads."
                 )
-        for name, tensor in fixed.items():
-            if (tensor.shape, _strides(tensor), checksum(tensor)) != before[name]:
+        for name, after in _fingerprints(fixed).items():
+            if after != before[name]:
                 raise Rejected(f"The call changed {name}, which the reference leaves as it is.")
         if self._generators() != generators:
             raise Rejected("The call seeded or drew from a global random generator, which the reference leaves alone.")
@@ -187,6 +187,12 @@ class Watch:
     def _generators(self) -> object:
         """A random model's generators are seeded for each call, and its results show how it used them."""
         return None if self.facts.random or not self.drop_in else (generator_states(self.device), host_random_state())
+
+
+def _fingerprints(tensors: dict[str, torch.Tensor]) -> dict[str, object]:
+    """Every checksum is queued before the first is read, since each wait gives the GPU to another worker."""
+    sums = {name: checksum(tensor) for name, tensor in tensors.items()}
+    return {name: (tensor.shape, _strides(tensor), int(sums[name])) for name, tensor in tensors.items()}
 
 
 def _check_strides(parts: Parts, like: Parts) -> None:

@@ -120,13 +120,12 @@ def _weights(device: torch.device, count: int) -> torch.Tensor:
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A hash of the bits and their positions, queued on the current stream and not waited for."""
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    tensor = tensor.detach().to_dense()
+    sums, tensor = [], tensor.detach().to_dense()
     for (part,) in chunks(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor):
         bits = part.reshape(-1).view(_BITS[part.element_size()])
         weights = _weights(part.device, 1 << max(len(bits) - 1, 0).bit_length())
-        total = total * 1_000_003 + (bits * weights[: len(bits)]).sum()
-    return total
+        sums.append((bits * weights[: len(bits)]).sum())
+    return functools.reduce(lambda total, own: total * 1_000_003 + own, sums)
 
 
 def address(tensor: torch.Tensor) -> int | None:
