@@ -29,11 +29,13 @@ VIEW_OPS = frozenset(
 )
 
 
-class TensorType(Record, frozen=True):
+class TensorType(Record, frozen=True, omit_defaults=True):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
     device: str
+    # In a graph for a range of shapes, the name of each size that varies. `shape` and `strides` are then one example.
+    symbols: tuple[str | None, ...] = ()
 
     @property
     def numel(self) -> int:
@@ -45,6 +47,11 @@ class TensorType(Record, frozen=True):
         return (self.dtype, self.device) == ("float32", "cuda")
 
     def __str__(self) -> str:
+        if self.symbols:
+            sizes = (
+                f"{name}={size}" if name else str(size) for size, name in zip(self.shape, self.symbols, strict=True)
+            )
+            return f"{self.dtype}[{', '.join(sizes)}] strides {list(self.strides)}"
         return f"{self.dtype}{list(self.shape)} strides {list(self.strides)}"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kernelopt.errors import ChangedArtifact, InputError
+from kernelopt.ir.interface import Interface
 from kernelopt.ir.recipe import Edit, Mode, Precision, Recipe
 from kernelopt.record import FORMAT_VERSION, Record, digest
 from kernelopt.result import Outcome, Result
@@ -40,6 +41,7 @@ class Manifest(Record, frozen=True):
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # for each signature, positions in `edits`; or else empty
     flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that were not at their defaults)
     configurations: dict[str, Any] | None = None  # what timing chose when it was verified
+    interface: Interface | None = None  # format 1 has none
     files: dict[str, str] = {}  # noqa: RUF012 (the hash of each)
     checksum: str = ""  # of the other fields as they are stored, whichever there are
 
