@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kernelopt.runtime.outer_trace import is_traced
+
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_TABLES = operator.itemgetter(*_HOOKS)
 _GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
@@ -52,7 +54,7 @@ class _Handle:
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         """The model's hooks are given the model, which is what they were registered on."""
         model = self._kernelopt_model
-        if torch.compiler.is_compiling():
+        if is_traced():
             return model._call_impl(*args, **kwargs)
         if not (any(_HOOK_TABLES(vars(model))) or any(_GLOBAL_HOOK_TABLES) or torch._C._is_tracing()):
             return self._kernelopt_forward(*args, **kwargs)
