@@ -13,6 +13,7 @@ from kernelopt.report.time_spent import duration, time_spent
 from kernelopt.result import LlmUsage, Result
 from kernelopt.search.diagnosis import CallReport, Diagnosis
 from kernelopt.settings import Gates
+from kernelopt.store.run import RunDirectory
 from kernelopt.verify.standalone import Verification
 
 _MOST_CALLS = 25
@@ -50,7 +51,22 @@ def _spending(usage: LlmUsage) -> str | None:
     )
 
 
-def show_result(console: Console, result: Result, run: Path) -> None:
+def show_verdict(result: Result, run: RunDirectory | None) -> None:
+    """The command's verdict, on standard error. `run` is None where its folder is not kept."""
+    show_result(Console(stderr=True, highlight=False), result, run.path if run else None)
+
+
+def _files(result: Result, run: Path | None) -> list[tuple[str, str]]:
+    if run is None:
+        return [
+            ("Artifact", 'not kept; the result\'s .save("folder") writes it'),
+            ("Report", 'not kept; optimize(..., out="folder") keeps the run, with its report'),
+        ]
+    artifact = run / "artifact" / ("" if result.language == "torch" else result.problem)
+    return [("Artifact", str(artifact)), ("Report", str(run / "report.html"))]
+
+
+def show_result(console: Console, result: Result, run: Path | None) -> None:
     won = result.outcome == "optimized"
     stock = f"{result.baseline_mode}, the fastest stock mode" if result.language == "torch" else "your own kernel"
     if won:
@@ -80,8 +96,7 @@ def show_result(console: Console, result: Result, run: Path) -> None:
             ("LLM", _spending(result.llm)),
             ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),
             ("Warning", DEGENERATE if result.degenerate else None),
-            ("Artifact", str(run / "artifact" / ("" if result.language == "torch" else result.problem))),
-            ("Report", str(run / "report.html")),
+            *_files(result, run),
         ],
     )
 
