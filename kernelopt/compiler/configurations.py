@@ -27,8 +27,8 @@ class NotStored(Exception):
 class Configurations:
     """One recipe's launch configurations. With none stored, each is timed at its first use, and noted in `chosen`."""
 
-    def __init__(self, stored: Mapping[str, Any] | None) -> None:
-        self.chosen, self.is_final = dict(stored or {}), stored is not None
+    def __init__(self, stored: Mapping[str, Any] | None, by_size: bool = False) -> None:
+        self.chosen, self.is_final, self.by_size = dict(stored or {}), stored is not None, by_size
         self._picked: dict[Any, Any] = {}  # a quicker way to Triton's
 
     @contextlib.contextmanager
