@@ -1,5 +1,6 @@
 """A campaign in the terminal: what each device is doing, and the summary at the end."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelopt.report.progress import Event, activity_for, line_for, with_estimate
-from kernelopt.report.summary import CampaignResult, Summary
+from kernelopt.report.summary import THRESHOLDS, CampaignResult, Summary
 from kernelopt.report.terminal import show_fields
 from kernelopt.report.time_left import TimeLeft, about, campaign_span
 
@@ -135,8 +136,9 @@ def _times(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
-def _share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0%}"
+def _fast_p(threshold: float, summary: Summary) -> str:
+    share = summary.fast_p.get(f"{threshold:g}")
+    return "-" if share is None else f"{share:.0%}"
 
 
 _FIGURES: dict[str, Callable[[Summary], object]] = {
@@ -150,8 +152,7 @@ _FIGURES: dict[str, Callable[[Summary], object]] = {
     "Matched": lambda summary: summary.outcomes["matched"],
     "Fallback": lambda summary: summary.outcomes["fallback"],
     "Error": lambda summary: summary.outcomes["error"],
-    "fast_1 (against eager)": lambda summary: _share(summary.fast_p["1"]),
-    "fast_2 (against eager)": lambda summary: _share(summary.fast_p["2"]),
+    **{f"fast_{p:g} (against eager)": functools.partial(_fast_p, p) for p in THRESHOLDS},
 }
 
 

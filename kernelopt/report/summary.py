@@ -17,7 +17,8 @@ from kernelopt.result import Result
 from kernelopt.settings import Timing
 from kernelopt.workload.discovery import Listing
 
-THRESHOLDS = (1.0, 1.5, 2.0, 5.0)
+THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)  # those that KernelBench's own harness reports
+_THRESHOLDS_VS_BEST = (1.0, 1.5, 2.0, 5.0)  # nothing slower than the best stock mode is delivered
 _EDGES = (1.03, 1.1, 1.25, 1.5, 2.0, 5.0, 10.0)
 BINS = ("<1.03", "1.03-1.1", "1.1-1.25", "1.25-1.5", "1.5-2", "2-5", "5-10", ">=10")
 
@@ -105,7 +106,7 @@ def _summary(rows: Sequence[Row]) -> Summary:
         fast_p={
             f"{p:g}": share(lambda row: row.speedup_vs("eager"), p) if "eager" in timed else None for p in THRESHOLDS
         },
-        fast_p_vs_best={f"{p:g}": share(lambda row: row.speedup, p) for p in THRESHOLDS},
+        fast_p_vs_best={f"{p:g}": share(lambda row: row.speedup, p) for p in _THRESHOLDS_VS_BEST},
         histogram={name: bins[index] for index, name in enumerate(BINS)},
         causes=dict(Counter(str(result.cause) for result in results if result.cause).most_common()),
         gpu_seconds=sum(seconds) if seconds else None,

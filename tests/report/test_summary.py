@@ -70,7 +70,9 @@ def test_a_fallback_or_an_untimed_mode_earns_nothing_against_a_stock_mode():
 
 
 def test_fast_p_is_the_share_of_all_problems_strictly_over_p():
-    assert ALL.fast_p == {"1": 0.5, "1.5": 0.5, "2": 0.25, "5": 0.25}
+    assert ALL.fast_p == {"0": 0.5, "0.5": 0.5, "0.8": 0.5, "1": 0.5, "1.5": 0.5, "2": 0.25}
+    slow = summarize([solved("a", 1.0, {"eager": 0.8})], 1.0).summary["all"]
+    assert [p for p, share in slow.fast_p.items() if share] == ["0", "0.5"]
     assert ALL.fast_p_vs_best == {"1": 0.5, "1.5": 0.5, "2": 0.25, "5": 0.25}
     without_eager = summarize([solved("a", 1.5, {"default": 1.5})], 1.0).summary["all"]
     assert set(without_eager.fast_p.values()) == {None}
@@ -110,4 +112,5 @@ def test_the_terminal_shows_each_level_and_the_whole():
     lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
     assert "Geomean against the best stock mode 1.26x 8.00x 2.00x" in lines
     assert "against max-autotune 2.52x - 2.00x" in lines
+    assert "fast_0.8 (against eager) 33% 100% 50%" in lines
     assert "Wall time 100 s, or 25 s a problem" in lines
