@@ -143,7 +143,7 @@ def _plan(
     taps = math.prod(filters[2:])
     layer = _Layer(shape[0], filters[0], filters[0] // shape[1], channels_last, taps <= _MAX_UNROLLED_TAPS)
     configs = _strips(axes[1].outputs, taps)
-    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S"], cache_results=True)
+    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S"])
     return layer, axes, tune(_depthwise_kernel)
 
 

@@ -392,7 +392,7 @@ def _plan(
         -(-outputs // block_n), unrolled, pair, reduction, over_channels, arithmetic, shallow,
     )  # fmt: skip
     configs = _tiles(layer, (1 if over_channels else live_tiles) + spare)
-    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S", "T"], cache_results=True)
+    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S", "T"])
     return layer, axes, tune(_convolution_kernel)
 
 
