@@ -32,13 +32,13 @@ class Axis(Record, frozen=True):
 
 
 class TensorInput(Tagged, frozen=True):
-    type: TensorType
+    like: TensorType
     fill: float  # a value that it may hold everywhere
     axes: tuple[Axis, ...] = ()
 
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         varying = {axis.dim: axis.scale * sizes[axis.name] + axis.offset for axis in self.axes}
-        return tuple(varying.get(dim, size) for dim, size in enumerate(self.type.shape))
+        return tuple(varying.get(dim, size) for dim, size in enumerate(self.like.shape))
 
 
 class Constant(Tagged, frozen=True):
