@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from kernelopt.ir.interface import Autocast, Dimension
 from kernelopt.ir.recipe import Mode, Origin
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.workload.spec import Language
@@ -26,11 +27,24 @@ class EditSummary(Record, frozen=True):
     origin: Origin
 
 
-class CaseResult(Record, frozen=True):
+class CaseResult(Record, frozen=True, omit_defaults=True):
     inputs: str
     baseline_ms: float | None
     optimized_ms: float | None
     speedup: float
+    sizes: dict[str, int] = {}  # noqa: RUF012 (by dimension, in a range of shapes)
+    runs_stock: bool = False  # it is under `Result.least_elements`
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name} {size}" for name, size in self.sizes.items()) or self.inputs
+
+
+class NextStep(Record, frozen=True):
+    """Something to try after a search with no gain."""
+
+    topic: str  # for programs; mostly the name of a setting
+    text: str
 
 
 class RoleUsage(Record, frozen=True):
@@ -82,3 +96,7 @@ class Result(Record, frozen=True, kw_only=True):
     lease_seconds: dict[str, float] = {}  # noqa: RUF012 (by purpose; on a GPU they add up to `gpu_seconds`)
     waiting_seconds: dict[str, float] = {}  # noqa: RUF012 (for a "lease", or for "memory" and cores)
     llm: LlmUsage = LlmUsage()
+    next_steps: tuple[NextStep, ...] = ()
+    dimensions: tuple[Dimension, ...] = ()  # of the range of shapes; `cases` are then the sizes that were timed
+    autocast: Autocast | None = None
+    least_elements: int = 0  # a call whose varying tensors have fewer elements runs the stock program

@@ -19,6 +19,7 @@ class Call(Record, frozen=True):
     bytes: int  # each tensor argument and result, moved once
     flops: int  # of matrix products and convolutions only
     kernel: str | None = None  # a Triton kernel's hash
+    modules: tuple[str, ...] = ()  # the user's, whose ops it computes
 
 
 class KernelFile(Record, frozen=True):

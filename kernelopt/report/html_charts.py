@@ -10,6 +10,7 @@ from kernelopt.ir.dispatch_map import Call
 from kernelopt.ir.recipe import Mode
 from kernelopt.measure.ncu import Counters
 from kernelopt.report.html_subjects import Problem
+from kernelopt.report.module_label import module_label
 
 _MARGIN = 4  # per cent at each end, for a tick's label
 _LEAST, _MOST = 1e-2, 1e4  # of a speedup on an axis
@@ -78,6 +79,7 @@ class TimedCall:
     ms: float  # of them all
     finding: Finding | None
     counters: list[Counters]
+    modules: str  # of them all
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def breakdown(profile: Profile, analysis: Analysis | None, most: int) -> Breakdo
             sum(calls[number].ms for number in (first, *others)),
             findings.get(first),
             profile.counters_of(first),
+            module_label(name for number in (first, *others) for name in calls[number].modules),
         )
         for first, *others in profile.dispatch.repeats()
     ]

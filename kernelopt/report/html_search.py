@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from kernelopt.errors import InputError
+from kernelopt.ir.recipe import Edit
 from kernelopt.report.html_diff import Change, changes
 from kernelopt.report.html_subjects import Problem, damaged
 from kernelopt.search.log import Entry, SearchLog
+from kernelopt.search.plan_execution import does_not_apply
 from kernelopt.store.files import read_json
 from kernelopt.verify.gates import Verdict
 from kernelopt.workload.spec import LiveWorkload
@@ -36,11 +38,16 @@ class Candidate:
     changes: list[Change] | None = None  # None where there is no room for its details
 
     @property
+    def new_edits(self) -> list[Edit]:
+        inherited = {edit.id for edit in self.parent.entry.recipe.edits} if self.parent else set()
+        return [edit for edit in self.entry.recipe.edits if edit.id not in inherited]
+
+    @property
     def name(self) -> str:
-        if not self.parent:
-            return self.entry.recipe.label
-        inherited = {edit.id for edit in self.parent.entry.recipe.edits}
-        return " + ".join(edit.name for edit in self.entry.recipe.edits if edit.id not in inherited)
+        return " + ".join(edit.name for edit in self.new_edits) if self.parent else self.entry.recipe.label
+
+    def does_not_apply(self, verdict: Verdict) -> bool:
+        return does_not_apply(self.new_edits, verdict)
 
     @property
     def lineage(self) -> list["Candidate"]:

@@ -60,7 +60,10 @@ class Subject:
         """Hardware, versions and settings. Where a campaign's problems differ in one, each value is listed."""
         found: dict[str, dict[str, None]] = {}
         for result in self.results:
-            for name, value in _flat({"hardware": result.device, **result.versions, **result.settings}).items():
+            shapes = {"shape range": result.dimensions} if result.dimensions else {}
+            for name, value in _flat(
+                {"hardware": result.device, **result.versions, **result.settings, **shapes}
+            ).items():
                 found.setdefault(name, {})[value] = None
         return {name: "; ".join(values) for name, values in found.items()}
 

@@ -16,7 +16,8 @@ Event = dict[str, Any]
 
 def _verdict(event: Event) -> str:
     if event["failed_gate"]:
-        return f"failed gate {event['failed_gate']}: {event['reason'].splitlines()[0][:200]}"
+        finding = "does not apply" if event.get("does_not_apply") else f"failed gate {event['failed_gate']}"
+        return f"{finding}: {event['reason'].splitlines()[0][:200]}"
     return f"{event['speedup']:.2f}x"
 
 

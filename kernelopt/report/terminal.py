@@ -1,22 +1,25 @@
 """Results as a few lines of text."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from kernelopt.ir.recipe import Mode
+from kernelopt.report.module_label import module_label
 from kernelopt.report.time_spent import duration, time_spent
-from kernelopt.result import LlmUsage, Result
+from kernelopt.result import CaseResult, LlmUsage, Result
 from kernelopt.search.diagnosis import CallReport, Diagnosis
 from kernelopt.settings import Gates
 from kernelopt.store.run import RunDirectory
 from kernelopt.verify.standalone import Verification
 
 _MOST_CALLS = 25
+_FIGURES = ("#", "ms", "share", "floor ms", "MB", "GFLOP")
+_Repeats = list[tuple[int, CallReport]]  # calls that are alike, each with its place
 _STRICT = msgspec.to_builtins(Gates())
 
 
@@ -41,6 +44,37 @@ def missing_text(missing: Mapping[Mode, str]) -> str:
     return "; ".join(f"{', '.join(modes)}: {why}" for why, modes in reasons.items())
 
 
+def range_text(result: Result) -> str:
+    return ", ".join(map(str, result.dimensions))
+
+
+def small_calls_text(result: Result) -> str:
+    if not result.least_elements:
+        return ""
+    return (
+        f"A call runs the stock program if its inputs of varying size have under {result.least_elements:,} elements "
+        "in all: the edits showed no gain there."
+    )
+
+
+def _size_lines(result: Result) -> list[str]:
+    """The smallest first. Where a stock mode is delivered, there are only the sizes."""
+    cases = by_size(result.cases) if result.dimensions else []
+    if not result.edits:
+        return ["; ".join(case.label for case in cases)]
+    width = max((len(case.label) for case in cases), default=0)
+    return [
+        f"{case.label:<{width}}  {case.speedup:5.2f}x  {case.baseline_ms:.4g} ms -> {case.optimized_ms:.4g} ms"
+        + (", runs stock" if case.runs_stock else "")
+        for case in cases
+    ]
+
+
+def by_size(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    """Cases of fixed shapes keep their order."""
+    return sorted(cases, key=lambda case: math.prod(case.sizes.values()))
+
+
 DEGENERATE = "The output ignores the input, so passing the gates says little about this model."
 
 
@@ -54,6 +88,10 @@ def _spending(usage: LlmUsage) -> str | None:
 def show_verdict(result: Result, run: RunDirectory | None) -> None:
     """The command's verdict, on standard error. `run` is None where its folder is not kept."""
     show_result(Console(stderr=True, highlight=False), result, run.path if run else None)
+
+
+def _listed(name: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    return [("" if place else name, line) for place, line in enumerate(lines)]
 
 
 def _files(result: Result, run: Path | None) -> list[tuple[str, str]]:
@@ -78,13 +116,18 @@ def show_result(console: Console, result: Result, run: Path | None) -> None:
         claim = f"no gain over {stock}, which is what the artifact runs"
     against = [f"{mode} {speedup:.2f}x" for mode, speedup in result.speedup_vs.items()]
     times = f"{result.baseline_ms:.4g} ms" + (f" -> {result.optimized_ms:.4g} ms" if won else "")
+    mean = f", as a geometric mean over {len(result.cases)} sizes" if result.dimensions else ""
     stages = time_spent([result]).line
     show_fields(
         console,
         Text.assemble((result.outcome, "bold green" if won else "bold yellow"), f": {claim}"),
         [
             ("Cause", None if won else f"{result.cause}. {result.reason}"),
-            ("Time", f"{times} on {result.device}"),
+            ("Shapes", range_text(result)),
+            ("Autocast", result.autocast and f"{result.autocast}, for the stock modes too"),
+            ("Time", f"{times} on {result.device}{mean}"),
+            *_listed("By size" if result.edits else "Timed at", _size_lines(result)),
+            ("Small calls", small_calls_text(result)),
             ("Against", ", ".join(against) if len(against) > 1 else None),
             ("Not timed", missing_text(result.missing_modes)),
             (
@@ -96,6 +139,7 @@ def show_result(console: Console, result: Result, run: Path | None) -> None:
             ("LLM", _spending(result.llm)),
             ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),
             ("Warning", DEGENERATE if result.degenerate else None),
+            *_listed("Try next", [step.text for step in result.next_steps]),
             *_files(result, run),
         ],
     )
@@ -120,30 +164,45 @@ def show_verification(console: Console, found: Verification) -> None:
     show_fields(console, Text.assemble(verdict, f": {found.reason}"), fields)
 
 
+def _cells(alike: _Repeats) -> tuple[str, ...]:
+    (index, first), count = alike[0], len(alike)
+    return (
+        str(index),
+        f"{sum(call.ms for _, call in alike):.3g}",
+        f"{sum(call.share for _, call in alike):.0%}",
+        f"{sum(call.floor_ms for _, call in alike):.3g}",
+        f"{count * first.bytes / 1e6:.1f}",
+        f"{count * first.flops / 1e9:.1f}",
+        first.tier,
+        first.kind,
+        first.name if count == 1 else f"{first.name} ({count} calls)",
+    )
+
+
+def _show_calls(console: Console, groups: Sequence[_Repeats]) -> None:
+    """Names are long, so they end their lines, and are never cut or folded."""
+    rows = [(*_FIGURES, "tier", "kind", "call"), *map(_cells, groups)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    labels = ["", *(module_label(name for _, call in alike for name in call.modules) for alike in groups)]
+    for place, (row, label) in enumerate(zip(rows, labels, strict=True)):
+        cells = [
+            cell.rjust(width) if column < len(_FIGURES) else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        console.print(Text("  ".join(cells).rstrip(), "" if place else "bold"), soft_wrap=True)
+        if label:
+            console.print(Text(f"{'':{widths[0]}}  in {label}", "cyan"), soft_wrap=True)
+
+
 def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("#", justify="right")
-    table.add_column("call", overflow="fold")
-    table.add_column("kind")
-    for heading in ("ms", "share", "floor ms", "MB", "GFLOP"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("tier", no_wrap=True)
-    repeats: dict[object, list[tuple[int, CallReport]]] = {}
+    repeats: dict[object, _Repeats] = {}
     for index, call in enumerate(diagnosis.calls):
         repeats.setdefault((call.name, call.bytes, call.flops), []).append((index, call))
     slowest = sorted(repeats.values(), key=lambda alike: -sum(call.ms for _, call in alike))[:_MOST_CALLS]
-    for alike in sorted(slowest, key=lambda alike: alike[0][0]):
-        (index, first), count = alike[0], len(alike)
-        figures = (
-            f"{sum(call.ms for _, call in alike):.3g}",
-            f"{sum(call.share for _, call in alike):.0%}",
-            f"{sum(call.floor_ms for _, call in alike):.3g}",
-            f"{count * first.bytes / 1e6:.1f}",
-            f"{count * first.flops / 1e9:.1f}",
-        )
-        name = first.name if count == 1 else f"{first.name} ({count} calls)"
-        table.add_row(str(index), Text(name), first.kind, *figures, first.tier)
-    console.print(table if slowest else "torch.compile captures no graph of this model.")
+    if slowest:
+        _show_calls(console, sorted(slowest, key=lambda alike: alike[0][0]))
+    else:
+        console.print("torch.compile captures no graph of this model.")
     for index, call in enumerate(diagnosis.calls):
         for counters in call.ncu:
             console.print(Text(f"\nNsight Compute, call {index}: {counters}"))

@@ -22,6 +22,7 @@ class CallReport(Record, frozen=True):
     floor_ms: float
     tier: Tier
     ncu: tuple[Counters, ...]
+    modules: tuple[str, ...]  # the user's, whose ops it computes
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):
@@ -58,6 +59,7 @@ async def diagnose(steps: StoredSteps) -> Diagnosis:
             findings[index].floor_ms,
             findings[index].tier,
             tuple(profile.counters_of(index)),
+            call.modules,
         )
         for index, call in enumerate(profile.dispatch.calls)
     ]

@@ -1,6 +1,6 @@
 """Deciding a search's outcome, and the measured cause where there is no gain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,10 +11,12 @@ from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile
 from kernelopt.cost import UNRECORDED
 from kernelopt.errors import KernelOptError
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.llm.accounts import usage_of
 from kernelopt.measure.speed import MARGIN, Speed
 from kernelopt.result import CaseResult, Cause, EditSummary, LlmUsage, Outcome, Result
+from kernelopt.search.next_steps import Evidence, next_steps
+from kernelopt.search.plan_execution import does_not_apply
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.settings import DeviceKind, Gates, Settings
 from kernelopt.verify.gates import Verdict, why_unverifiable
@@ -69,13 +71,13 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     )
     if steps.budget.is_spent and not findings.searched and (too_small := _too_small(steps)):
         reason = too_small if cause == "budget" else f"{reason} {too_small}"
+    if cause and cause != "correctness":
+        reason += _inapplicable(findings)
     if steps.passed_over:
         reason += " The budget left no time for a runner-up's final verdict."
     if blindness := why_unverifiable(setup):
         cause, reason = "unverifiable", f"No candidate could be verified, so none was tried. {blindness}"
     reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage, faults))
-    if cause == "no_plan" and not setup.settings.llm.is_on:
-        reason += " Where no built-in rule applies, an LLM may find one (--llm)."
     signatures = setup.facts.signatures
     if won:
         cases = [
@@ -124,7 +126,9 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         waiting_seconds=steps.snapshot.device_time.waited,
         llm=usage,
     )
-    return result, delivered
+    speeds, out_of_time = [speed for *_, speed in sound], steps.budget.is_spent or steps.passed_over > 0
+    evidence = Evidence(setup, result, findings.profile.dispatch, findings.analysis, speeds, out_of_time)
+    return msgspec.structs.replace(result, next_steps=next_steps(evidence)), delivered
 
 
 def _lease_seconds(steps: StoredSteps) -> dict[str, float]:
@@ -143,7 +147,7 @@ def _too_small(steps: StoredSteps) -> str | None:
     lack = "is too small even for the baselines" if before >= budget else "left no time to try and verify a candidate"
     return (
         f"The budget of {budget:.0f} s {lack}: starting up, preparing the check and timing the stock modes "
-        f"took {before:.0f} s. Resume with a larger --budget-minutes."
+        f"took {before:.0f} s."
     )
 
 
@@ -182,29 +186,56 @@ def _lost_in_model(searched: list[tuple[Recipe, Verdict]]) -> str:
     return ""
 
 
+def _on_trial(findings: Findings, recipe: Recipe) -> Sequence[Edit]:
+    """The recipe's edits that got past gate 1 in no candidate, or else its last."""
+    built = {edit.id for other, verdict in findings.searched if verdict.failed_gate != 1 for edit in other.edits}
+    return [edit for edit in recipe.edits if edit.id not in built] or recipe.edits[-1:]
+
+
+def _incorrect(findings: Findings, verdicts: list[tuple[Recipe, Verdict]]) -> list[tuple[Recipe, Verdict]]:
+    return [
+        (recipe, verdict)
+        for recipe, verdict in verdicts
+        if verdict.failed_gate and not verdict.our_fault and not does_not_apply(_on_trial(findings, recipe), verdict)
+    ]
+
+
+def _inapplicable(findings: Findings) -> str:
+    trials = [(_on_trial(findings, recipe), verdict) for recipe, verdict in findings.searched if not verdict.speed]
+    built = {edit.name for recipe, verdict in findings.searched if verdict.speed for edit in recipe.edits}
+    unfit = (edit.name for edits, verdict in trials if does_not_apply(edits, verdict) for edit in edits)
+    names = [f"'{name}'" for name in dict.fromkeys(unfit) if name not in built]
+    if len(names) > 1:
+        return f" The rules {', '.join(names)} do not apply to this model."
+    return f" The rule {names[0]} does not apply to this model." if names else ""
+
+
 def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
     analysis = findings.analysis
     tried = f" The best of {len(findings.searched)} candidates measured {best.speedup:.2f}x." if best else ""
     tried += _lost_in_model(findings.searched)
-    examined = (*findings.finals, *findings.searched)
-    failed = [(recipe, verdict) for recipe, verdict in examined if verdict.failed_gate and not verdict.our_fault]
+    failed = _incorrect(findings, [*findings.finals, *findings.searched])
     promising = [entry for entry in failed if entry[1].speed and entry[1].speed.speedup > MARGIN]
     if analysis.at_roofline:
         return ("at_roofline", f"The model already runs at the memory roofline of {analysis.floor_ms:.3g} ms.{tried}")
     if findings.out_of_budget:
         return "budget", f"The budget ran out before a gain was found.{tried}"
-    if promising or (failed and not best) or any(verdict.failed_gate for _, verdict in findings.finals):
+    if promising or (failed and not best) or _incorrect(findings, findings.finals):
         recipe, verdict = (promising or failed)[0]
         return "correctness", f"{recipe.label} failed gate {verdict.failed_gate}. {verdict.reason}"
     if best and best.speedup > _WORTH_TIMING_AGAIN and best.interval[0] <= 1:
         figures = f"{best.speedup:.2f}x, with an interval of {best.interval[0]:.2f}x to {best.interval[1]:.2f}x"
-        advice = "Try again on an idle machine, or raise timing.final_rounds."
-        return "performance_gate", f"The best candidate measured {figures}: too noisy to prove a gain. {advice}"
+        return "performance_gate", f"The best candidate measured {figures}: too noisy to prove a gain."
     for recipe, verdict in findings.finals:
         first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
         if first and first.wins and verdict.speed:
             figures = f"{first.speedup:.2f}x in the search, but {verdict.speed.speedup:.2f}x when timed again"
             return "performance_gate", f"{recipe.label} measured {figures}, which proves no gain."
+    for recipe, verdict in (*findings.finals, *findings.searched):
+        first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
+        if first and first.wins and does_not_apply(_on_trial(findings, recipe), verdict):
+            figure, why = f"{first.speedup:.2f}x in the search", verdict.reason.splitlines()[0]
+            return "performance_gate", f"{recipe.label} measured {figure}, but could not be built again. {why}"
     if analysis.gemm_share > _DOMINANT:
         return "gemm_dominant", f"Vendor matrix products take {analysis.gemm_share:.0%} of the time.{tried}"
     if analysis.convolution_share > _DOMINANT:
@@ -219,4 +250,4 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
             "no_triton_kernels",
             f"The compiled model has no Triton kernel to edit{why}, and no graph rule applies.",
         )
-    return "no_plan", "No plan led to an edit."
+    return "no_plan", "No plan led to an edit that applies." if findings.searched else "No plan led to an edit."

@@ -1,5 +1,6 @@
 """Executing one plan: the executor's first answer, the gates, and retries with their feedback."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import structlog
@@ -7,12 +8,17 @@ import structlog
 from kernelopt.agents.executor import Execution
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.ir.plan import Plan
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.llm.exchange import Correction
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.verify.gates import GATE_NAMES, Verdict
 
 log = structlog.get_logger()
+
+
+def does_not_apply(on_trial: Sequence[Edit], verdict: Verdict) -> bool:
+    """Whether rules' edits could not be compiled, or never ran. They gave no value, and so no wrong one."""
+    return verdict.failed_gate == 1 and not verdict.our_fault and all(edit.origin == "rule" for edit in on_trial)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Try:
 
     @property
     def problem(self) -> str:
+        if self.verdict and (edit := self.execution.edit) and does_not_apply([edit], self.verdict):
+            return f"It does not apply to this model. {self.verdict.reason}"
         if self.verdict and (gate := self.verdict.failed_gate):
             return f"It failed gate {gate} ({GATE_NAMES[gate]}). {self.verdict.reason}"
         return self.execution.problem
@@ -39,7 +47,7 @@ async def execute_plan(steps: StoredSteps, context: PlanningContext, plan: Plan,
             recipe = context.recipe.extended(execution.edit)
             # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
             verdict = await steps.examine(recipe, "search", None if execution.reply is None else bar)
-            announce("candidate", recipe, verdict)
+            announce("candidate", recipe, verdict, execution.edit)
         else:
             log.info("no_edit", plan=plan.name, why=execution.problem)
         tries.append(latest := Try(execution, verdict))
@@ -52,7 +60,8 @@ async def execute_plan(steps: StoredSteps, context: PlanningContext, plan: Plan,
         )
 
 
-def announce(event: str, recipe: Recipe, verdict: Verdict) -> None:
+def announce(event: str, recipe: Recipe, verdict: Verdict, newest: Edit | None = None) -> None:
+    """`newest` is the edit on trial, by default the last."""
     speedup = verdict.speed.speedup if verdict.speed else None
     log.info(
         event,
@@ -60,5 +69,6 @@ def announce(event: str, recipe: Recipe, verdict: Verdict) -> None:
         id=recipe.id,
         speedup=speedup,
         failed_gate=verdict.failed_gate,
+        does_not_apply=does_not_apply([newest] if newest else recipe.edits[-1:], verdict),
         reason=verdict.reason,
     )

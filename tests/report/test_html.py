@@ -334,7 +334,7 @@ def test_a_campaign_of_250_problems_with_long_sources_stays_small(tmp_path):
     run = finish(tmp_path / "run", ProfiledTeam(ideas), search={"plans": 12})
     campaign = campaign_of(tmp_path / "all", {f"1/{number}": run for number in range(250)})
     write_report([campaign.path], campaign.report)
-    assert campaign.report.read_text().count("6 slower or failed candidates are not shown") == 250
+    assert campaign.report.read_text().count("6 slower or rejected candidates are not shown") == 250
     assert campaign.report.stat().st_size < 5e6
 
 

@@ -266,7 +266,7 @@ def test_a_spent_budget_is_the_cause_and_a_larger_one_goes_on(search):
         (ScriptedTeam([], call=("vendor", "convolution")), "fallback", "conv_dominant", "100% of the time"),
         (ScriptedTeam([], call=("aten", "sort")), "fallback", "no_triton_kernels", "no Triton kernel"),
         (ScriptedTeam([Idea("a", 2)], blind=("output[1]",)), "fallback", "unverifiable", "a wrong output[1]"),
-        (ScriptedTeam([]), "fallback", "no_plan", "no built-in rule"),
+        (ScriptedTeam([]), "fallback", "no_plan", "No plan led to an edit."),
     ],
 )
 def test_without_a_proven_gain_the_stock_mode_is_delivered_with_the_cause(search, team, outcome, cause, words):
