@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,7 +26,11 @@ class NotStored(Exception):
 
 
 class Configurations:
-    """One recipe's launch configurations. With none stored, each is timed at its first use, and noted in `chosen`."""
+    """One recipe's launch configurations. With none stored, each is timed at its first use, and noted in `chosen`.
+
+    `by_size` is for a range of shapes. An edit's kernel is then timed once for each class of sizes, and a class that
+    was never timed takes the configuration of the nearest that was.
+    """
 
     def __init__(self, stored: Mapping[str, Any] | None, by_size: bool = False) -> None:
         self.chosen, self.is_final, self.by_size = dict(stored or {}), stored is not None, by_size
@@ -54,21 +59,52 @@ class Configurations:
 
     def launch(self, tuner: Any, tune_and_launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A launch of one of an edit's autotuned kernels."""
-        arguments = _described((args, [item for item in kwargs.items() if item[0] != "grid"]))
+        if self.by_size:
+            arguments = _form_and_sizes(tuner, args, kwargs)
+        else:
+            arguments = _described((args, [item for item in kwargs.items() if item[0] != "grid"]))
         if (config := self._picked.get((tuner, arguments))) is None:
-            key = f"triton/{digest(tuner.base_fn.__module__, tuner.base_fn.__name__, repr(arguments))}"
+            name = tuner.base_fn.__module__, tuner.base_fn.__name__
+            if self.by_size:
+                key = f"triton/{digest(*name)}/{digest(repr(arguments[0]))}/{'-'.join(map(str, arguments[1]))}"
+            else:
+                key = f"triton/{digest(*name, repr(arguments))}"
             if key not in self.chosen and not self.is_final:
                 with _TUNING:
                     launched = tune_and_launch(tuner, *args, **kwargs)
                     self.chosen[key] = _plain(tuner.best_config)
                 return launched
-            config = next((each for each in tuner.configs if _plain(each) == self.chosen.get(key)), None)
-            if config is None:
-                raise NotStored(f"{tuner.base_fn.__name__} has no verified configuration for these arguments")
-            self._picked[tuner, arguments] = config
+            config = self._nearest(tuner, key, args, kwargs) if self.by_size else self._exact(tuner, key)
+            # What a pruning function allows may change within a class.
+            if not (self.by_size and tuner.early_config_prune):
+                self._picked[tuner, arguments] = config
         if config.pre_hook:
             config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs())
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def _exact(self, tuner: Any, key: str) -> Any:
+        config = next((each for each in tuner.configs if _plain(each) == self.chosen.get(key)), None)
+        if config is None:
+            raise NotStored(f"{tuner.base_fn.__name__} has no verified configuration for these arguments")
+        return config
+
+    def _nearest(self, tuner: Any, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Also compiles what other sizes of this launch would take, since a warmup does not visit every class."""
+        allowed = tuner.configs
+        if tuner.early_config_prune:
+            allowed = tuner.early_config_prune(allowed, dict(zip(tuner.arg_names, args, strict=False)), **kwargs)
+        kernel, form = (key.rsplit("/", parts)[0] + "/" for parts in (2, 1))
+        stored = {
+            other: config
+            for other, wanted in list(self.chosen.items())
+            if other.startswith(kernel)
+            for config in allowed
+            if _plain(config) == wanted
+        }
+        for config in dict.fromkeys(config for other, config in stored.items() if other.startswith(form)):
+            tuner.fn.run(*args, **kwargs | {"warmup": True}, **config.all_kwargs())
+        ranked = sorted(stored, key=lambda other: (not other.startswith(form), _distance(key, other), other))
+        return stored[ranked[0]] if ranked else allowed[0]
 
 
 ACTIVE: contextvars.ContextVar[Configurations | None] = contextvars.ContextVar("configurations", default=None)
@@ -86,6 +122,37 @@ def _described(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return tuple(value.shape), str(value.dtype)
     return value if isinstance(value, bool | int | str | None) else type(value).__name__
+
+
+def _form_and_sizes(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[int, ...]]:
+    """A launch without its sizes, and the class of each. Classes are a factor of four apart."""
+    sizes: list[int] = []
+
+    def form(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(form, value))
+        if isinstance(value, torch.Tensor):
+            return form(value.shape), str(value.dtype)
+        if isinstance(value, int) and not isinstance(value, bool):
+            sizes.append((value.bit_length() + 1) // 2)
+            return "size"
+        return _described(value)
+
+    constants = _constexprs(tuner.base_fn)
+    named = (*zip(tuner.arg_names, args, strict=False), *(item for item in kwargs.items() if item[0] != "grid"))
+    return tuple(_described(value) if name in constants else form(value) for name, value in named), tuple(sizes)
+
+
+@functools.cache
+def _constexprs(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(each.name for each in parameters if "constexpr" in str(each.annotation))
+
+
+def _distance(key: str, other: str) -> int:
+    """Between the size classes that end two keys."""
+    classes = (map(int, filter(None, each.rpartition("/")[2].split("-"))) for each in (key, other))
+    return sum(abs(first - second) for first, second in zip(*classes, strict=False))
 
 
 def _pin(kernel: Any, wanted: dict[str, Any]) -> None:
