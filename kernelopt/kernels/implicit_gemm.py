@@ -22,6 +22,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _MAX_UNROLLED = 16384  # elements of weights that an unrolled tile may keep in shared memory
 _LEAST_TUNED = 2**16  # elements of input; under it the launch is most of the time
@@ -31,6 +32,7 @@ _OTHER_REGISTERS = 32  # the least that a thread needs beside its accumulators
 _TF32_GAIN = tl.constexpr(2.0**10)
 # Tensor cores truncate as they accumulate. Over more of the depth than this, that outweighs fp32's rounding.
 _MAX_CHAINED = tl.constexpr(128)
+_MOST_INT32_CELLS = 2**29  # leaves room for a pair of phases, and for the last tile's tail
 
 Arithmetic = Literal["tf32", "three_tf32"]
 
@@ -265,13 +267,13 @@ def _pooled(
     return -result if L.reduction == "min" else result
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batch"])
 def _convolution_kernel(
-    x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, out: tl.tensor,
-    epilogue: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, out: tl.tensor, batch: tl.tensor,
+    epilogue: tl.constexpr, S: tl.constexpr, T: tl.constexpr, WIDE: tl.constexpr,
     L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`S` and `T` are the strides of `x` and of the output."""
+    """`S` and `T` are the strides of `x` and of the output. A `batch` that varies overrides the layer's."""
     # Programs that read the same input are neighbours, and so share it in the L2 cache.
     program = tl.program_id(0)
     block, program = program % L.blocks_n, program // L.blocks_n
@@ -279,10 +281,11 @@ def _convolution_kernel(
     phase_d, program = program % D.split, program // D.split
     group, tile = program % L.groups, program // L.groups
     volume: tl.constexpr = D.cells * H.cells * W.cells
-    if (L.batch * volume + BLOCK) * L.pair >= 2**31:
-        tile = tile.to(tl.int64)
+    images = L.batch if batch is None else batch
+    if WIDE or (L.batch * volume + BLOCK) * L.pair >= 2**31:
+        tile, images = tile.to(tl.int64), tl.cast(images, tl.int64)
     # Rows and channels past the end repeat the last one, which saves a mask on every load.
-    row = tl.minimum(tile * BLOCK + tl.arange(0, BLOCK), L.batch * volume - 1)[:, None]
+    row = tl.minimum(tile * BLOCK + tl.arange(0, BLOCK), images * volume - 1)[:, None]
     within = (row % volume).to(tl.int32)
     cell = (within // (H.cells * W.cells), within // W.cells % H.cells, within % W.cells)
     image, first = (row // volume).to(tl.int64), group.to(tl.int64) * L.inputs
@@ -302,7 +305,7 @@ def _convolution_kernel(
     w, line = place % (W.cells * L.pair), place // (W.cells * L.pair)
     h, d = line % H.cells * H.split + phase_h, line // H.cells % D.cells * D.split + phase_d
     n = line // (H.cells * D.cells)
-    live = (n < L.batch) & (d < D.outputs) & (h < H.outputs) & (w < W.outputs)
+    live = (n < images) & (d < D.outputs) & (h < H.outputs) & (w < W.outputs)
     out += n.to(tl.int64) * T[0] + d.to(tl.int64) * T[2] + h.to(tl.int64) * T[3] + w.to(tl.int64) * T[4]
     if not L.over_channels:
         out += (group * L.outputs + column[None, :]).to(tl.int64) * T[1]
@@ -392,7 +395,7 @@ def _plan(
         -(-outputs // block_n), unrolled, pair, reduction, over_channels, arithmetic, shallow,
     )  # fmt: skip
     configs = _tiles(layer, (1 if over_channels else live_tiles) + spare)
-    tune = triton.autotune(configs if tuned else configs[:1], key=["epilogue", "S", "T"])
+    tune = triton.autotune(configs if tuned else configs[:1], key=["batch", "epilogue", "S", "T"])
     return layer, axes, tune(_convolution_kernel)
 
 
@@ -406,33 +409,38 @@ def convolution(
     transposed: bool = False, output_padding: Sequence[int] = (), channels_last: bool = False,
     epilogue: Any = _unchanged, operands: Sequence[torch.Tensor] = (),
     reduction: str = "sum", window: Sequence[int] = (), over_channels: bool = False,
-    arithmetic: Arithmetic = "three_tf32",
+    arithmetic: Arithmetic = "three_tf32", typical: Sequence[int | None] = (),
 ) -> torch.Tensor:  # fmt: skip
     """`epilogue(y, channel, operands)` maps fp32 results. Then the `reduction` (sum, mean, max or min) is taken
-    over each whole `window`, or over the channels."""
-    rank, tuned = x.ndim - 2, x.is_cuda and x.numel() >= _LEAST_TUNED
+    over each whole `window`, or over the channels. With a `typical` batch, followed by None for each other
+    dimension, one compiled kernel serves every batch."""
+    if any(typical[1:]):
+        raise ValueError("Only the batch may vary.")
+    batch, shape = x.shape[0], (typical[0] or x.shape[0], *x.shape[1:]) if typical else x.shape
+    rank, tuned = x.ndim - 2, x.is_cuda and math.prod(shape) >= _LEAST_TUNED
     settings = tuple(map(tuple, (stride, padding, dilation, output_padding or [0] * rank, window or [1] * rank)))
     arithmetic = arithmetic if x.dtype == torch.float32 else "tf32"
     layer, axes, kernel = _plan(
-        x.shape, weight.shape, settings, transposed, groups, reduction, over_channels, x.element_size(), arithmetic,
+        shape, weight.shape, settings, transposed, groups, reduction, over_channels, x.element_size(), arithmetic,
         tuned,
     )  # fmt: skip
     channels, sizes = 1 if over_channels else groups * layer.outputs, [axis.outputs for axis in axes[-rank:]]
     if channels_last:
-        out = x.new_empty((layer.batch, *sizes, channels)).movedim(-1, 1)
+        out = x.new_empty((batch, *sizes, channels)).movedim(-1, 1)
     else:
-        out = x.new_empty((layer.batch, channels, *sizes))
+        out = x.new_empty((batch, channels, *sizes))
     first, second, *taps = _in_3d(weight.stride())
     steps = (layer.inputs * first, second, first) if transposed else (layer.outputs * first, first, second)
     columns, phases = groups * layer.blocks_n * layer.block_n, math.prod(axis.phases for axis in axes)
-    cells = layer.batch * math.prod(axis.cells for axis in axes)
+    cells = batch * math.prod(axis.cells for axis in axes)
+    wide = bool(typical) and not statically_known_true(cells <= _MOST_INT32_CELLS)
     programs = groups * layer.blocks_n * axes[0].split * axes[1].split
     parts = -(-phases * layer.depth // 512)
     packed = x.new_empty((1 if arithmetic == "tf32" else 2, phases, columns, layer.depth))
     with torch.cuda.device_of(x):
         _pack_kernel[columns, parts](weight, packed, (*steps, *taps), layer, *axes, 512)
-        kernel[lambda meta: (-(-cells // meta["BLOCK"]) * programs,)](
+        kernel[lambda meta: ((cells + meta["BLOCK"] - 1) // meta["BLOCK"] * programs,)](
             x, packed, bias if bias is None else bias.contiguous(), tuple(operands) or (x,), out,
-            epilogue, _in_3d(x.stride()), _in_3d(out.stride()), layer, *axes,
+            batch if typical else None, epilogue, _in_3d(x.stride()), _in_3d(out.stride()), wide, layer, *axes,
         )  # fmt: skip
     return out

@@ -9,6 +9,7 @@ This file is copied whole into artifacts, so it imports only torch and Triton.
 """
 
 import math
+from collections.abc import Iterable, Sequence
 
 import torch
 import triton
@@ -32,6 +33,12 @@ _UNROLL = tl.constexpr(6)
 
 
 @triton.jit
+def _either(FIXED: tl.constexpr, coded: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+    """A constant of the code, unless `_coded` gave this number at run time."""
+    return FIXED if coded is None else tl.where(coded[INDEX] == 1, FIXED, coded[INDEX] >> 1)
+
+
+@triton.jit
 def _combine(total: tl.tensor, value: tl.tensor, MAX: tl.constexpr) -> tl.tensor:
     return tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL) if MAX else total + value
 
@@ -42,29 +49,29 @@ def _start(output: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _within(position: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return (position >= 0) & (position < AXIS[_SIZE])
+def _within(position: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return (position >= 0) & (position < size)
 
 
 @triton.jit
-def _is_interior(first: tl.tensor, COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+def _is_interior(first: tl.tensor, size: tl.tensor, COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
     """Whether these outputs all have whole windows inside the input, which implies that they exist."""
     end = _start(first + (COUNT - 1), AXIS) + (AXIS[_TAPS] - 1) * AXIS[_DILATION]
-    return (_start(first, AXIS) >= 0) & (end < AXIS[_SIZE])
+    return (_start(first, AXIS) >= 0) & (end < size)
 
 
 @triton.jit
-def _count(output: tl.tensor, AXIS: tl.constexpr, COUNT_PADDING: tl.constexpr) -> tl.tensor:
+def _count(output: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, COUNT_PADDING: tl.constexpr) -> tl.tensor:
     """The part of a window that `ceil_mode` lets hang beyond the padding never counts."""
     margin: tl.constexpr = AXIS[_PADDING] if COUNT_PADDING else 0
     start = _start(output, AXIS)
-    count = tl.minimum(start + AXIS[_TAPS], AXIS[_SIZE] + margin) - tl.maximum(start, -margin)
+    count = tl.minimum(start + AXIS[_TAPS], size + margin) - tl.maximum(start, -margin)
     return tl.maximum(count, 1).to(tl.float32)
 
 
 @triton.jit
 def _fold(
-    corners: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor,
+    corners: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor, sizes: tl.tuple,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, TAPS: tl.constexpr, MAX: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Reduce the first TAPS columns of the windows that start at `corners`, which is position (z, y, x)."""
@@ -73,11 +80,11 @@ def _fold(
     for line in tl.range(D[_TAPS] * H[_TAPS], loop_unroll_factor=H[_UNROLL]):
         dz = line // H[_TAPS] * D[_DILATION]
         dy = line % H[_TAPS] * H[_DILATION]
-        pointers = corners + (tl.cast(dz, tl.int64) * H[_SIZE] + dy) * W[_SIZE]
+        pointers = corners + (tl.cast(dz, tl.int64) * sizes[1] + dy) * sizes[2]
         for tap in tl.range(TAPS, loop_unroll_factor=W[_UNROLL]):
             dx = tap * W[_DILATION]
             if MASKED:
-                mask = _within(z + dz, D) & _within(y + dy, H) & _within(x + dx, W)
+                mask = _within(z + dz, sizes[0]) & _within(y + dy, sizes[1]) & _within(x + dx, sizes[2])
                 value = tl.load(pointers + dx, mask=mask, other=identity)
             else:
                 value = tl.load(pointers + dx)
@@ -96,18 +103,18 @@ def _take(total: tl.tensor, lanes: tl.tuple, FIRST: tl.constexpr, W: tl.constexp
 
 @triton.jit
 def _windows(
-    plane: tl.tensor, z: tl.tensor, row: tl.tensor, column: tl.tensor,
+    plane: tl.tensor, z: tl.tensor, row: tl.tensor, column: tl.tensor, sizes: tl.tuple,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, TILE: tl.constexpr,
     BEFORE: tl.constexpr, QUADS: tl.constexpr, MAX: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     y = _start(row, H)
-    lines = plane + (z.to(tl.int64) * H[_SIZE] + y) * W[_SIZE]
+    lines = plane + (z.to(tl.int64) * sizes[1] + y) * sizes[2]
     if QUADS:
         first = tl.full((TILE // 4,), float("-inf") if MAX else -0.0, tl.float32)
         second, third, fourth = first, first, first
         x = column - BEFORE
         for shift in tl.static_range(0, 4 * QUADS, 4):
-            quads = _fold(lines + x + shift, z, y, x + shift, D, H, W, 1, MAX, MASKED)
+            quads = _fold(lines + x + shift, z, y, x + shift, sizes, D, H, W, 1, MAX, MASKED)
             even, odd = tl.split(tl.reshape(quads, (TILE // 4, 2, 2)))
             lane0, lane2 = tl.split(even)
             lane1, lane3 = tl.split(odd)
@@ -119,45 +126,50 @@ def _windows(
         total = tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (TILE,))
     else:
         x = _start(column, W)
-        total = _fold(lines + x, z, y, x, D, H, W, W[_TAPS], MAX, MASKED)
+        total = _fold(lines + x, z, y, x, sizes, D, H, W, W[_TAPS], MAX, MASKED)
     return total
 
 
 @triton.jit
 def _pool_kernel(
-    source: tl.tensor, out: tl.tensor,
+    source: tl.tensor, out: tl.tensor, coded: tl.tuple,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     BEFORE: tl.constexpr, QUADS: tl.constexpr, MAX: tl.constexpr, COUNT_PADDING: tl.constexpr, DIVISOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    across: tl.constexpr = (W[_OUTPUTS] + COLUMNS - 1) // COLUMNS
-    down: tl.constexpr = (H[_OUTPUTS] + ROWS - 1) // ROWS
+    """`coded` has the input's sizes, and then the output's."""
+    sizes = _either(D[_SIZE], coded, 0), _either(H[_SIZE], coded, 1), _either(W[_SIZE], coded, 2)
+    depth = _either(D[_OUTPUTS], coded, 3)
+    height, width = _either(H[_OUTPUTS], coded, 4), _either(W[_OUTPUTS], coded, 5)
+    across, down = tl.cdiv(width, COLUMNS), tl.cdiv(height, ROWS)
     left = tl.program_id(0) % across * COLUMNS
     top = tl.program_id(0) // across % down * ROWS
     sheet = tl.program_id(0) // (across * down)
-    layer = sheet % D[_OUTPUTS]
-    plane = source + (sheet // D[_OUTPUTS]).to(tl.int64) * D[_SIZE] * H[_SIZE] * W[_SIZE]
+    layer = sheet % depth
+    plane = source + (sheet // depth).to(tl.int64) * sizes[0] * sizes[1] * sizes[2]
     z = _start(layer, D)
     # Flat, since Triton would spread a warp down the rows of a 2-d tile whose loads are strided.
     row = top + tl.arange(0, ROWS * COLUMNS) // COLUMNS
     column = left + tl.arange(0, ROWS * COLUMNS) % COLUMNS
-    results = out + (sheet.to(tl.int64) * H[_OUTPUTS] + row) * W[_OUTPUTS] + column
+    results = out + (sheet.to(tl.int64) * height + row) * width + column
     if not QUADS:
         # A vector store would give each thread adjacent outputs, and so spread each load over more cache lines.
         results = tl.max_contiguous(results, 1)
 
     # Quads reach past the windows only as far as a multiple of four columns, which the width is too.
-    if _is_interior(layer, 1, D) & _is_interior(top, ROWS, H) & _is_interior(left, COLUMNS, W):
-        total = _windows(plane, z, row, column, D, H, W, ROWS * COLUMNS, BEFORE, QUADS, MAX, False)
+    inside = _is_interior(layer, sizes[0], 1, D) & _is_interior(top, sizes[1], ROWS, H)
+    if inside & _is_interior(left, sizes[2], COLUMNS, W):
+        total = _windows(plane, z, row, column, sizes, D, H, W, ROWS * COLUMNS, BEFORE, QUADS, MAX, False)
         if not MAX:
             total /= DIVISOR if DIVISOR else D[_TAPS] * H[_TAPS] * W[_TAPS]
         tl.store(results, total)
     else:
-        total = _windows(plane, z, row, column, D, H, W, ROWS * COLUMNS, BEFORE, QUADS, MAX, True)
+        total = _windows(plane, z, row, column, sizes, D, H, W, ROWS * COLUMNS, BEFORE, QUADS, MAX, True)
         if DIVISOR:
             total /= DIVISOR
         elif not MAX:
-            total /= _count(layer, D, COUNT_PADDING) * _count(row, H, COUNT_PADDING) * _count(column, W, COUNT_PADDING)
-        tl.store(results, total, mask=(row < H[_OUTPUTS]) & (column < W[_OUTPUTS]))
+            lines = _count(layer, sizes[0], D, COUNT_PADDING) * _count(row, sizes[1], H, COUNT_PADDING)
+            total /= lines * _count(column, sizes[2], W, COUNT_PADDING)
+        tl.store(results, total, mask=(row < height) & (column < width))
 
 
 def _outputs(ceil_mode: bool, size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
@@ -166,12 +178,35 @@ def _outputs(ceil_mode: bool, size: int, taps: int, stride: int, padding: int, d
     return count - (ceil_mode and (count - 1) * stride >= size + padding)
 
 
+def _axes(sizes: Sequence[int], windows: Sequence[tuple[int, ...]], ceil_mode: bool) -> list[tuple[int, ...]]:
+    return [(size, _outputs(ceil_mode, size, *window), *window) for size, window in zip(sizes, windows, strict=True)]
+
+
 def _block(size: int, most: int, least: int) -> int:
     """The largest power of two up to `most` that wastes at most an eighth on the tail, or else `least`."""
     block = min(most, 1 << (size - 1).bit_length())
     while block > least and -size % block * 8 > size:
         block //= 2
     return block
+
+
+def _coded(numbers: Iterable[int | None]) -> tuple[int, ...]:
+    """As odd numbers, since Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16.
+
+    None, for a number that is fixed, becomes 1, and so a constant.
+    """
+    return tuple(1 if number is None else 2 * number + 1 for number in numbers)
+
+
+def _cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def _in_3d(planes: int, axes: list[tuple[int, ...]], spanning: bool) -> tuple[int, list[tuple[int, ...]]]:
+    if spanning:
+        rows = planes * axes[0][0]
+        planes, axes = 1, [(rows, rows, 1, 1, 0, 1), axes[1]]
+    return planes, [(1, 1, 1, 1, 0, 1), *axes][-3:]
 
 
 def pool(
@@ -185,26 +220,31 @@ def pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    typical: Sequence[int | None] = (),
 ) -> torch.Tensor:
-    """Pool a float32 or 16-bit tensor as torch does. Each list has an entry for each pooled dimension."""
-    dims = len(kernel_size)
-    windows = list(zip(x.shape[-dims:], kernel_size, stride, padding, dilation, strict=True))
-    axes = [(size, _outputs(ceil_mode, size, *window), *window) for size, *window in windows]
+    """Pool a float32 or 16-bit tensor as torch does. Each list has an entry for each pooled dimension.
+
+    `typical` has a size for each dimension that varies, and None for the others. One compiled kernel then serves all.
+    """
+    dims, typical = len(kernel_size), typical or [None] * x.ndim
+    shape = [usual or size for usual, size in zip(typical, x.shape, strict=True)]
+    windows = list(zip(kernel_size, stride, padding, dilation, strict=True))
+    axes, planned = _axes(x.shape[-dims:], windows, ceil_mode), _axes(shape[-dims:], windows, ceil_mode)
     out = x.new_empty((*x.shape[:-dims], *(axis[1] for axis in axes)))
     if out.numel() == 0:
         return out
-    planes = math.prod(x.shape[:-dims])
-    if dims == 2 and axes[0][2:5] == (1, 1, 0):
-        # Rows are pooled apart, so a tile may span planes.
-        rows = planes * axes[0][0]
-        planes, axes[0] = 1, (rows, rows, 1, 1, 0, 1)
-    if max(axis[0] for axis in axes) > _MAX_SIZE:
+    spanning = dims == 2 and axes[0][2:5] == (1, 1, 0)  # rows are pooled apart, so a tile may span planes
+    planes, axes = _in_3d(math.prod(x.shape[:-dims]), axes, spanning)
+    if any(axis[0] > _MAX_SIZE for axis in axes):
         raise ValueError(f"cannot pool {list(x.shape)}: over {_MAX_SIZE} rows or columns")
-    depth, height, width = [(1, 1, 1, 1, 0, 1), *axes][-3:]
+    _, (depth, height, width) = _in_3d(math.prod(shape[:-dims]), planned, spanning)
+    varying = [dims == 3 and typical[-3], any(typical[:-1]) if spanning else typical[-2], typical[-1]]
+    extents = (axis[field] if varies else None for field in (0, 1) for varies, axis in zip(varying, axes, strict=True))
 
     size, outputs, taps, step, margin, gap = width
     span, lines = (taps - 1) * gap + 1, depth[2] * height[2]
     sliding = step == 1 and taps > 1 and span <= _WIDEST_QUAD_WINDOW and size % 4 == 0 and outputs >= 4
+    sliding &= not varying[2]
     before = -(-margin // 4) * 4 if sliding else 0
     quads = (before - margin + span + 2) // 4 + 1 if sliding else 0
     loads = lines * (quads or taps)
@@ -217,11 +257,12 @@ def pool(
     # Where windows share rows, a taller tile finds more of them in L1.
     columns = _block(outputs, 128 if height[2] > height[3] else tile, 32)
     rows = _block(height[1], tile // columns, 1)
-    programs = planes * depth[1] * -(-height[1] // rows) * -(-outputs // columns)
+    programs = planes * axes[0][1] * _cdiv(axes[1][1], rows) * _cdiv(axes[2][1], columns)
     with torch.cuda.device_of(x):
         _pool_kernel[(programs,)](
             x.contiguous(),
             out,
+            _coded(extents) if any(varying) else None,
             depth,
             (*height, unroll_lines),
             (*width, unroll_taps),

@@ -13,12 +13,14 @@ are computed again in IEEE fp32. Nothing is read back by the host.
 This file is copied whole into artifacts, so it imports only torch and Triton.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 # Lifts `lo` to the range of `hi`, so that it does not underflow first.
@@ -44,6 +46,22 @@ _MAX_SPLIT_TILE = 16384
 _REPAIR_BLOCK = 64
 # Elements. Triton vectorises loads only where it sees that sizes and strides are multiples of this.
 _PART_ALIGNMENT = 16
+# The most of a line that one program splits, where lines may be of any length.
+_VARYING_CHUNK = 256
+# For each thing that may vary between calls, the kernels' arguments that vary with it.
+_FOLLOWERS = {
+    "batches": ("all_lines", "a_lines", "b_lines"),
+    "m": ("m", "a_lines", "a_batch_lines"),
+    "n": ("n", "b_lines", "b_batch_lines"),
+    "k": ("depth",),
+    "a": ("a", "a_stride_batch", "a_stride_m", "a_stride_k"),
+    "b": ("b", "b_stride_batch", "b_stride_k", "b_stride_n"),
+    "bias": ("bias", "bias_stride_batch", "bias_stride_m"),
+    # Of the one operand that is being split.
+    "lines": ("lines", "all_lines"),
+    "line strides": ("source", "stride_batch", "stride_line"),
+    "k strides": ("source", "stride_batch", "stride_k"),
+}
 
 
 @triton.jit
@@ -317,25 +335,38 @@ class _Split(NamedTuple):
 
 def _cdiv(a: int, b: int) -> int:
     # triton.cdiv goes through a wrapper that costs microseconds on the host.
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
-def _split(source: torch.Tensor, block_k: int) -> _Split:
-    """Split a [batches, lines, K] view into fp16 terms."""
+def _serving(kernel: Any, varying: tuple[str, ...]) -> Any:
+    """Triton compiles anew when an integer becomes 1 or a multiple of 16. This kernel does not, for what varies."""
+    return _unspecialized(kernel.fn, varying) if varying else kernel
+
+
+@functools.cache
+def _unspecialized(function: Any, varying: tuple[str, ...]) -> Any:
+    return triton.jit(function, do_not_specialize=[name for each in varying for name in _FOLLOWERS[each]])
+
+
+def _split(source: torch.Tensor, block_k: int, varying: tuple[str, ...], name: str, lines_name: str) -> _Split:
+    """Split a [batches, lines, K] view into fp16 terms. The names are what `varying` calls it and its lines."""
     batches, lines, depth = source.shape
     strides = source.stride()
-    if strides[0] == 0:
+    shared = strides[0] == 0 or ("batches" not in varying and batches == 1)
+    if shared:
         batches = 1
     all_lines = batches * lines
     padded = _cdiv(depth, block_k) * block_k
 
     # Where K is the slow axis, a program needs neighbouring lines for its reads to coalesce.
-    k_major = lines == 1 or strides[1] == 0 or strides[2] <= strides[1]
+    k_major = strides[2] <= strides[1] or strides[1] == 0 or (lines_name not in varying and lines == 1)
     fewest_lines = 1 if k_major else 32
-    chunk = 1 << (padded - 1).bit_length()
-    whole_lines = chunk * fewest_lines <= _MAX_SPLIT_TILE
-    if not whole_lines:
-        chunk = max(block_k, 4096 // fewest_lines)
+    if "k" in varying:
+        whole_lines, chunk = False, max(block_k, min(_VARYING_CHUNK, 4096 // fewest_lines))
+    else:
+        chunk = 1 << (padded - 1).bit_length()
+        whole_lines = chunk * fewest_lines <= _MAX_SPLIT_TILE
+        chunk = chunk if whole_lines else max(block_k, 4096 // fewest_lines)
     tile_lines = max(fewest_lines, 4096 // chunk)
     grid = (batches * _cdiv(lines, tile_lines) * _cdiv(depth, chunk),)
     warps = tile_lines * chunk // 1024
@@ -344,10 +375,14 @@ def _split(source: torch.Tensor, block_k: int) -> _Split:
     allocate = source.new_empty if whole_lines else source.new_zeros
     statistics = allocate((_STATISTICS, all_lines), dtype=torch.int32)
     operand = (source, statistics, lines, depth, *strides)
+    if varying:
+        own = {"batches": "batches", "k": "k", lines_name: "lines", name: "line strides" if k_major else "k strides"}
+        varying = tuple(own[each] for each in varying if each in own)
     if not whole_lines:
-        _peak_kernel[grid](*operand, tile_lines, chunk, num_warps=warps)
-    _split_kernel[grid](*operand, terms, all_lines, tile_lines, chunk, block_k, whole_lines, num_warps=warps)
-    return _Split(terms, statistics, all_lines, lines if batches > 1 else 0)
+        _serving(_peak_kernel, varying)[grid](*operand, tile_lines, chunk, num_warps=warps)
+    split = _serving(_split_kernel, varying)
+    split[grid](*operand, terms, all_lines, tile_lines, chunk, block_k, whole_lines, num_warps=warps)
+    return _Split(terms, statistics, all_lines, 0 if shared else lines)
 
 
 def _check_operands(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -361,6 +396,16 @@ def _check_operands(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None)
 def _cut(out: torch.Tensor, triu: int | None, tril: int | None) -> torch.Tensor:
     out = out if triu is None else out.triu_(triu)
     return out if tril is None else out.tril_(tril)
+
+
+def _is_worth_parts(
+    a: torch.Tensor, b: torch.Tensor, parts: int, most_tiles: int | None, tile: tuple[int, int]
+) -> bool:
+    """Symbolic sizes get no guard: they are split only if all that they stand for would be."""
+    if a.ndim != 2 or not statically_known_true(a.shape[1] >= parts * _PART_ALIGNMENT):
+        return False
+    tiles = _cdiv(a.shape[0], tile[0]) * _cdiv(b.shape[1], tile[1])
+    return most_tiles is None or statically_known_true(tiles <= most_tiles)
 
 
 def _by_parts(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, parts: int, **tiles: Any) -> torch.Tensor:
@@ -385,6 +430,8 @@ def matmul(
     tril: int | None = None,
     shape: list[int] | None = None,
     split_k: int = 1,
+    most_split_tiles: int | None = None,
+    varying: Sequence[str] = (),
     block_m: int = 128,
     block_n: int = 128,
     block_k: int = 64,
@@ -399,7 +446,10 @@ def matmul(
     the result. Scratch memory is about the size of the operands. `epilogue(y, column, operands)` maps results
     before they are stored. `triu` and `tril` are diagonals, as in torch, beyond which the result is then zero.
     The result is viewed as `shape`. `split_k` shares the K of an unbatched product among that many programs for
-    each tile.
+    each tile, unless there are over `most_split_tiles` tiles.
+
+    Calls that differ only in what `varying` names share their compiled kernels. It takes the sizes "batches", "m",
+    "n" and "k", and "a", "b" or "bias" for a tensor whose strides are multiples of 16 at only some of them.
 
     The defaults suit an H100. A thread holds three accumulators, so `block_m * block_n` above
     `2048 * num_warps` spills. Shared memory is `4 * (block_m + block_n) * block_k * num_stages` bytes.
@@ -410,9 +460,11 @@ def matmul(
         raise ValueError("block sizes must be powers of two from 16 to 256, and group_m at least 1")
     if epilogue is not None and (split_k > 1 or a.shape[-1] == 0):
         raise ValueError("an epilogue needs a K that is neither split nor empty")
-    if split_k > 1 and a.ndim == 2 and a.shape[1] >= split_k * _PART_ALIGNMENT:
+    varying = tuple(varying)
+    if split_k > 1 and _is_worth_parts(a, b, split_k, most_split_tiles, (block_m, block_n)):
         blocks = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "group_m": group_m}
-        out = _by_parts(a, b, bias, split_k, **blocks, num_warps=num_warps, num_stages=num_stages, tma=tma)
+        options = {"num_warps": num_warps, "num_stages": num_stages, "tma": tma, "varying": varying}
+        out = _by_parts(a, b, bias, split_k, **blocks, **options)
         return _cut(out, triu, tril).view(shape or out.shape)
     out = a.new_empty((*a.shape[:-1], b.shape[-1]))
     if bias is not None:
@@ -447,9 +499,9 @@ def matmul(
     # Triton launches on the current device, whichever one holds the arguments.
     with torch.cuda.device_of(a):
         # `b` is usually the larger: it keeps the GPU busy while the host launches the rest.
-        right = _split(b.mT, block_k)
-        left = _split(a, block_k)
-        _product_kernel[(tiles,)](
+        right = _split(b.mT, block_k, varying, "b", "n")
+        left = _split(a, block_k, varying, "a", "m")
+        _serving(_product_kernel, varying)[(tiles,)](
             TensorDescriptor.from_tensor(left.terms, [block_m, block_k]) if tma else left.terms,
             *left[1:],
             TensorDescriptor.from_tensor(right.terms, [block_n, block_k]) if tma else right.terms,
@@ -462,5 +514,5 @@ def matmul(
             num_stages=num_stages,
         )
         parts = batches * _cdiv(m, side) * _cdiv(n, side)
-        _repair_kernel[(parts,)](a, *a.stride(), b, *b.stride(), *result, side, num_warps=4)
+        _serving(_repair_kernel, varying)[(parts,)](a, *a.stride(), b, *b.stride(), *result, side, num_warps=4)
     return out.view(shape) if shape else out

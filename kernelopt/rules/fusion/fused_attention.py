@@ -12,6 +12,8 @@ from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
+from kernelopt.ir.sizes import varies
+from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings, has_fixed_strides
 from kernelopt.rules.matching.savings import Match, offer, pass_ms
 from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_real, is_reshape, permutation, slot
 from kernelopt.rules.proposal import Proposal, RuleContext
@@ -38,7 +40,7 @@ def _match(context: RuleContext, graph: Graph, softmax: Op) -> Match | None:
     if not before or not after or softmax.args["dim"] not in (-1, len(softmax.tensor.shape) - 1):
         return None
     first, second, plane = before[0], after[-1], softmax.tensor.shape[-2:]
-    if first.tensor.shape != after[-2].tensor.shape or first.tensor.shape[-2:] != plane:
+    if not (always_equal(first.tensor.shape, after[-2].tensor.shape) and always_equal(first.tensor.shape[-2:], plane)):
         return None
     operands = [graph.by_name[name] for name in (*first.operands, second.operands[1])]
     if not all(map(is_real, operands)) or not _has_fused_kernel(operands[0], operands[2]):
@@ -48,15 +50,18 @@ def _match(context: RuleContext, graph: Graph, softmax: Op) -> Match | None:
     slots = []
     for operand in operands:
         source, path = before_reshapes(graph, operand)
+        if not always_equal(source.tensor.shape[-2:], operand.tensor.shape[-2:]):
+            return None
         slots.append(slot(inputs, source))
         region += path
     if (found := _scale_and_masks(graph, before, inputs)) is None:
         return None
     scale, masks, shapes = found
     # The reshapes that undo matmul's flattening tell the batch from the heads.
-    shapes = shapes or {graph.by_name[inputs[slots[0]]].tensor.shape[:-2] + plane}
-    shape = shapes.pop()
-    if shapes or shape[-2:] != plane or (masks and len(shape) > 4):
+    shape, *others = shapes or [graph.by_name[inputs[slots[0]]].tensor.shape[:-2] + plane]
+    if not all(always_equal(shape, other) for other in others):
+        return None
+    if not always_equal(shape[-2:], plane) or (masks and len(shape) > 4):
         return None
     last = graph.sole_user(second)
     last = last if last and is_reshape(graph, last) else second
@@ -70,11 +75,13 @@ def _match(context: RuleContext, graph: Graph, softmax: Op) -> Match | None:
     constants = {"slots": slots, "batch": batch, "scale": scale, "masks": masks, "shape": list(last.tensor.shape)}
     if is_gpu:
         constants["order"] = permutation(copied[0]) if copied else list(range(len(last.tensor.shape)))
+        if varies(*shape) or not all(has_fixed_strides(graph, graph.by_name[name]) for name in inputs):
+            constants["varying"] = True
     # Scores and probabilities are each written and read. The mask becomes a bias, which every head reads.
     # Checking the rows costs about two passes over the result.
     share = max((graph.by_name[inputs[mask[1]]].tensor.numel for mask in masks), default=0) / softmax.tensor.numel
     saving = (4 - 3 * share) * pass_ms(context, softmax) - 2 * pass_ms(context, second)
-    return Site(graph.fingerprint, names, tuple(inputs), (output,), constants), saving
+    return Site(graph.fingerprint, names, tuple(inputs), (output,), constants), float(saving)
 
 
 def _from_product(graph: Graph, softmax: Op) -> list[Op] | None:
@@ -108,11 +115,13 @@ def _transposed_copy(graph: Graph, op: Op) -> list[Op]:
 
 def _scale_and_masks(
     graph: Graph, path: list[Op], inputs: list[str]
-) -> tuple[float, list[list[Any]], set[tuple[int, ...]]] | None:
+) -> tuple[float, list[list[Any]], list[tuple[int, ...]]] | None:
     """Also the shapes that the scores have where masks are applied. Later factors are moved into each mask."""
-    scale, masks, shapes = 1.0, list[list[Any]](), set()
+    scale, masks, shapes = 1.0, list[list[Any]](), []
     for value, op in pairwise(path[:-1]):
         others = [graph.by_name[name] for name in op.operands if name != value.name]
+        if not is_reshape(graph, op) and not (has_fixed_settings(op) and all(other.type for other in others)):
+            return None  # factors and fills are constants of the kernels
         if (factor := constant_factor(op)) is not None:
             scale *= factor
             masks = [[kind, index, number * factor] for kind, index, number in masks]
@@ -123,7 +132,7 @@ def _scale_and_masks(
                 masks.append(["add", slot(inputs, others[0]), 1.0])
             else:
                 return None
-            shapes.add(op.tensor.shape)
+            shapes.append(op.tensor.shape)
         elif not is_reshape(graph, op):
             return None
     # Some fused kernels take the maximum of a row before they scale it.
@@ -137,6 +146,8 @@ def _alike(op: Op, other: Op) -> bool:
 
 
 def _has_fused_kernel(query: Op, value: Op) -> bool:
+    if varies(query.tensor.shape[-1], value.tensor.shape[-1]):
+        return False
     sizes = {query.tensor.shape[-1], value.tensor.shape[-1]}
     if query.tensor.device == "cuda":
         return query.tensor.dtype != "float64" and not any(size % _HEAD_ALIGNMENT for size in sizes)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.sizes import varies
+from kernelopt.rules.fusion.size_range import has_fixed_settings
 from kernelopt.rules.matching.convolution_site import (
     LAUNCH_MS,
     MEMORY_SHARE,
@@ -42,7 +44,8 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         return
     replacements = []
     for found in convolutions(context):
-        if not found.is_depthwise:
+        # The kernel's gathers are fast because their offsets are constants, so only the batch may vary.
+        if not found.is_depthwise and not varies(*found.x.tensor.shape[1:]):
             best = max(_replacements(context, found), key=lambda replacement: replacement.saving_ms)
             replacements += [best] if best.saving_ms > 0 else []
     if replacements:
@@ -82,7 +85,7 @@ def _with_result(graph: Graph, op: Op) -> tuple[Op, ...]:
 def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
     """A pool whose windows tile the output, with any remainder dropped."""
     sizes = found.op.tensor.shape[2:]
-    if op.kind not in _POOLS or f"{len(sizes)}d" not in op.kind:
+    if op.kind not in _POOLS or f"{len(sizes)}d" not in op.kind or not has_fixed_settings(op):
         return None
     window, stride = (
         list(given) * (len(sizes) // len(given))

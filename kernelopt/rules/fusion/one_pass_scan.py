@@ -10,6 +10,8 @@ from typing import Any
 
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.pattern import Site
+from kernelopt.ir.sizes import varies
+from kernelopt.rules.fusion.size_range import has_usable_strides, typical_sizes
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, LAUNCH_MS, is_contiguous, own_ms
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
@@ -52,7 +54,7 @@ def _match(graph: Graph, op: Op, taken: set[str]) -> _Match | None:
     dim = op.args["dim"] % len(kind.shape)
     if kind.device != "cuda" or kind.dtype not in FLOAT_SIZES or source.type.dtype != kind.dtype:
         return None
-    found = _Match([op], [source], {"dim": dim, "product": op.kind == "cumprod"})
+    found = _Match([op], [source], {"dim": dim, "product": op.kind == "cumprod", **typical_sizes(kind)})
 
     def is_private(other: Op) -> bool:
         return graph.sole_user(other) is not None and other.name not in taken
@@ -72,7 +74,9 @@ def _match(graph: Graph, op: Op, taken: set[str]) -> _Match | None:
             found.ops.append(user)
             found.inputs.append(head)
             found.fused = [] if head.kind not in ("zeros", "zeros_like", "ones", "ones_like", "new_zeros") else [head]
-    result = found.ops[-1].tensor
+    result, scanned = found.ops[-1].tensor, found.inputs[: 1 + found.constants.get("scaled", False)]
+    if not all(has_usable_strides(graph, each) for each in scanned):
+        return None
     return found if is_contiguous(result) and result.shape[dim] <= _MAX_LENGTH else None
 
 
@@ -98,7 +102,7 @@ def _head(graph: Graph, user: Op, scan: Op, dim: int) -> Op | None:
         return None
     head = graph.by_name[user.operands[0]]
     fits = head is not scan and head.type and (len(head.type.shape), head.type.dtype) == (rank, scan.tensor.dtype)
-    return head if fits else None
+    return head if fits and not varies(head.tensor.shape[dim]) else None
 
 
 def _saving_ms(context: RuleContext, op: Op, found: _Match) -> float:
@@ -107,7 +111,7 @@ def _saving_ms(context: RuleContext, op: Op, found: _Match) -> float:
     moved = sum(map(_bytes, (result, *(each.tensor for each in found.inputs))))
     adjacent = min(math.prod(result.shape[dim + 1 :]), _ADJACENT_LINES)
     walk = math.ceil(result.shape[dim] * adjacent / _TILE) * _BLOCK_MS
-    return (ms or 0) - max(context.hardware.memory_ms(moved) * _EXPECTED, walk) - LAUNCH_MS
+    return float((ms or 0) - max(context.hardware.memory_ms(moved) * _EXPECTED, walk) - LAUNCH_MS)
 
 
 def _bytes(tensor: TensorType) -> int:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import GraphEdit
+from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.matching.savings import KERNEL_MS, pass_ms
 from kernelopt.rules.matching.views import RESHAPES, is_reshape
@@ -21,7 +22,7 @@ def with_epilogues(context: RuleContext, name: str, plain: Sequence[Site]) -> tu
     """The edit with each of the `plain` sites grown by its epilogue, and the milliseconds that this saves."""
     graphs = {graph.fingerprint: graph for graph in context.dispatch.graphs}
     tails = {index: tail for index, site in enumerate(plain) if (tail := _tail(graphs[site.graph], site))}
-    saving = sum(2 * pass_ms(context, epilogue.ops[0]) + KERNEL_MS for _, epilogue in tails.values())
+    saving = sum(2 * float(pass_ms(context, epilogue.ops[0])) + KERNEL_MS for _, epilogue in tails.values())
     if not tails or saving < _LEAST_SHARE * context.ms:
         return None
     source, names = compose("split_matmul", _ENTRY, [epilogue for _, epilogue in tails.values()])
@@ -39,7 +40,9 @@ def _tail(graph: Graph, site: Site) -> tuple[list[Op], Epilogue] | None:
         return None
     path = [graph.by_name[site.ops[0]]]
     columns = path[0].tensor.shape[-1:]
-    while (user := graph.sole_user(path[-1])) and is_reshape(graph, user) and user.tensor.shape[-1:] == columns:
+    while (user := graph.sole_user(path[-1])) and is_reshape(graph, user):
+        if not always_equal(user.tensor.shape[-1:], columns):
+            break
         path.append(user)
     epilogue = epilogue_of(graph, path[-1], channel_dim=len(path[-1].tensor.shape) - 1)
     return (path[1:], epilogue) if epilogue.body and _must_be_stored(graph, epilogue.ops[-1]) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
+from kernelopt.rules.fusion.size_range import has_fixed_settings, typical_sizes
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, LAUNCH_MS, is_contiguous, own_ms
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
@@ -25,14 +26,15 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
             x, out = source.type, values.type
             if x.device != "cuda" or x.dtype not in FLOAT_SIZES or not (is_contiguous(x) and is_contiguous(out)):
                 continue
-            if max(x.shape[-1], x.numel // x.shape[-1]) > _MAX_SIZE:
+            if max(x.shape[-1], x.numel // x.shape[-1]) > _MAX_SIZE or not has_fixed_settings(op):
                 continue
             floor = context.hardware.memory_ms((x.numel + out.numel) * FLOAT_SIZES[x.dtype])
             ms = own_ms(context.dispatch, op, [op], {x.numel})
             if ms and ms > floor * _WELL_ABOVE + LAUNCH_MS:
                 names = tuple(dict.fromkeys((op.name, values.name)))
-                sites.append(Site(graph.fingerprint, names, (source.name,), (values.name,), _constants(op)))
-                saving += ms - floor * _EXPECTED - LAUNCH_MS
+                constants = _constants(op) | typical_sizes(x)
+                sites.append(Site(graph.fingerprint, names, (source.name,), (values.name,), constants))
+                saving += float(ms - floor * _EXPECTED - LAUNCH_MS)
     if sites:
         edit = context.edit("tiled pooling", kernel_source("pooling"), "pool", sites)
         yield Proposal(edit, "memory_access", f"{len(sites)} pools run well above their memory floor", saving)

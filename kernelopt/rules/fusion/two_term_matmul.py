@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.pattern import Site
+from kernelopt.ir.sizes import varies
 from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.fusion.product_epilogue import with_epilogues
+from kernelopt.rules.fusion.size_range import always_equal, stride_unit
 from kernelopt.rules.matching.layers import Product
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
@@ -25,6 +27,7 @@ _STAGE_BYTES = 4 * _TILE * 2  # four fp16 tiles, for each step of K
 _SHORTEST_PART = 512  # of K; below that, filling the pipeline and storing the tile outweigh the loop
 _PART_ALIGNMENT = 16  # as in the kernel: what is left of K becomes one more product
 _LONGEST_WHOLE_LINE = 16384  # as in the kernel: longer lines are read twice, and strided ones from 1/32 of this
+_STRIDE_ALIGNMENT = 16  # elements; Triton compiles anew for a stride that is a multiple of this
 _TMA_RANK = 0.9  # which way of loading is faster depends on the shape, so both are measured
 
 
@@ -73,22 +76,41 @@ def _site(graph: Graph, product: Product, hardware: Hardware) -> tuple[Site, flo
 
     tiles = _tiles(out, last)
     choices = [1]
-    if len(region) == 1 and len(out.shape) == 2 and 2 * tiles <= hardware.multiprocessors:
+    # Where K and the tiles both vary, only a corner of the range would be split, which a warmup may not visit.
+    is_plain = (
+        len(region) == 1 and len(out.shape) == 2 and not (varies(*out.shape) and varies(product.a.tensor.shape[-1]))
+    )
+    if is_plain and 2 * tiles <= hardware.multiprocessors:
         choices += range(2, min(hardware.multiprocessors, product.a.tensor.shape[-1] // _SHORTEST_PART) + 1)
     ours, parts = min((_ms(product, tiles, parts, hardware), parts) for parts in choices)
     if parts > 1:
         constants["split_k"] = parts
+        if varies(*out.shape):
+            constants["most_split_tiles"] = hardware.multiprocessors // 2
+    if varying := _varying(graph, product):
+        constants["varying"] = varying
     inputs = tuple(op.name for op in (product.a, product.b, product.bias) if op)
-    return Site(graph.fingerprint, tuple(op.name for op in region), inputs, (last.name,), constants), stock - ours
+    site = Site(graph.fingerprint, tuple(op.name for op in region), inputs, (last.name,), constants)
+    return site, float(stock - ours)
+
+
+def _varying(graph: Graph, product: Product) -> list[str]:
+    """What the kernels must not be compiled for, by their names for it."""
+    *batches, m, k = product.a.tensor.shape
+    sizes = {"batches": math.prod(batches), "m": m, "n": product.b.tensor.shape[-1], "k": k}
+    tensors = {"a": product.a, "b": product.b, "bias": product.bias}
+    unaligned = [name for name, op in tensors.items() if op and stride_unit(graph, op) % _STRIDE_ALIGNMENT]
+    return [name for name, size in sizes.items() if varies(size)] + unaligned
 
 
 def _triangle(graph: Graph, op: Op) -> list[Op]:
     """The ops up to a `triu` or `tril` that alone reads the product, through views of its batches."""
     user = graph.sole_user(op)
-    if not user or not user.type or user.type.shape[-2:] != op.tensor.shape[-2:]:
+    if not user or not user.type or not always_equal(user.type.shape[-2:], op.tensor.shape[-2:]):
         return []
     if user.target in ("aten.triu.default", "aten.tril.default"):
-        return [user]
+        diagonal = user.args["diagonal"]
+        return [user] if isinstance(diagonal, int) and not varies(diagonal) else []
     if user.target in ("aten.view.default", "aten._unsafe_view.default") and (rest := _triangle(graph, user)):
         return [user, *rest]
     return []
@@ -121,7 +143,7 @@ def _ms(product: Product, tiles: int, parts: int, hardware: Hardware) -> float:
 
 
 def _split_bytes(operand: TensorType, stride_k: int, length: int) -> int:
-    whole_lines = length * (1 if stride_k == 1 else 32) <= _LONGEST_WHOLE_LINE
+    whole_lines = not varies(length) and length * (1 if stride_k == 1 else 32) <= _LONGEST_WHOLE_LINE
     return operand.numel * (8 if whole_lines else 12)
 
 

@@ -9,7 +9,9 @@ from kernelopt.ir.dispatch_map import Call
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import GraphEdit
+from kernelopt.ir.sizes import varies
 from kernelopt.measure.roofline import is_convolution
+from kernelopt.rules.fusion.size_range import has_fixed_settings, has_fixed_strides, has_usable_strides, typical_sizes
 from kernelopt.rules.matching.epilogue import Epilogue, compose, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
 from kernelopt.rules.proposal import RuleContext
@@ -68,11 +70,11 @@ def l1_ms(context: RuleContext, elements: float) -> float:
 
 
 def saving_ms(before: float, after: float) -> float:
-    return before - after if after < _MARGIN * before else 0.0
+    return float(before - after) if after < _MARGIN * before else 0.0
 
 
 def convolutions(context: RuleContext) -> Iterator[Convolution]:
-    """Those on a GPU whose vendor call was measured."""
+    """Those on a GPU whose vendor call was measured, and whose filters are the same at every size."""
     for graph in context.dispatch.graphs:
         for op in graph.of_kind("convolution"):
             x, weight, bias = (graph.operand(op, name) for name in ("input", "weight", "bias"))
@@ -80,7 +82,7 @@ def convolutions(context: RuleContext) -> Iterator[Convolution]:
                 continue
             usable = op.type.device == "cuda" and op.type.dtype == x.type.dtype == weight.type.dtype in FLOAT_SIZES
             calls = [call for call in context.dispatch.calls if _computes(call, x.type, weight.type)]
-            if usable and calls and len(x.type.shape) in (3, 4, 5):
+            if usable and calls and len(x.type.shape) in (3, 4, 5) and _serves_all_sizes(graph, op, x, weight):
                 epilogue = epilogue_of(graph, op, channel_dim=1)
                 ms = min(_measured_ms(context, call, epilogue) for call in calls)
                 yield Convolution(graph, op, x, weight, bias, epilogue, ms)
@@ -91,6 +93,11 @@ def edit_of(context: RuleContext, name: str, kernel: str, replacements: Sequence
     return context.edit(name, source, _ENTRY, map(_site, replacements, epilogues))
 
 
+def _serves_all_sizes(graph: Graph, op: Op, x: Op, weight: Op) -> bool:
+    is_fixed = has_fixed_settings(op) and not varies(*weight.tensor.shape) and has_fixed_strides(graph, weight)
+    return is_fixed and has_usable_strides(graph, x)
+
+
 def _site(replacement: Replacement, epilogue: str) -> Site:
     found = replacement.convolution
     ops = (*found.epilogue.ops, *replacement.pool)
@@ -99,6 +106,7 @@ def _site(replacement: Replacement, epilogue: str) -> Site:
     constants = {
         **{name: found.setting(name) for name in ("stride", "padding", "dilation")},
         **replacement.settings,
+        **typical_sizes(found.x.tensor),
         "channels_last": result.strides[1] == 1 and result.shape[1] > 1,
         "biased": found.bias is not None,
         "epilogue": epilogue,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.sizes import varies
 from kernelopt.rules.matching.views import first_result
 from kernelopt.rules.proposal import kernel_source
 
@@ -100,6 +101,8 @@ def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, 
 
 
 def _constant(value: Any) -> ast.Constant | None:
+    if varies(value):  # the source serves every size
+        return None
     if isinstance(value, int | float):
         # Triton would take a number outside fp32's normal range for fp64.
         return ast.Constant(float(value)) if value == 0 or 2.0**-126 <= abs(value) < 2.0**127 else None
