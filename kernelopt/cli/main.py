@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kernelopt.cli import doctor, relay, report, search, verify
+from kernelopt.cli import doctor, export, relay, report, search, verify
 
 app = typer.Typer(
     help="Verified drop-in speedups for PyTorch models.",
@@ -20,6 +20,7 @@ for command in (
     search.bench,
     search.resume,
     report.report,
+    export.export,
     relay.relay,
     doctor.doctor,
 ):
