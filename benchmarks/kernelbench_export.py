@@ -9,6 +9,7 @@ finishes. The exit status is 1 if a file that was written does not pass. It need
 import argparse
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from kernelopt.errors import KernelOptError
 from kernelopt.exporting.records import Skipped
 from kernelopt.exporting.stored_runs import export_problem
 from kernelopt.store.campaign import CampaignDirectory
+from kernelopt.workers.environment import package_path
 from kernelopt.workload.discovery import Listing
 
 TRIALS, SEED = 5, 42  # as the harness's own scripts have them
@@ -89,9 +91,10 @@ def examine(options: argparse.Namespace, problem: Listing, checks: threading.Sem
         return row | {"correct": False, "harness": f"{options.checkout} has no problem {problem.name}"}
     result = campaign.run_of(problem).read_result()
     arguments = [options.checkout, reference, exported.path, "cpu" if "(CPU" in result.device else "cuda"]
-    command = [sys.executable, "-m", "benchmarks.kernelbench_export", _IN_HARNESS, *map(str, arguments)]
+    command = [sys.executable, "-P", __file__, _IN_HARNESS, *map(str, arguments), *["timed"] * options.time]
+    environment = os.environ | {"PYTHONPATH": package_path(os.environ)}
     with checks:
-        child = subprocess.run([*command, *["timed"] * options.time], capture_output=True, text=True)
+        child = subprocess.run(command, env=environment, capture_output=True, text=True)
     if child.returncode:
         return row | {"correct": False, "harness": child.stderr[-1500:]}
     return row | {"run_ms": result.optimized_ms} | json.loads(child.stdout.splitlines()[-1])

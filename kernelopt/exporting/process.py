@@ -36,6 +36,7 @@ def in_fresh_process(
         request, answer, log = (Path(scratch, name) for name in ("job.json", "reply.json", "log"))
         request.write_bytes(msgspec.json.encode(job))
         command = [sys.executable, "-P", "-m", __package__, module, str(request), str(answer), str(os.getpid())]
+        environment = {**environment, "TMPDIR": scratch}  # so that one which is killed leaves nothing behind
         with log.open("wb") as output:
             try:
                 status = subprocess.run(
