@@ -28,7 +28,7 @@ _VARYING_WIDTH = 512  # keys at a time, where a row of the bias may be of any le
 
 @triton.jit
 def _number(FIXED: tl.constexpr, coded: tl.tuple, GROUP: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
-    return FIXED[GROUP][INDEX] if coded is None else coded[GROUP][INDEX] >> 1
+    return tl.constexpr(FIXED[4 * GROUP + INDEX]) if coded is None else coded[4 * GROUP + INDEX] >> 1
 
 
 @triton.jit
@@ -218,7 +218,9 @@ def _coded(group: tuple[int, ...], aligned: bool = False) -> tuple[int, ...]:
 
 
 def _passed(groups: tuple[tuple[int, ...], ...], varying: bool) -> tuple[Any, Any]:
-    return (None, groups) if varying else (groups, None)
+    """`FIXED` and `coded`, with four places for each group."""
+    numbers = sum([(*group, 0)[:4] for group in groups], ())
+    return (None, numbers) if varying else (numbers, None)
 
 
 def _bias(

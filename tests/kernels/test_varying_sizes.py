@@ -1,6 +1,10 @@
 """Kernels that take their sizes at run time are right at every size, and compile only for the first."""
 
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,14 +41,14 @@ def gram(new, batch, length):
     return split_matmul.matmul(x, x.T, varying=["k", "a", "b"]), lambda: x @ x.T
 
 
-def attention(new, batch, length):
+def attention(new, batch, length, varying=True):
     q, k, v = (new(batch, count, 2, 8).transpose(1, 2) for count in (length + 1, length, length))
     hidden, bias = new(length + 1, length) > 1, new(batch, 1, 1, length)
     k[0, 1, -1] = math.nan
     masks = [["add", 4, 1.0], ["fill", 3, None]]
     out = gpu_attention.attention(
         q, k.mT, v, hidden, bias, slots=[0, 1, 2], batch=[batch, 2], scale=0.5, masks=masks, shape=list(q.shape),
-        order=[0, 1, 2, 3], varying=True,
+        order=[0, 1, 2, 3], varying=varying,
     )  # fmt: skip
     return out, lambda: (q @ k.mT * 0.5 + bias).masked_fill(hidden, -math.inf).softmax(-1) @ v
 
@@ -113,6 +117,14 @@ def test_nothing_compiles_after_the_first_size(case):
             for length in (2, 3, 4, 8, 15, 16, 17, 32):
                 case(lambda *shape: torch.zeros(shape), batch, length)
     assert first and seen == first
+
+
+def test_tritons_compiler_accepts_them(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command, root = [sys.executable, "-m", "tests.kernels.front_end"], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert {"_product_kernel", "_bias_kernel", "_depthwise_kernel", "_scan_kernel"} <= set(done.stdout.split())
 
 
 def test_k_is_split_only_while_the_tiles_are_few(device):

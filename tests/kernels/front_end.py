@@ -1,0 +1,38 @@
+"""Takes each kernel for varying sizes through Triton's front end, which refuses much that its interpreter runs.
+
+Run it as a module, with the interpreter off. It needs no GPU, and prints the names of the kernels.
+"""
+
+import functools
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from tests.kernels.test_varying_sizes import CASES, attention
+
+H100 = SimpleNamespace(
+    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32)
+)
+RUN = triton.JITFunction.run
+
+
+class Accepted(Exception):
+    pass
+
+
+def translate(kernel, *args, **kwargs):
+    try:
+        RUN(kernel, *args, **kwargs)
+    except Accepted:
+        print(kernel.fn.__name__)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(H100)
+    triton.JITFunction.run, CUDABackend.make_ttir = translate, mock.Mock(side_effect=Accepted)
+    for case in (*CASES, functools.partial(attention, varying=False)):
+        case(lambda *shape: torch.zeros(shape), 3, 5)
