@@ -52,7 +52,8 @@ class Coordinator(Actor):
             write_json(run.search, search.search_log)
             file = run_request.workload if isinstance(run_request.workload, FileWorkload) else None
             kernels = file.source if file and file.language != "torch" else None
-            write_artifact(run.artifact, result, recipe, kernels, bool(steps.setup.facts.changed_inputs))
+            facts = steps.setup.facts
+            write_artifact(run.artifact, result, recipe, kernels, bool(facts.changed_inputs), facts.interface)
             write_json(run.result, result)
         finally:
             with contextlib.suppress(InputError):  # the error that led here says more

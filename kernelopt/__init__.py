@@ -9,12 +9,14 @@ from kernelopt.errors import (
     KernelOptError,
     KernelOptWarning,
     StaleEditError,
+    UnverifiedCall,
     search_dependencies,
 )
 
 if TYPE_CHECKING:
     from kernelopt.api import Optimization, optimize
-    from kernelopt.runtime.loading import load
+    from kernelopt.runtime.loading import load, stats
+    from kernelopt.runtime.warming import warmup
 
 __all__ = [
     "AwaitingRelay",
@@ -23,15 +25,19 @@ __all__ = [
     "KernelOptWarning",
     "Optimization",
     "StaleEditError",
+    "UnverifiedCall",
     "load",
     "optimize",
+    "stats",
+    "warmup",
 ]
+_FOR_SERVING = {"load": "loading", "stats": "loading", "warmup": "warming"}  # modules of the runtime
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which the command and the actors never import. `load` needs nothing of the search."""
-    if name == "load":
-        return importlib.import_module("kernelopt.runtime.loading").load
+    """These need torch, which the command and the actors never import. Serving needs nothing of the search."""
+    if name in _FOR_SERVING:
+        return getattr(importlib.import_module(f"kernelopt.runtime.{_FOR_SERVING[name]}"), name)
     if name in __all__:
         with search_dependencies():
             return getattr(importlib.import_module("kernelopt.api"), name)

@@ -11,15 +11,18 @@ from typing import Any
 import msgspec
 import torch
 
-from kernelopt.compiler.internals import pytree
+from kernelopt.compiler import flags
 from kernelopt.config import resolve
 from kernelopt.errors import InputError, KernelOptWarning
+from kernelopt.ir.interface import Interface
 from kernelopt.ir.recipe import Recipe
 from kernelopt.isolation import our_packages
 from kernelopt.report.progress import Progress
+from kernelopt.report.terminal import show_verdict
 from kernelopt.result import Result
 from kernelopt.runtime.handle import uncompiled
 from kernelopt.runtime.loading import delivered_module
+from kernelopt.runtime.results import tensors_inside
 from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file
@@ -31,9 +34,9 @@ from kernelopt.workload.spec import LiveWorkload
 class Optimization:
     """The result of `optimize`, with the optimized module. Every field of result.json is an attribute too."""
 
-    def __init__(self, module: torch.nn.Module, result: Result, recipe: Recipe) -> None:
+    def __init__(self, module: torch.nn.Module, result: Result, recipe: Recipe, interface: Interface | None) -> None:
         self.module = module
-        self._result, self._recipe = result, recipe
+        self._result, self._recipe, self._interface = result, recipe, interface
 
     def __getattr__(self, name: str) -> Any:
         if name in Result.__struct_fields__:
@@ -51,7 +54,7 @@ class Optimization:
         """Write the artifact, which `kernelopt.load` reads. It replaces an earlier artifact, but no other file."""
         if Path(directory).is_file():
             raise InputError(f"{directory} is a file. An artifact needs a folder.")
-        write_artifact(Path(directory), self._result, self._recipe)
+        write_artifact(Path(directory), self._result, self._recipe, interface=self._interface)
         return Path(directory)
 
 
@@ -61,6 +64,7 @@ def optimize(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     cases: Sequence[Any] | None = None,
+    dynamic_shapes: Any = None,
     input_domains: Mapping[int | str, Domain] | None = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
@@ -71,6 +75,7 @@ def optimize(
 
     `example_inputs` is a tensor, a tuple of positional arguments or a dict of keywords, to which
     `example_kwargs` adds keywords; `cases` is a list of such inputs.
+    `dynamic_shapes` names the sizes that vary, as for torch.export. Else the cases imply them, unless it is False.
     `settings` are those of the settings file, such as `device` and `effort`.
     With `out`, the run is kept there, and the same call goes on with it after an interruption.
     """
@@ -87,16 +92,19 @@ def optimize(
         raise InputError("Give either example_inputs or cases.")
     model = uncompiled(model)
     cases = [example_inputs] if cases is None else cases
-    tensors = [
-        leaf for leaf in (*model.parameters(), *pytree.tree_leaves([*map(as_inputs, cases)])) if torch.is_tensor(leaf)
-    ]
+    tensors = [*model.parameters(), *tensors_inside(cases)]
     home = tensors[0].device.type if tensors else None
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = settings["device"].type
+    if isinstance(dtype := settings.get("autocast"), torch.dtype):
+        settings["autocast"] = next((name for name, own in flags.AUTOCAST_TYPES.items() if own == dtype), str(dtype))
+    settings["autocast"] = settings.get("autocast") or flags.autocast(
+        "cuda" if "cuda" in (settings.get("device"), home) else "cpu"
+    )
     chosen = resolve(config, **settings)
     chosen = chosen if chosen.device else resolve(config, **settings | {"device": home})
     with contextlib.ExitStack() as stack:
-        workload = pack(model, cases, input_domains or {}, stack.enter_context(unnamed_file()))
+        workload = pack(model, cases, input_domains or {}, stack.enter_context(unnamed_file()), dynamic_shapes)
         folder = out or stack.enter_context(
             tempfile.TemporaryDirectory(prefix="kernelopt-", ignore_cleanup_errors=True)
         )
@@ -105,9 +113,11 @@ def optimize(
         listener = stack.enter_context(Progress(shown=progress))
         result = runs.optimize(run, workload, chosen, True, listener, temporary=not out, began=began)
         manifest, recipe = read_artifact(run.artifact)
+    if progress:
+        show_verdict(result, run if out else None)
     if home != chosen.device:
         model = copied_to(model, chosen.device)
-    return Optimization(delivered_module(model, manifest, recipe, strict=False), result, recipe)
+    return Optimization(delivered_module(model, manifest, recipe, strict=False), result, recipe, manifest.interface)
 
 
 def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorkload:

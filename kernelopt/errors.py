@@ -34,6 +34,12 @@ class StaleEditError(KernelOptError):
     exit_status = 2
 
 
+class UnverifiedCall(KernelOptError):
+    """A module that was loaded with `on_miss="error"` got a call that was not verified."""
+
+    exit_status = 2
+
+
 class StorageError(InputError):
     """A write failed, as on a full disk. No problem or candidate is blamed for it."""
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from kernelopt.credentials import masked_url
+from kernelopt.ir.interface import Autocast
 from kernelopt.ir.recipe import Mode, Precision
 from kernelopt.record import Record
 
@@ -95,6 +96,7 @@ class Settings(Record, frozen=True):
     effort: Effort = "standard"
     vendor: Vendor = "replace"
     precision: Precision = "default"
+    autocast: Autocast | None = None
     rules: bool = True
     freeze_weights: bool = False
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0

@@ -28,7 +28,14 @@ class PlanningContext(Record, frozen=True):
     def proposals(self) -> list[Proposal]:
         """What the built-in rules would try here, within the vendor setting."""
         settings, dispatch = self.setup.settings, self.profile.dispatch
-        context = RuleContext(self.recipe, self.ms, dispatch, self.setup.hardware, settings.precision)
+        context = RuleContext(
+            self.recipe,
+            self.ms,
+            dispatch,
+            self.setup.hardware,
+            settings.precision,
+            self.setup.facts.interface.suits_cuda_graphs,
+        )
         proposals = catalog.proposals(context) if settings.rules else ()
         return [
             proposal

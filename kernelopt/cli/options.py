@@ -27,6 +27,9 @@ Vendor = Annotated[
 Precision = Annotated[
     str | None, Option(metavar="default|tf32", help="tf32 allows TF32 matmuls, on both sides.", show_default="default")
 ]
+Autocast = Annotated[
+    str | None, Option(metavar="bf16|fp16", help="Run both sides under torch.autocast.", show_default="off")
+]
 NoRules = Annotated[bool, Option("--no-rules", help="Switch the built-in rules off.")]
 BudgetMinutes = Annotated[
     float | None, Option(help="Aim to finish within this long, from start-up to the final verdict.")

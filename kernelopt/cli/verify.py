@@ -28,6 +28,7 @@ def verify(
     device: o.Device = None,
     effort: o.Effort = None,
     precision: o.Precision = None,
+    autocast: o.Autocast = None,
     seed: o.Seed = None,
     cache_dir: o.CacheDir = None,
     cache_gb: o.CacheGb = None,

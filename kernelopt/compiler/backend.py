@@ -16,12 +16,13 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import align_inputs_from_check_idxs
 from torch.fx import GraphModule
 
-from kernelopt.compiler import capture, freezing
+from kernelopt.compiler import capture, flags, freezing
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.graph_edit import TAPED, apply_edit
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
+from kernelopt.compiler.symbols import is_symbolic
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe
@@ -58,14 +59,21 @@ class Backend:
 
     program_type = Program
 
-    def __init__(self, recipe: Recipe, cuda_graphs: "CudaGraphs", frozen: bool = False, is_stock: bool = False) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        cuda_graphs: "CudaGraphs",
+        frozen: bool = False,
+        is_stock: bool = False,
+        has_range: bool = False,
+    ) -> None:
         self.recipe, self.frozen, self.is_stock = recipe, frozen, is_stock
         self.programs: list[Program] = []
         self.runs = 0
         self._recurrent_run = 0  # as a program's `last_run`, for the edit of recurrent layers
         self.failure: Exception | None = None
         self.cuda_graphs = cuda_graphs
-        self.configurations = Configurations(recipe.configurations)
+        self.configurations = Configurations(recipe.configurations, by_size=has_range)
         if any(uses_triton(edit.source) for edit in recipe.edits if isinstance(edit, GraphEdit | KernelEdit)):
             watch_triton()
 
@@ -143,23 +151,26 @@ class Backend:
             if any(capture.is_random(node) for node in aten.graph.nodes):
                 options["fallback_random"] = True  # draw the numbers that eager would
             program.written = capture.written_inputs(aten)
-            aten = self._edit_graph(program, aten, options)
-            if self.frozen and self.is_stock and mode != "eager":
+            aten = flags.without_autocast(self._edit_graph)(program, aten, options)
+            if self.frozen and self.is_stock and mode != "eager" and not is_symbolic(inputs):
                 program.weights = []
-                return freezing.frozen_by_inductor(aten, options)
+                return flags.without_autocast(freezing.frozen_by_inductor(aten, options))
             if self.frozen and (extend := freezing.fold(aten)):
-                program.extend, inputs = extend, extend(inputs)
+                program.extend = flags.without_autocast(extend)
+                inputs = program.extend(inputs)
                 placeholders = enumerate(aten.graph.find_nodes(op="placeholder"))
                 program.weights = [index for index, node in placeholders if node.meta.get("weight")]
             module = aten if program.edits or program.extend else captured
+        # An ATen graph holds the casts that autocast made, and has none where the model turned autocast off.
+        as_traced = flags.without_autocast if module is not captured else lambda function: function
         if mode == "eager":
-            return module.forward
+            return as_traced(module.forward)
         # The AOTAutograd cache would keep our edited code under the key of the stock graph.
         with torch._functorch.config.patch(enable_autograd_cache=False):
             inner = functools.partial(self._compile_inner, program)
-            compiled = compile_fx(module, inputs, inner_compile=inner, config_patches=options)
+            compiled = as_traced(compile_fx)(module, inputs, inner_compile=inner, config_patches=options)
         # Dynamo is off round all that a backend returns, and need not be turned off twice.
-        return innermost_fn(compiled)
+        return as_traced(innermost_fn(compiled))
 
     def _edit_graph(self, program: Program, aten: GraphModule, options: dict[str, Any]) -> GraphModule:
         graph = capture.describe(aten)

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch._guards import detect_fake_mode
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from kernelopt.compiler.symbols import example_of, is_size, is_symbolic, name_of, root_sizes
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.record import digest
 
@@ -18,25 +21,48 @@ from kernelopt.record import digest
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
     """Trace to functional ATen. Norms and softmax are still whole, and nothing runs on a device."""
     mode = detect_fake_mode(inputs) or FakeTensorMode()
-    fakes = [
-        mode.from_tensor(value, static_shapes=True)
-        if isinstance(value, torch.Tensor) and not mode.is_our_fake(value)
-        else value
-        for value in inputs
-    ]
+    fakes = [_fake(mode, value, is_symbolic(inputs)) for value in inputs]
     with mode, torch.no_grad():
         traced = _functional(function, fakes)
         # Composite ops unfold after functionalization, and some write in place: matmul ends in squeeze_.
         if any(_writes(node) and node.args[0].op != "placeholder" for node in traced.graph.nodes):
             traced = _functional(traced, fakes)
+    root_sizes(traced)
     traced.graph.eliminate_dead_code(has_effect)
     traced.recompile()
     return traced
 
 
+def _fake(mode: FakeTensorMode, value: Any, symbolic: bool) -> Any:
+    if not isinstance(value, torch.Tensor) or mode.is_our_fake(value):
+        return value
+    context = TracingContext.try_get()
+    if symbolic and context and (sizes := context.tensor_to_context.get(value)):
+        return mode.from_tensor(value, static_shapes=False, symbolic_context=sizes, source=sizes.tensor_source)
+    return mode.from_tensor(value, static_shapes=True)
+
+
 def _functional(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
-    functional = torch.func.functionalize(lambda *values: function(*values))
-    return make_fx(functional, _allow_non_fake_inputs=True)(*fakes)
+    if not any(name_of(size) for x in fakes for size in (x.shape if torch.is_tensor(x) else [x])):
+        functional = torch.func.functionalize(lambda *values: function(*values))
+        return make_fx(functional, _allow_non_fake_inputs=True)(*fakes)
+
+    # ATen's own functionalization, and many of its composite ops, would take a size that varies as a constant.
+    def with_inputs(*values: Any) -> Any:
+        results = function(*values)
+        is_written = (
+            isinstance(x, FunctionalTensor) and torch._functionalize_has_data_mutation(x.elem) for x in values
+        )
+        return results, {place: values[place] for place, written in enumerate(is_written) if written}
+
+    def writing_back(*values: Any) -> Any:
+        results, written = dispatch_functionalize(with_inputs, FunctionalTensorMode())(*values)
+        for place, content in written.items():
+            values[place].copy_(content)
+        return results
+
+    with enable_python_dispatcher():
+        return make_fx(writing_back, _allow_non_fake_inputs=True)(*fakes)
 
 
 def _writes(node: Node) -> bool:
@@ -88,21 +114,24 @@ def has_effect(node: Node) -> bool:
 
 
 def describe(module: GraphModule, fingerprint: str | None = None) -> Graph:
-    ops = tuple(_describe(node) for node in module.graph.nodes)
+    nodes = [node for node in module.graph.nodes if not is_size(node)]
+    ops = tuple(map(_describe, nodes))
     # Whether an input is a weight changes no result, and so is no part of the fingerprint.
     content = [(op.name, op.target.replace("weight", "input"), op.args, op.type) for op in ops]
-    ops = tuple(_with_values(module, node, op) for node, op in zip(module.graph.nodes, ops, strict=True))
+    ops = tuple(_with_values(module, node, op) for node, op in zip(nodes, ops, strict=True))
     return Graph(fingerprint or digest(content), ops)
 
 
 def tensor_type(tensor: torch.Tensor) -> TensorType:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return TensorType(tuple(tensor.shape), tuple(tensor.stride()), dtype, tensor.device.type)
+    shape, strides = (tuple(map(example_of, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    symbols = tuple(map(name_of, tensor.shape))
+    return TensorType(shape, strides, dtype, tensor.device.type, symbols if any(symbols) else ())
 
 
 def _describe(node: Node) -> Op:
     value = node.meta.get("val")
-    concrete = isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape)
+    concrete = isinstance(value, torch.Tensor) and None not in map(example_of, value.shape)
     if node.op == "placeholder":
         target = "weight" if node.meta.get("weight") else "input"
     elif node.op == "call_function":
@@ -134,6 +163,9 @@ def _named_arguments(node: Node) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Node) and is_size(value):
+        name, example = name_of(value.meta["val"]), example_of(value.meta["val"])
+        return {"size": name, "example": example} if name else example
     if isinstance(value, Node):
         return {"ref": value.name}
     if isinstance(value, list | tuple):

@@ -17,7 +17,8 @@ _PARTS = ("__code__", "__defaults__", "__kwdefaults__")  # of `forward`, of whic
 class CodeWatch:
     """Notices that what was compiled for a model no longer is what its code would do."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, on_compile: Callable[[], None]) -> None:
+        self._on_compile = on_compile  # after each graph
         self._hooks = [*_global_forward_hooks, *_global_forward_pre_hooks]
         self._variables: dict[bytes, bytes] | None = None  # where the model reads any
         self._traced: set[types.CodeType] = set()
@@ -30,7 +31,9 @@ class CodeWatch:
 
         def noting(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
             self._traced = set(get_traced_code() or ())
-            return backend(graph, inputs)
+            compiled = backend(graph, inputs)
+            self._on_compile()
+            return compiled
 
         return noting
 

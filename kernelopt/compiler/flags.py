@@ -1,5 +1,6 @@
 """torch's process-wide settings: reading those that change results, and noticing when a candidate changes any."""
 
+import contextlib
 import functools
 import operator
 import os
@@ -44,6 +45,7 @@ _NUMERICAL = (
     _Flag("cuDNN attention", "cuda", _C._get_cudnn_sdp_enabled, True),
 )
 _READERS = tuple(flag.read for flag in _NUMERICAL)
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TF32_MATMULS = {_NUMERICAL[0].name: "tf32"}
 
 
@@ -71,6 +73,35 @@ def differences(verified: Changed, devices: Collection[str]) -> list[str]:
         for flag in _NUMERICAL
         if flag.device in (None, *devices) and now.get(flag.name) != verified.get(flag.name)
     ]
+
+
+def autocast(device: str) -> str | None:
+    """The name of the type that autocast casts to on this kind of device, if it is on."""
+    if not torch.is_autocast_enabled(device):
+        return None
+    dtype = torch.get_autocast_dtype(device)
+    return next((name for name, own in AUTOCAST_TYPES.items() if own == dtype), str(dtype))
+
+
+def autocast_key() -> object:
+    return _C._is_any_autocast_enabled() and (autocast("cpu"), autocast("cuda"))
+
+
+def autocasting(device: str, name: str | None, **options: Any) -> contextlib.AbstractContextManager[Any]:
+    """With None, autocast is off inside."""
+    return torch.autocast(device, AUTOCAST_TYPES.get(name or ""), enabled=bool(name), **options)
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """If autocast is on now, the function with it turned off."""
+    if not _C._is_any_autocast_enabled():
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def current() -> dict[str, Any]:

@@ -2,23 +2,27 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import GraphModule, Node
 
 from kernelopt.compiler.capture import has_effect, tensor_type, trace
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.launch_tape import taped
+from kernelopt.compiler.symbols import SizeNodes, is_size, name_of, root_sizes
 from kernelopt.ir.graph import TensorType
-from kernelopt.ir.pattern import Site
+from kernelopt.ir.pattern import Site, SizedSite
 from kernelopt.ir.recipe import GraphEdit
+from kernelopt.ir.sizes import evaluated
 from kernelopt.record import digest
 
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
 TAPED: dict[str, Callable[..., Any]] = {}  # by op name, the functions that a wrapper may call without the dispatcher
+_MOST_TAPED_SIZES = 512
 SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
 
@@ -26,14 +30,26 @@ class EditError(Exception):
     """An edit does not fit the code that it is applied to."""
 
 
-def replacement(edit: GraphEdit, site: Site) -> Callable[..., tuple[Any, ...]]:
-    entry = functools.partial(getattr(load_source(edit.source), edit.entry), **site.constants)
+def replacement(edit: GraphEdit, site: Site, sizes: Sequence[Any] = ()) -> Callable[..., tuple[Any, ...]]:
+    """`sizes` are the values of those that vary at the site."""
+    constants = evaluated(site.constants, _named(sizes))
+    entry = functools.partial(getattr(load_source(edit.source), edit.entry), **constants)
 
     def call(*inputs: Any) -> tuple[Any, ...]:
         result = entry(*inputs)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
     return call
+
+
+def _named(sizes: Sequence[Any]) -> dict[str, Any]:
+    return {f"size{place}": size for place, size in enumerate(sizes)}
+
+
+def sizes_at(module: GraphModule, site: Site, nodes: Mapping[str, Node]) -> list[torch.SymInt]:
+    """The sizes that vary at the site, in the order in which its constants name them."""
+    places = site.sizes if isinstance(site, SizedSite) else ()
+    return [nodes[_current(module, name)].meta["val"].shape[dim] for name, dim in places]
 
 
 def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> set[str]:
@@ -43,28 +59,50 @@ def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> s
     for site in sites:
         inputs, region, outputs = locate(module, site, nodes)
         values = [node.meta["val"].detach() for node in inputs]  # a trace takes one object for one input
-        wanted = tuple(tensor_type(node.meta["val"]) for node in outputs)
-        key = digest(site.constants, list(map(tensor_type, values)), [x.storage_offset() for x in values], wanted)
+        sizes = sizes_at(module, site, nodes)
+        wanted = tuple(_in_terms_of(sizes, tensor_type(node.meta["val"])) for node in outputs)
+        offsets = [str(x.storage_offset()) for x in values]
+        key = digest(site.constants, list(map(tensor_type, values)), offsets, wanted, list(map(name_of, sizes)))
         if key not in bodies:
-            bodies[key] = _traced_replacement(edit, site, values, wanted)
-        nodes |= {node.name: node for node in _replace(module, bodies[key][0], site, inputs, region, outputs)}
+            bodies[key] = _traced_replacement(edit, site, values, sizes, wanted)
+        size_nodes = list(map(SizeNodes(module).of, sizes))
+        results = _replace(module, bodies[key][0], site, inputs + size_nodes, region, outputs)
+        nodes |= {node.name: node for node in results}
         for node in region:
             del nodes[node.name]
+    root_sizes(module)
     module.graph.eliminate_dead_code(has_effect)
     module.recompile()
     return {f"kernelopt.{name}" for _, name in bodies.values() if name}
 
 
+def _in_terms_of(sizes: Sequence[torch.SymInt], like: TensorType) -> TensorType:
+    names = {name_of(size): name for name, size in _named(sizes).items()}
+    return replace(like, symbols=tuple(symbol and names[symbol] for symbol in like.symbols))
+
+
+def _shape(like: TensorType, sizes: Sequence[Any]) -> tuple[Any, ...]:
+    named = _named(sizes)
+    return (
+        tuple(named.get(name or "", size) for size, name in zip(like.shape, like.symbols, strict=False)) or like.shape
+    )
+
+
 def _traced_replacement(
-    edit: GraphEdit, site: Site, inputs: Sequence[torch.Tensor], wanted: tuple[TensorType, ...]
+    edit: GraphEdit, site: Site, inputs: Sequence[torch.Tensor], sizes: Sequence[Any], wanted: tuple[TensorType, ...]
 ) -> tuple[GraphModule, str | None]:
-    function = replacement(edit, site)
-    name = None
+    """It takes the inputs, and then the sizes."""
+    arity, name = len(inputs), None
+
+    def function(*values: Any) -> Sequence[torch.Tensor]:
+        return _conform(replacement(edit, site, values[arity:])(*values[:arity]), wanted, values[arity:])
+
+    call: Callable[..., Any] = function
     if uses_triton(edit.source):
-        name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, len(inputs))}"
-        function = _opaque(function, name, len(inputs), wanted, edit.origin == "rule")
+        name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, arity, len(sizes))}"
+        call = _opaque(function, name, arity, len(sizes), wanted, edit.origin == "rule")
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
-    body = trace(lambda *values: _conform(function(*values), wanted), inputs)
+    body = trace(lambda *values: tuple(call(*values)), [*inputs, *sizes])
     _copy_views_of_inputs(body)
     return body, name
 
@@ -87,21 +125,18 @@ def _replace(
     return results
 
 
-def _input_names(module: GraphModule, site: Site) -> list[str]:
-    """What the site's inputs are called now: an earlier site may have replaced the ops that gave them."""
+def _current(module: GraphModule, name: str) -> str:
+    """What an op is called now: an earlier site may have replaced it."""
     successors = module.meta.get(SUCCESSORS, {})
-
-    def current(name: str) -> str:
-        return current(successors[name]) if name in successors else name
-
-    return [current(name) for name in site.inputs]
+    return _current(module, successors[name]) if name in successors else name
 
 
 def locate(
     module: GraphModule, site: Site, by_name: dict[str, Node] | None = None
 ) -> tuple[list[Node], list[Node], list[Node]]:
     """The site's inputs, ops and outputs. Raises EditError unless they can be replaced."""
-    nodes, reads = by_name or {node.name: node for node in module.graph.nodes}, _input_names(module, site)
+    nodes = by_name or {node.name: node for node in module.graph.nodes}
+    reads = [_current(module, name) for name in site.inputs]
     if missing := [name for name in (*site.ops, *reads, *site.outputs) if name not in nodes]:
         raise EditError(f"the graph has no op named {', '.join(missing)}")
     if not site.outputs:
@@ -114,7 +149,8 @@ def locate(
     for node in region:
         if node.op != "call_function" or has_effect(node):
             raise EditError(f"{node.name} cannot be replaced: it is an input, is random, or writes in place")
-        if unlisted := [read.name for read in node.all_input_nodes if read not in inside and read not in inputs]:
+        outside = (read for read in node.all_input_nodes if read not in inside and not is_size(read))
+        if unlisted := [read.name for read in outside if read not in inputs]:
             raise EditError(f"the region reads {', '.join(unlisted)}, which is not among its inputs")
         if node not in outputs and not inside.issuperset(node.users):
             raise EditError(f"{node.name} is read outside the region, but is not among its outputs")
@@ -130,7 +166,7 @@ def locate(
     return inputs, region, outputs
 
 
-def _conform(results: Sequence[Any], wanted: Sequence[TensorType]) -> tuple[torch.Tensor, ...]:
+def _conform(results: Sequence[Any], wanted: Sequence[TensorType], sizes: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     """Check shapes and types, and give each result the strides that later views rely on."""
     if len(results) != len(wanted):
         raise EditError(f"the replacement returns {len(results)} values, not {len(wanted)}")
@@ -138,7 +174,7 @@ def _conform(results: Sequence[Any], wanted: Sequence[TensorType]) -> tuple[torc
     for result, expected in zip(results, wanted, strict=True):
         if not isinstance(result, torch.Tensor):
             raise EditError(f"the replacement returns a {type(result).__name__}, not a tensor")
-        if result.shape != expected.shape or result.dtype != getattr(torch, expected.dtype):
+        if result.shape != _shape(expected, sizes) or result.dtype != getattr(torch, expected.dtype):
             raise EditError(f"the replacement returns {tensor_type(result)}, not {expected}")
         conformed.append(in_order(result, expected))
     return tuple(conformed)
@@ -146,39 +182,47 @@ def _conform(results: Sequence[Any], wanted: Sequence[TensorType]) -> tuple[torc
 
 def in_order(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
     """The tensor, dense, with its dimensions laid out in the order of `like`."""
-    if tensor.stride() == like.strides and tensor.is_contiguous():
+    if not like.symbols and tensor.stride() == like.strides and tensor.is_contiguous():
         return tensor
     order = sorted(range(tensor.ndim), key=lambda dim: -like.strides[dim])
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.ndim)])
 
 
 def _opaque(
-    function: Callable[..., tuple[Any, ...]], name: str, arity: int, wanted: Sequence[TensorType], is_ours: bool
+    function: Callable[..., Any], name: str, arity: int, size_count: int, wanted: Sequence[TensorType], is_ours: bool
 ) -> Callable[..., Any]:
-    """Register the function as an op that the compiler calls but never looks into.
+    """Register the function of tensors and then sizes as an op that the compiler calls but never looks into.
 
     Only our own kernels are known to keep no state on the host, and so only they run from a tape.
     """
 
-    def fake(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(
-            in_order(inputs[0].new_empty(like.shape, dtype=getattr(torch, like.dtype)), like) for like in wanted
-        )
+    def fake(*values: Any) -> tuple[torch.Tensor, ...]:
+        made = (values[0].new_empty(_shape(like, values[arity:]), dtype=getattr(torch, like.dtype)) for like in wanted)
+        return tuple(map(in_order, made, wanted))
 
-    def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+    def run(*inputs: torch.Tensor, sizes: Sequence[int] = ()) -> list[torch.Tensor]:
         # The schema promises fresh results, and so Inductor feels free to overwrite them.
         tensors = list(inputs)
         with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
-            results = _conform(function(*inputs), wanted)
+            results = function(*inputs, *sizes)
         for result in results:
             shared = any(result.untyped_storage() is other.untyped_storage() for other in tensors)
             tensors.append(result.clone() if shared else result)
         return tensors[arity:]
 
+    @functools.lru_cache(_MOST_TAPED_SIZES)
+    def runner(sizes: tuple[int, ...]) -> Callable[..., list[torch.Tensor]]:
+        own = functools.partial(run, sizes=sizes)
+        return taped(own) if is_ours else own
+
+    def run_sized(*values: Any) -> list[torch.Tensor]:
+        return runner(values[arity:])(*values[:arity])
+
     if not hasattr(torch.ops.kernelopt, name):
-        arguments = ", ".join(f"Tensor input{index}" for index in range(arity))
-        _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-        _LIBRARY.impl(name, TAPED.setdefault(name, taped(run)) if is_ours else run, "CompositeExplicitAutograd")
+        arguments = [*(f"Tensor input{n}" for n in range(arity)), *(f"SymInt size{n}" for n in range(size_count))]
+        _LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
+        call = run_sized if size_count else runner(())
+        _LIBRARY.impl(name, TAPED.setdefault(name, call) if is_ours else call, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.kernelopt, name).default
 

@@ -4,15 +4,19 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.fx import GraphModule, Node
 
 from kernelopt.compiler.backend import Backend, Program, install, load_wrapper
-from kernelopt.compiler.graph_edit import SUCCESSORS, locate
+from kernelopt.compiler.capture import tensor_type
+from kernelopt.compiler.graph_edit import SUCCESSORS, locate, replacement, sizes_at
 from kernelopt.compiler.kernel_edit import instrument
-from kernelopt.ir.graph import Graph
+from kernelopt.compiler.symbols import Values, value_of
+from kernelopt.ir.graph import Graph, TensorType
 from kernelopt.ir.pattern import Pattern, Site, patterns_at
 from kernelopt.ir.recipe import GraphEdit
 
@@ -28,12 +32,36 @@ class Region:
 
     @functools.cached_property
     def original(self) -> GraphModule:
-        return extract(self.module, self.site)
+        return self.original_at({})
+
+    def original_at(self, values: Values) -> GraphModule:
+        """In a call whose symbols have these values."""
+        return extract(self.module, self.site, values)
+
+    def replacement_at(self, values: Values) -> Callable[..., tuple[Any, ...]]:
+        sizes = sizes_at(self.module, self.site, self._nodes)
+        return replacement(self.edit, self.site, [value_of(size, values) for size in sizes])
+
+    def input_types(self, values: Values) -> list[TensorType]:
+        fakes = (node.meta["val"] for node in locate(self.module, self.site, self._nodes)[0])
+        return [
+            replace(
+                tensor_type(fake),
+                shape=tuple(value_of(size, values) for size in fake.shape),
+                strides=tuple(value_of(stride, values) for stride in fake.stride()),
+                symbols=(),
+            )
+            for fake in fakes
+        ]
 
     @property
-    def input_values(self) -> list[torch.Tensor]:
-        """Fake tensors."""
-        return [node.meta["val"] for node in locate(self.module, self.site)[0]]
+    def _nodes(self) -> dict[str, Node]:
+        return _nodes_of(self.module)
+
+
+@functools.lru_cache(1)
+def _nodes_of(module: GraphModule) -> dict[str, Node]:
+    return {node.name: node for node in module.graph.nodes}
 
 
 @dataclass
@@ -71,14 +99,15 @@ def copy_of(module: GraphModule, outputs: Sequence[str] | None = None) -> GraphM
     return copied
 
 
-def extract(module: GraphModule, site: Site) -> GraphModule:
+def extract(module: GraphModule, site: Site, values: Values = MappingProxyType({})) -> GraphModule:
     """The region alone, as a function from the site's inputs to its outputs."""
     inputs, region, outputs = locate(module, site)
     graph = torch.fx.Graph()
     arguments = [graph.placeholder(f"input{index}") for index in range(len(inputs))]
     copies = dict(zip(inputs, arguments, strict=True))
     for node in region:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node] = graph.node_copy(node, lambda read: copies.get(read) or value_of(read.meta["val"], values))
+        copies[node].meta = {} if values else copies[node].meta
     graph.output(tuple(copies[node] for node in outputs))
     return GraphModule(module, graph)
 

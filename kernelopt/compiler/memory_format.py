@@ -38,7 +38,7 @@ def with_memory_format(module: GraphModule, channels_last: bool) -> GraphModule:
 
     def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
         return [
-            result if like is None or result.stride() == like.strides else in_order(result, like)
+            result if like is None or tensor_type(result).strides == like.strides else in_order(result, like)
             for result, like in zip(module(*inputs), layouts, strict=True)
         ]
 

@@ -68,7 +68,7 @@ class Observed(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.narrow = self.tf32 = self.random = self.products = self.reinterprets = False
+        self.narrow = self.tf32 = self.random = self.products = self.reinterprets = self.restrides = False
         self.draws: Draws = defaultdict(list)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -83,6 +83,7 @@ class Observed(TorchDispatchMode):
         if op is _REINTERPRET:
             self.draws[op].append((args[0].dtype, args[1]))
             self.reinterprets = True
+        self.restrides |= op.overloadpacket.__name__.startswith("as_strided")
         self.products |= any(word in op.overloadpacket.__name__ for word in _PRODUCTS)
         self.narrow |= any(tensor.dtype in NARROW for tensor in _tensors(result))
         if _tf32_operands(op):

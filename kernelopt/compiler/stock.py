@@ -15,15 +15,18 @@ from kernelopt.errors import KernelOptWarning, describe
 from kernelopt.ir.recipe import Mode
 
 
-def stock_module(model: torch.nn.Module, mode: Mode, random: bool, frozen: bool = False) -> Callable[..., Any]:
+def stock_module(
+    model: torch.nn.Module, mode: Mode, random: bool, frozen: bool = False, has_range: bool = False
+) -> Callable[..., Any]:
     """A baseline, exactly as a user would make it. A random model keeps eager's random numbers."""
     if mode == "eager":
         return model
     options = dict(torch._inductor.list_mode_options(mode)) | ({"fallback_random": True} if random else {})
+    dynamic = None if has_range else False  # the inputs are marked with what varies
     if not frozen:
-        return torch.compile(model, options=options, dynamic=False)
+        return torch.compile(model, options=options, dynamic=dynamic)
     # A backend of its own, or Dynamo would take code that was frozen on other weights for this one's.
-    compiled = torch.compile(model, backend=functools.partial(compile_fx, config_patches=options), dynamic=False)
+    compiled = torch.compile(model, backend=functools.partial(compile_fx, config_patches=options), dynamic=dynamic)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         before, torch._inductor.config.freezing = torch._inductor.config.freezing, True  # Dynamo reads it too

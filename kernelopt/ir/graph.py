@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
+
+from kernelopt.ir.sizes import varying
 from kernelopt.record import Record
 
 # Ops that end in cuBLAS, cuDNN or a fused attention library.
@@ -56,7 +59,10 @@ class TensorType(Record, frozen=True, omit_defaults=True):
 
 
 class Op(Record, frozen=True):
-    """One node of a graph. `args` has every argument by its schema name, and another op's value as `{"ref": name}`."""
+    """One node of a graph. `args` has every argument by its schema name, and another op's value as `{"ref": name}`.
+
+    A number that varies with the inputs' shapes is `{"size": name, "example": value}`.
+    """
 
     name: str
     target: str  # "aten.mm.default", or "input", "weight", "getitem", "output"
@@ -120,7 +126,16 @@ class Graph(Record, frozen=True, dict=True):
     def operand(self, op: Op, argument: str) -> Op | None:
         """The op that gives `argument`, or None where that is a constant or absent."""
         value = op.args.get(argument)
-        return self.by_name[value["ref"]] if isinstance(value, dict) else None
+        return self.by_name[value["ref"]] if isinstance(value, dict) and "ref" in value else None
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(op.type and op.type.symbols for op in self.ops)
+
+    def with_formulas(self) -> "Graph":
+        """The graph as rules read it: each size that varies is a `Size`."""
+        ops = (replace(op, args=_with_formulas(op.args), type=op.type and _with_sizes(op.type)) for op in self.ops)
+        return Graph(self.fingerprint, tuple(ops)) if self.is_symbolic else self
 
     def of_kind(self, *kinds: str) -> list[Op]:
         return [op for op in self.ops if op.kind in kinds]
@@ -132,6 +147,19 @@ class Graph(Record, frozen=True, dict=True):
         inputs = dict.fromkeys(name for op in inside for name in op.operands if name not in names)
         outputs = [op.name for op in inside if any(user.name not in names for user in self.users(op))]
         return tuple(inputs), tuple(outputs)
+
+
+def _with_sizes(like: TensorType) -> TensorType:
+    pairs = zip(like.shape, like.symbols, strict=False)
+    return replace(like, shape=tuple(varying(size, name) if name else size for size, name in pairs) or like.shape)
+
+
+def _with_formulas(value: Any) -> Any:
+    if isinstance(value, dict):
+        if set(value) == {"size", "example"}:
+            return varying(value["example"], value["size"])
+        return {key: _with_formulas(item) for key, item in value.items()}
+    return [_with_formulas(item) for item in value] if isinstance(value, list) else value
 
 
 def _references(value: Any) -> Iterator[str]:

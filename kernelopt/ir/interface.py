@@ -9,6 +9,7 @@ from kernelopt.record import Record, Tagged
 
 Autocast = Literal["bf16", "fp16"]
 Sizes = Mapping[str, int]  # by the name of a dimension
+MOST_RECORDED_SIZES = 128  # of a range that CUDA graphs can serve, since each size needs its own
 
 
 class Dimension(Record, frozen=True):
@@ -33,7 +34,7 @@ class Axis(Record, frozen=True):
 
 class TensorInput(Tagged, frozen=True):
     like: TensorType
-    fill: float  # a value that it may hold everywhere
+    fill: bool | int | float  # a value that it may hold everywhere
     axes: tuple[Axis, ...] = ()
 
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
@@ -84,8 +85,14 @@ class Interface(Record, frozen=True):
     only_reads: bool = False  # the model neither writes to its input tensors nor returns them, so copies would do
 
     @property
-    def size_count(self) -> int:
-        return math.prod(each.high - each.low + 1 for each in self.dimensions)
+    def suits_cuda_graphs(self) -> bool:
+        return math.prod(each.high - each.low + 1 for each in self.dimensions) <= MOST_RECORDED_SIZES
+
+    @property
+    def compile_order(self) -> list[dict[str, int]]:
+        """A compiler tunes its code for the first size that it sees, so large ones go first."""
+        rest = sorted((*self.timed[1:], *self.checked), key=self.examples[0].elements_at, reverse=True)
+        return [*self.timed[:1], *rest]
 
 
 def _tensors(node: Input) -> Iterator[TensorInput]:

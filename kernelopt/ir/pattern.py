@@ -1,15 +1,17 @@
 """Patterns: a region of a graph with its names taken out, and the search for every place where it occurs."""
 
 import bisect
+import contextlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
 from msgspec.structs import replace
 
 from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.sizes import stored
 from kernelopt.record import Record, digest
 
 _PLACEHOLDERS = ("input", "weight")
@@ -25,11 +27,18 @@ class Site(Record, frozen=True):
     constants: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
 
+class SizedSite(Site, frozen=True):
+    """A site in a graph whose sizes vary. Its constants may be formulas of `size0`, `size1` and so on."""
+
+    sizes: tuple[tuple[str, int], ...] = ()  # for each of those, an op and a dimension that has it
+
+
 class Pattern(Record, frozen=True, dict=True):
     """A region that matches wherever the same ops, with the same constant arguments, work on tensors of the same types.
 
     A type is a shape, strides, a dtype and a kind of device. Gate 2 draws a region's floating inputs, but takes indices
     and masks from a real call. So each of those must also be computed in the same way, which `origins` holds a hash of.
+    A size that varies matches any that varies, so long as those that were equal are equal again.
     """
 
     reads: tuple[Op, ...]  # one for each distinct input
@@ -48,6 +57,10 @@ class Pattern(Record, frozen=True, dict=True):
         return {op.name: _signature(op, self.by_name) for op in self.ops}
 
     @cached_property
+    def sizes(self) -> dict[str, tuple[str, int]]:
+        return _places_of_sizes(self.by_name.values())
+
+    @cached_property
     def roots(self) -> list[Op]:
         """The ops that no other reads, the last first."""
         read = {name for op in self.ops for name in op.operands}
@@ -59,8 +72,9 @@ def patterns_of(graphs: Sequence[Graph], sites: Iterable[Site]) -> tuple[Pattern
     indexes = {graph.fingerprint: _Index(graph) for graph in graphs}
     distinct: dict[str, Pattern] = {}
     for site in sites:
-        pattern = _pattern_of(indexes[site.graph], site)
-        distinct.setdefault(digest(replace(pattern, constants={})), pattern)
+        with contextlib.suppress(_ForeignSize):
+            pattern = _pattern_of(indexes[site.graph], site)
+            distinct.setdefault(digest(replace(pattern, constants={})), pattern)
     return tuple(sorted(distinct.values(), key=lambda pattern: -len(pattern.ops)))
 
 
@@ -77,20 +91,45 @@ def matches(patterns: Iterable[Pattern], graph: Graph) -> list[Site]:
     return sorted(sites, key=lambda site: index.places[site.ops[-1]])
 
 
+class _ForeignSize(Exception):
+    """A site's constants need a size that none of its tensors has."""
+
+
 def _pattern_of(index: "_Index", site: Site) -> Pattern:
     by_name = index.graph.by_name
     region = [by_name[name] for name in sorted(site.ops, key=index.places.__getitem__)]
     read = [by_name[name] for name in dict.fromkeys(site.inputs)]
     names = {op.name: f"input{place}" for place, op in enumerate(read)}
     names |= {op.name: f"{op.kind}_{place}" for place, op in enumerate(region)}
+    sizes = {name: f"size{place}" for place, name in enumerate(_places_of_sizes((*read, *region)))}
+    try:
+        constants = stored(site.constants, sizes)
+    except KeyError:
+        raise _ForeignSize from None
+
+    def own(op: Op, target: str, args: dict[str, Any]) -> Op:
+        like = op.type and replace(op.type, symbols=tuple(name and sizes[name] for name in op.type.symbols))
+        args = _renamed(args, names.__getitem__, lambda size: size | {"size": sizes.get(size["size"], size["size"])})
+        return Op(names[op.name], target, args, like)
+
     return Pattern(
-        tuple(Op(names[op.name], "input", {}, op.type) for op in read),
-        tuple(Op(names[op.name], op.target, _renamed(op.args, names.__getitem__), op.type) for op in region),
+        tuple(own(op, "input", {}) for op in read),
+        tuple(own(op, op.target, op.args) for op in region),
         tuple(names[name] for name in site.inputs),
         tuple(names[name] for name in site.outputs),
         {names[op.name]: index.origins[op.name] for op in read if not _is_drawn(op)},
-        site.constants,
+        constants,
     )
+
+
+def _places_of_sizes(ops: Iterable[Op]) -> dict[str, tuple[str, int]]:
+    """For each size that varies, the first op and dimension that has it."""
+    places: dict[str, tuple[str, int]] = {}
+    for op in ops:
+        for dim, name in enumerate(op.type.symbols if op.type else ()):
+            if name:
+                places.setdefault(name, (op.name, dim))
+    return places
 
 
 class _Index:
@@ -139,7 +178,9 @@ class _Index:
                 self._claimed.update(ops)
                 if len(outputs) > 1:
                     self._merge(ops)
-                yield Site(self.graph.fingerprint, tuple(ops), inputs, outputs, pattern.constants)
+                site = (self.graph.fingerprint, tuple(ops), inputs, outputs, pattern.constants)
+                sizes = tuple((bound[name], dim) for name, dim in pattern.sizes.values())
+                yield SizedSite(*site, sizes) if sizes else Site(*site)
 
     def _match(self, pattern: Pattern, anchor: Op) -> dict[str, str] | None:
         """The graph's name for each of the pattern's. Each further root takes the nearest op that fits."""
@@ -149,11 +190,21 @@ class _Index:
                 return None
             options = (self._bind(pattern, root, op, bound) for op in self._nearest(pattern, root, anchor))
             bound = next(filter(None, options), None)
-        if not bound:
+        if not bound or not self._sizes_agree(pattern, bound):
             return None
         inside = {bound[op.name] for op in pattern.ops}
         hidden = (self.graph.by_name[bound[op.name]] for op in pattern.ops if op.name not in pattern.outputs)
         return bound if all(user.name in inside for op in hidden for user in self.graph.users(op)) else None
+
+    def _sizes_agree(self, pattern: Pattern, bound: Mapping[str, str]) -> bool:
+        """A size that is in none of the pattern's shapes must be the very same."""
+        theirs = {own: self.graph.by_name[name] for own, name in bound.items()}
+        meaning = {size: theirs[name].tensor.symbols[dim] for size, (name, dim) in pattern.sizes.items()}
+        return all(
+            [meaning.get(size, size) for size in _sizes_in(op)] == _sizes_in(theirs[own], op.target != "input")
+            for own, op in pattern.by_name.items()
+            if pattern.sizes
+        )
 
     def _nearest(self, pattern: Pattern, root: Op, anchor: Op) -> list[Op]:
         alike = self._alike.get(pattern.signatures[root.name], [])
@@ -191,7 +242,13 @@ class _Index:
 
 def _signature(op: Op, by_name: dict[str, Op]) -> str:
     """All that an op is, apart from names."""
-    return digest(op.target, _renamed(op.args, lambda name: _layout(by_name[name])), _layout(op))
+    return digest(op.target, _renamed(op.args, lambda name: _layout(by_name[name]), lambda _: "varies"), _layout(op))
+
+
+def _sizes_in(op: Op, with_arguments: bool = True) -> list[str]:
+    found = [name for name in (op.type.symbols if op.type else ()) if name]
+    _renamed(op.args if with_arguments else {}, str, lambda size: found.append(size["size"]))
+    return found
 
 
 def _layout(op: Op) -> Any:
@@ -199,14 +256,21 @@ def _layout(op: Op) -> Any:
     if op.type is None:
         return None
     strides = tuple(stride * (size > 1) for size, stride in zip(op.type.shape, op.type.strides, strict=True))
-    return replace(op.type, strides=strides)
+    if not op.type.symbols:
+        return replace(op.type, strides=strides)
+    ranks = sorted({0, 1, *strides})  # the strides vary too, but keep their order
+    shape = [(name and "varies") or size for size, name in zip(op.type.shape, op.type.symbols, strict=True)]
+    return shape, [ranks.index(stride) for stride in strides], op.type.dtype, op.type.device
 
 
-def _renamed(value: Any, new_name: Callable[[str], Any]) -> Any:
+def _renamed(value: Any, new_name: Callable[[str], Any], new_size: Callable[[dict[str, Any]], Any]) -> Any:
     if isinstance(value, dict):
-        is_reference = set(value) == {"ref"}
-        return {key: new_name(item) if is_reference else _renamed(item, new_name) for key, item in value.items()}
-    return [_renamed(item, new_name) for item in value] if isinstance(value, list | tuple) else value
+        if set(value) == {"ref"}:
+            return {"ref": new_name(value["ref"])}
+        if set(value) == {"size", "example"}:
+            return new_size(value)
+        return {key: _renamed(item, new_name, new_size) for key, item in value.items()}
+    return [_renamed(item, new_name, new_size) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _is_drawn(op: Op) -> bool:

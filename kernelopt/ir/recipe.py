@@ -74,6 +74,7 @@ class Recipe(Record, frozen=True):
     mode: Mode
     edits: tuple[Edit, ...] = ()
     configurations: dict[str, Any] | None = None  # what timing chose when it was verified; no part of its id
+    least_elements: int = 0  # in a range, smaller calls take the stock mode; no part of its id either
 
     @property
     def id(self) -> str:

@@ -49,7 +49,7 @@ def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, view:
     # The operands go back to their own sides, so that the result has the layout that the model gave it.
     a, b, shift = ((weight * scale).mT, x.mT, shift[:, None]) if geometry["flipped"] else (x, weight * scale, shift)
     if x.ndim == 3:
-        a, b = a.expand(len(x), -1, -1), b.expand(len(x), -1, -1)
+        a, b = a.expand(x.shape[0], -1, -1), b.expand(x.shape[0], -1, -1)
     total = (torch.addmm if x.ndim == 2 else torch.baddbmm)(shift, a, b) if _is_shifted(steps) else a @ b
     return _arranged(total.mT if geometry["flipped"] else total, view)
 

@@ -33,7 +33,7 @@ def summed_product(
         weight, scale = weight * scale, 1.0
     if _varies(shift):
         shift = _sum(shift, 0, channels, wide) / _count(channels)
-    shared = len(weight) == 1
+    shared = weight.shape[0] == 1
     left = _sums(x, {1: rows} | ({0: batch} if shared else {}), wide)
     total = _product(left, _sums(weight, {2: channels}, wide))
     total = total if shared else _sum(total, 0, batch, wide)
@@ -59,7 +59,7 @@ def _product(left: list[torch.Tensor], right: list[torch.Tensor]) -> torch.Tenso
     if right[0].shape[-1] == 1:  # a reduction does it, which Inductor can fuse
         return _with_nans(*(x * weight.mT for x in left for weight in right)).sum(-1, keepdim=True)
     x, weight = (torch.cat(side, dim) if side[1:] else side[0] for side, dim in ((left, 1), (right, 2)))
-    whole = x @ (weight[0] if len(weight) == 1 else weight)
+    whole = x @ (weight[0] if weight.shape[0] == 1 else weight)
     return _with_nans(*(block for rows in whole.chunk(len(left), 1) for block in rows.chunk(len(right), 2)))
 
 

@@ -37,6 +37,11 @@ async def survey(client: Client, setup: Setup) -> Baselines:
     if setup.workload.language != "torch":  # the baseline is the user's own kernel, called as it is
         stock, asked = ["eager"], {"eager"}
     missing = {mode: "left out by the effort or the settings" for mode in stock if mode not in asked}
+    if not setup.facts.interface.suits_cuda_graphs:
+        unsuited = asked & WITHOUT_CUDA_GRAPHS.keys()
+        asked = (asked - unsuited) | {WITHOUT_CUDA_GRAPHS[mode] for mode in unsuited}
+        missing = {mode: why for mode, why in missing.items() if mode not in asked}
+        missing |= dict.fromkeys(unsuited, "it records a CUDA graph for every size, and the range has too many")
     modes = [mode for mode in stock if mode in asked]
     size = max(
         (

@@ -4,11 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from kernelopt.record import Record
 
 MARGIN = 1.03  # a candidate may be this much slower and pass, and must be this much faster to win
+_LOSS = 1.015  # half the margin, so that a size which is kept is likely to pass
 Rounds = Sequence[Sequence[float]]  # milliseconds, by round and then by case
 # Student's t at 95%, two-sided, by degrees of freedom. The next smaller entry errs on the wide side.
 _T95 = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 9: 2.27, 14: 2.15, 19: 2.10, 29: 2.05}
@@ -17,6 +18,8 @@ _T95 = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 9: 2.27, 14: 2.15
 class CaseSpeed(Record, frozen=True):
     baseline_ms: float
     ms: float
+    noise: float = 1.0  # the factor from its speedup to either end of that speedup's interval
+    is_stock: bool = False  # both sides ran the stock mode, so that only a loss beyond the noise is one
 
 
 class Speed(Record, frozen=True):
@@ -43,7 +46,7 @@ class Speed(Record, frozen=True):
 
     @property
     def passes(self) -> bool:
-        return all(case.ms <= MARGIN * case.baseline_ms for case in self.cases)
+        return all(case.ms <= MARGIN * case.baseline_ms * case.noise**case.is_stock for case in self.cases)
 
     @property
     def wins(self) -> bool:
@@ -68,12 +71,43 @@ def compare(baseline: Rounds, candidate: Rounds, second_baseline: Rounds | None 
     noise = abs(math.log(typical_ms(baseline) / typical_ms(second_baseline))) if second_baseline else 0.0
     baseline = min(baseline, second_baseline or baseline, key=typical_ms)
     gains = [math.log(typical_ms([old]) / typical_ms([new])) for old, new in zip(baseline, candidate, strict=True)]
-    student = _T95[max(freedom for freedom in _T95 if freedom < len(gains))]
-    spread = math.hypot(student * statistics.stdev(gains) / math.sqrt(len(gains)), noise)
+    spread = math.hypot(_spread(gains), noise)
     mean = statistics.fmean(gains)
     by_case = zip(zip(*baseline, strict=True), zip(*candidate, strict=True), strict=True)
-    cases = tuple(CaseSpeed(typical_ms([old]), typical_ms([new])) for old, new in by_case)
+    cases = tuple(_case(old, new) for old, new in by_case)
     return Speed(typical_ms(baseline), typical_ms(candidate), (math.exp(mean - spread), math.exp(mean + spread)), cases)
+
+
+def _case(old: Sequence[float], new: Sequence[float]) -> CaseSpeed:
+    gains = [math.log(before / after) for before, after in zip(old, new, strict=True)]
+    return CaseSpeed(typical_ms([old]), typical_ms([new]), math.exp(_spread(gains)))
+
+
+def _spread(gains: Sequence[float]) -> float:
+    """Half the width of the 95% interval of their mean."""
+    student = _T95[max(freedom for freedom in _T95 if freedom < len(gains))]
+    return student * statistics.stdev(gains) / math.sqrt(len(gains))
+
+
+def least_gaining(measured: Speed, elements: Sequence[int]) -> int:
+    """Of the cases' sizes, the smallest from which on none loses. It is 0 if none does, or if the largest does."""
+    losing = [size for size, case in zip(elements, measured.cases, strict=True) if case.ms > _LOSS * case.baseline_ms]
+    return min((size for size in elements if size > max(losing)), default=0) if losing else 0
+
+
+def with_stock(measured: Speed, is_stock: Sequence[bool], ran: bool) -> Speed:
+    """With the stock mode in these cases. Unless it `ran` there, it is taken to cost what the baseline did."""
+    cases = tuple(
+        replace(case, ms=case.ms if ran else case.baseline_ms, is_stock=True) if stock else case
+        for case, stock in zip(measured.cases, is_stock, strict=True)
+    )
+    gain = statistics.geometric_mean(old.ms / new.ms for old, new in zip(measured.cases, cases, strict=True))
+    low, high = measured.interval
+    return (
+        measured
+        if cases == measured.cases
+        else replace(measured, ms=measured.ms / gain, interval=(low * gain, high * gain), cases=cases)
+    )
 
 
 def confirms(batches: Speed, events: Speed) -> bool:
@@ -83,4 +117,4 @@ def confirms(batches: Speed, events: Speed) -> bool:
 
 def settle(events: Speed, batches: Speed) -> Speed:
     """A gain that the outside clock does not confirm gives way to that clock's own figure."""
-    return msgspec.structs.replace(events if confirms(batches, events) else batches, batch_speedup=batches.speedup)
+    return replace(events if confirms(batches, events) else batches, batch_speedup=batches.speedup)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from kernelopt.compiler.flags import without_autocast
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.record import digest
 
@@ -24,7 +25,7 @@ def tf32_convolutions(graphs: Iterable[Graph]) -> tuple[tuple[str, str], ...]:
             if x and weight and x.numel:
                 key = digest(x, weight, [op.args[name] for name in _GEOMETRY])
                 if key not in verdicts:
-                    verdicts[key] = _is_rounded(op, x, weight)
+                    verdicts[key] = without_autocast(_is_rounded)(op, x, weight)
                 if verdicts[key]:
                     found.append((graph.fingerprint, op.name))
     return tuple(found)

@@ -2,8 +2,10 @@
 
 import importlib.resources
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph, Op
@@ -23,6 +25,17 @@ class RuleContext:
     dispatch: DispatchMap
     hardware: Hardware
     precision: Precision
+    suits_cuda_graphs: bool = True  # a range may have too many sizes
+    _stored_graphs: tuple[Graph, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        graphs = tuple(graph.with_formulas() for graph in self.dispatch.graphs)
+        vars(self).update(_stored_graphs=self.dispatch.graphs, dispatch=replace(self.dispatch, graphs=graphs))
+
+    @property
+    def has_range(self) -> bool:
+        """Whether the model is compiled for a range of shapes. The sizes that vary are then `ir.sizes.Size`."""
+        return any(graph.is_symbolic for graph in self.dispatch.graphs)
 
     @cached_property
     def canonical(self) -> tuple[CanonicalGraph, ...]:
@@ -36,7 +49,7 @@ class RuleContext:
 
     def edit(self, name: str, source: str, entry: str, sites: Iterable[Site]) -> GraphEdit:
         """The edit that calls `entry` of `source` at these sites, and wherever else their patterns match."""
-        return GraphEdit(name, "rule", source, entry, patterns_of(self.dispatch.graphs, sites))
+        return GraphEdit(name, "rule", source, entry, patterns_of(self._stored_graphs, sites))
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,9 @@ class Proposal:
     direction: Direction
     evidence: str
     saving_ms: float  # an estimate, which orders the proposals and drops those that promise too little
+
+    def __post_init__(self) -> None:
+        vars(self).update(saving_ms=float(self.saving_ms))  # one that was worked out from a `Size` could not be stored
 
 
 def kernel_source(module: str) -> str:

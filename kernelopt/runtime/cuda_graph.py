@@ -18,9 +18,12 @@ from torch.utils import _pytree as pytree
 from kernelopt.compiler import flags
 from kernelopt.compiler.internals import is_capturing, version_of
 from kernelopt.errors import describe
+from kernelopt.ir.interface import MOST_RECORDED_SIZES
 from kernelopt.runtime.results import copier
 
 _STATELESS_NAMESPACES = ("aten", "prims", "higher_order")
+# In a range each size has a recording, with copies of its inputs and results. A larger call seldom waits for the host.
+_MOST_BYTES_A_SIZE = 8 * 2**20
 
 
 class Unrecordable(Exception):
@@ -90,12 +93,12 @@ class _Recording:
         self, function: Callable[..., Any], arguments: Sequence[torch.Tensor], weights: Sequence[int], is_random: bool
     ) -> None:
         with _FIRST_USE:
-            self._device = _device(arguments[0].device)
+            self._device = _device(next(filter(torch.is_tensor, arguments)).device)
         self._weights = [StorageWeakRef(arguments[index].untyped_storage()) for index in weights]
         static = list(arguments)
         self._inputs = []
         with torch.inference_mode(False):  # or writes to them would not be counted
-            for index in set(range(len(arguments))).difference(weights):
+            for index in {index for index, x in enumerate(arguments) if torch.is_tensor(x)}.difference(weights):
                 like = arguments[index]
                 static[index] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
                 distinct = tuple(slice(None if stride else 1) for stride in like.stride())
@@ -106,7 +109,7 @@ class _Recording:
             results = function(*static)
         if versions != [version_of(tensor) for _, tensor, _ in self._inputs]:
             raise Unrecordable("forward() writes to its inputs, of which a CUDA graph has only copies")
-        held = {tensor.untyped_storage() for tensor in static}
+        held = {tensor.untyped_storage() for tensor in static if torch.is_tensor(tensor)}
         if any(torch.is_tensor(result) and result.untyped_storage() in held for result in results):
             raise Unrecordable("a result is a view of an input, of which a CUDA graph has only copies")
         self._copy_out = copier(results)
@@ -127,7 +130,8 @@ class _Recording:
 class CudaGraphs:
     """The recordings of one delivered module."""
 
-    def __init__(self) -> None:
+    def __init__(self, allows_sizes: bool = True) -> None:
+        self._allows_sizes = allows_sizes  # whether a function may be recorded once for each size
         self.any_recorded = self.paused = False
         self.failure = ""  # why the last function that was not recorded could not be
 
@@ -148,26 +152,38 @@ class CudaGraphs:
         return self.around(function, weights)
 
     def around(self, function: Callable[..., Any], weights: Sequence[int]) -> Callable[..., Any]:
-        """`function` returns a sequence, and always gets tensors of the same shapes, strides and types.
+        """`function` returns a sequence, and gets tensors whose layouts follow from the integers beside them.
 
         Those at the positions `weights` are read where they lie. One that moves causes a new recording.
         """
-        recordings: dict[Any, _Recording] = {}
-        recordable = True
+        recordings: dict[Any, _Recording | None] = {}
+        recordable, sizes = True, list[int]()
 
         def call(*arguments: Any) -> Any:
-            nonlocal recordings, recordable
+            nonlocal recordings, recordable, sizes
             if not recordable or self.paused or is_capturing():  # the caller may be recording round us
                 return function(*arguments)
-            key = (flags.numerical(), *[arguments[index].data_ptr() for index in weights])
+            if not recordings:
+                sizes = [index for index, x in enumerate(arguments) if type(x) is int]
+            key = (flags.numerical(), *[arguments[at] for at in sizes], *[arguments[at].data_ptr() for at in weights])
             if recording := recordings.get(key):
                 return recording(arguments)
-            if not arguments or not all(torch.is_tensor(x) and x.is_cuda for x in arguments):
+            if key in recordings or (sizes and len(recordings) >= 2 * MOST_RECORDED_SIZES):
+                return function(*arguments)
+            if sizes and not self._allows_sizes:
+                recordable, self.failure = False, "the range has too many sizes for a CUDA graph of each"
+                return function(*arguments)
+            tensors = [x for x in arguments if type(x) is not int]
+            if not tensors or not all(torch.is_tensor(x) and x.is_cuda for x in tensors):
                 recordable, self.failure = False, "a CUDA graph needs every input to be a tensor on the GPU"
                 return function(*arguments)
-            generator = torch.cuda.default_generators[arguments[0].device.index]
+            generator = torch.cuda.default_generators[tensors[0].device.index]
             offset, settings = generator.get_offset(), flags.current()
             results = function(*arguments)  # first, since nothing can be compiled while recording
+            copied = (*(x for at, x in enumerate(arguments) if at not in weights), *results) if sizes else ()
+            if sum(x.nbytes for x in copied if torch.is_tensor(x)) > _MOST_BYTES_A_SIZE:
+                recordings[key] = None
+                return results
             try:
                 if flags.current() != settings:
                     raise Unrecordable("forward() leaves one of torch's settings changed")
@@ -177,7 +193,9 @@ class CudaGraphs:
             except Exception as error:
                 recordable, self.failure = False, describe(error, 300)
             else:
-                recordings = {old: kept for old, kept in recordings.items() if not kept.is_stale} | {key: recording}
+                recordings = {old: kept for old, kept in recordings.items() if not (kept and kept.is_stale)} | {
+                    key: recording
+                }
                 self.any_recorded = True
             return results
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from pathlib import Path
+from typing import Any, get_args
 
 import torch
 
@@ -12,12 +13,16 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.device import device_name
 from kernelopt.runtime.handle import uncompiled
 from kernelopt.runtime.module import optimized_module
+from kernelopt.runtime.stock_forward import OnMiss, StockForward
 from kernelopt.store.artifact import IN_A_RUN, MANIFEST, Manifest, read_artifact
 
 
-def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) -> torch.nn.Module:
+def load(
+    artifact: str | Path, model: torch.nn.Module, *, strict: bool = False, on_miss: OnMiss = "compile"
+) -> torch.nn.Module:
     """The optimized module for `model`, sharing its weights. No search runs, and Ray is not imported.
 
+    A call that was not verified runs the stock mode, the eager model, or raises UnverifiedCall, as `on_miss` says.
     Edits are applied at the first call. One that does not fit is dropped with a warning, or with
     `strict` raises StaleEditError. An artifact that was changed raises InputError.
     That guards against accidents only: an artifact is Python code, so load only those that you trust.
@@ -28,6 +33,8 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
         )
     if not isinstance(artifact, str | os.PathLike):
         raise InputError(f"load() takes the path of the artifact's folder, not a {type(artifact).__name__}.")
+    if on_miss not in get_args(OnMiss):
+        raise InputError(f"on_miss cannot be {on_miss!r}. Choose from: {', '.join(get_args(OnMiss))}.")
     folder = Path(artifact)
     if not (folder / MANIFEST).exists() and (folder / IN_A_RUN).exists():
         folder /= IN_A_RUN
@@ -42,11 +49,32 @@ def load(artifact: str | Path, model: torch.nn.Module, *, strict: bool = False) 
             KernelOptWarning,
             stacklevel=2,
         )
-    return delivered_module(uncompiled(model), manifest, recipe, strict)
+    return delivered_module(uncompiled(model), manifest, recipe, strict, on_miss)
 
 
-def delivered_module(model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool) -> torch.nn.Module:
+def delivered_module(
+    model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool, on_miss: OnMiss = "compile"
+) -> torch.nn.Module:
     cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
     expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
     verified = manifest.flags | (flags.TF32_MATMULS if manifest.precision == "tf32" else {})
-    return optimized_module(model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified)
+    return optimized_module(
+        model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified,
+        interface=manifest.interface, baseline=manifest.baseline_mode, on_miss=on_miss,
+    )  # fmt: skip
+
+
+def stats(module: torch.nn.Module) -> dict[str, Any]:
+    """How many of a delivered module's calls were `optimized`, how many `missed`, and for which `reasons`.
+
+    `compiled` is the number of graphs that it has compiled.
+    """
+    return forward_of(module, "stats").statistics.to_dict()
+
+
+def forward_of(module: Any, caller: str) -> StockForward:
+    if not isinstance(forward := getattr(getattr(module, "_orig_mod", module), "forward", None), StockForward):
+        raise InputError(
+            f"{caller}() takes what kernelopt.load returns, or a result's .module, not a plain {type(module).__name__}."
+        )
+    return forward

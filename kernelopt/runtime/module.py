@@ -1,41 +1,45 @@
 """The module that a user gets: a second handle on the model, with a guarded `forward` that replays a recipe."""
 
 import contextlib
-import dataclasses
+import contextvars
+import functools
+import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
-from torch.utils import _pytree as pytree
 
 from kernelopt.compiler import flags
 from kernelopt.compiler.backend import Backend
+from kernelopt.compiler.size_guards import SizeGuards, marked
 from kernelopt.compiler.stock import compiled_for_any_inputs
 from kernelopt.compiler.tracing import room_to_compile, traced
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.interface import Interface, Sizes
+from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.runtime.cuda_graph import CudaGraphs
+from kernelopt.runtime.examples import Call, laid_out, mapped
 from kernelopt.runtime.handle import model_behind, second_handle
+from kernelopt.runtime.outer_trace import is_traced, traced_call
 from kernelopt.runtime.recurrent import RecordedLayers, has_recurrent_layer
-from kernelopt.runtime.signature import key_of, signature_of
-from kernelopt.runtime.stock_forward import StockForward, own_forward
+from kernelopt.runtime.signature import key_of, leaves_of
+from kernelopt.runtime.stock_forward import OnMiss, StockForward, own_forward
+from kernelopt.runtime.verified_calls import Fit, Terms, VerifiedCalls
 
 _MOST_ROUTES = 4096  # scalar arguments and shapes can take new values for ever
-_PLAIN = frozenset({torch.Tensor, bool, int, float, str, type(None)})  # arguments that hold no others
+_EDIT_FAILED = "an edit does not apply here"
+_FIRST_CALL = contextvars.ContextVar("first call", default=False)
+_IN_RANGE: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call in range", default=None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Terms:
-    """What a recipe was verified under."""
+class _Route(NamedTuple):
+    """Where the calls of one kind go."""
 
-    signatures: frozenset[str] | None  # of the inputs; None while nothing is verified
-    flags: flags.Changed | None  # None for whichever are set
-    strict: bool
-    frozen: bool
-    edits_by_inputs: Mapping[str, frozenset[str]]  # by signature, the ids that ran
+    run: Callable[..., Any]
+    signature: str = ""  # of the verified case, where the recipe runs
+    miss: str | None = None
 
 
 def optimized_module(
@@ -47,69 +51,105 @@ def optimized_module(
     edits_by_inputs: Mapping[str, frozenset[str]] | None = None,
     verified_flags: flags.Changed | None = None,
     backend: type[Backend] = Backend,
+    interface: Interface | None = None,
+    baseline: Mode = "default",
+    on_miss: OnMiss = "compile",
 ) -> torch.nn.Module:
     """A second handle on `model`: the same attributes, weights and methods, with another `forward`."""
-    model = model_behind(model)
-    if signatures is not None and not (recipe.edits or recipe.wants_cuda_graph or frozen):
-        return second_handle(model, StockForward(model, recipe.mode))
-    verified = None if signatures is None else frozenset(signatures)
-    terms = Terms(verified, verified_flags, strict, frozen, edits_by_inputs or {})
-    return second_handle(model, Forward(model, recipe, terms, backend))
+    verified = None if signatures is None else tuple(signatures)
+    terms = Terms(verified, interface, verified_flags, edits_by_inputs or {}, frozen, baseline)
+    model, has_range = model_behind(model), interface and interface.dimensions
+    is_plain = not (recipe.edits or recipe.wants_cuda_graph or terms.frozen or has_range)
+    if terms.signatures is not None and is_plain and on_miss == "compile":
+        return second_handle(model, StockForward(model, recipe.mode, terms))
+    return second_handle(model, Forward(model, recipe, terms, strict, on_miss, backend))
 
 
 class Forward(StockForward):
     """Runs the recipe on the calls that it was verified for, and the stock model on all others."""
 
-    def __init__(self, model: torch.nn.Module, recipe: Recipe, terms: Terms, backend: type[Backend]) -> None:
-        self.recipe, self.terms, self._backend_type = recipe, terms, backend
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        recipe: Recipe,
+        terms: Terms,
+        strict: bool,
+        on_miss: OnMiss,
+        backend: type[Backend],
+    ) -> None:
+        self.recipe, self.strict, self._backend_type = recipe, strict, backend
+        self._interface = terms.interface or Interface()
         self._lock = threading.RLock()  # first calls take turns
-        self._is_first_call = False
-        super().__init__(model, "eager" if recipe.mode == "eager" else "default")
+        super().__init__(model, "eager" if recipe.mode == "eager" else "default", terms, on_miss)
 
     def _prepare(self) -> None:
-        model, recipe = self.model, self.recipe
-        self.backend = self._backend_type(
-            recipe, CudaGraphs(), self.terms.frozen, self.terms.signatures is not None and not recipe.edits
-        )
-        self._compiled = self._untraced = self._stock
-        if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
-            self._compiled = traced(self._stock, self.backend, settings=self._compiler_settings, watch=self._code)
-        if (recipe.wants_cuda_graph or recipe.recurrent) and has_recurrent_layer(model):
-            layers = RecordedLayers(self.backend)
-            self._compiled, self._untraced = layers.around(self._compiled), layers.around(self._stock)
-        self._routes: dict[Any, Callable[..., Any]] = {}
+        self._verified, self.size_guards = VerifiedCalls(self.__wrapped__, self.terms), SizeGuards(self._interface)
+        self.backend, self._compiled, self._untraced = self._programs(self.recipe)
+        self._for_small = self._programs(Recipe(self.terms.baseline))[1] if self.recipe.least_elements else None
+        self._routes: dict[Any, _Route] = {}
         self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
         self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
         self._dropped: set[str] = set()
 
-    def _compiler_settings(self) -> contextlib.AbstractContextManager[None]:
-        return room_to_compile() if self._is_first_call else contextlib.nullcontext()
+    def _programs(self, recipe: Recipe) -> tuple[Backend, Callable[..., Any], Callable[..., Any]]:
+        """A backend for the recipe, and the model's forward with and without Dynamo."""
+        terms, has_range = self.terms, bool(self._interface.dimensions)
+        is_stock = terms.signatures is not None and not recipe.edits
+        graphs = CudaGraphs(self._interface.suits_cuda_graphs)
+        backend = self._backend_type(recipe, graphs, terms.frozen, is_stock, has_range)
+        compiled = untraced = self._stock
+        if recipe.mode != "eager" or recipe.needs_capture or recipe.wants_cuda_graph:
+            compiled = traced(self._stock, backend, not has_range, self._compiler_settings, self._code)
+        if (recipe.wants_cuda_graph or recipe.recurrent) and has_recurrent_layer(self.model):
+            layers = RecordedLayers(backend)
+            compiled, untraced = layers.around(compiled), layers.around(untraced)
+        return backend, functools.partial(_in_range, compiled) if has_range else compiled, untraced
+
+    @contextlib.contextmanager
+    def _compiler_settings(self) -> Iterator[None]:
+        fit = self._fit_in_range()
+        with (
+            room_to_compile() if _FIRST_CALL.get() else contextlib.nullcontext(),
+            marked((tensor, node.axes) for node, tensor in (fit.tensors if fit else ())),
+        ):
+            yield
+
+    def _note_compile(self) -> None:
+        super()._note_compile()
+        if fit := self._fit_in_range():
+            self.size_guards.note(fit.sizes)
+
+    def _fit_in_range(self) -> Fit | None:
+        """Of the call that is being compiled."""
+        fit = self._verified.fit(call) if (call := _IN_RANGE.get()) else None
+        return fit if isinstance(fit, Fit) and fit.sizes else None
+
+    def is_too_small(self, sizes: Sizes) -> bool:
+        """Whether calls of these sizes take the stock mode, since the recipe gains nothing on them."""
+        return bool(sizes) and self._interface.examples[0].elements_at(sizes) < self.recipe.least_elements
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.model, self.recipe, self.terms, self._backend_type)
+        return Forward, (self.model, self.recipe, self.terms, self.strict, self.on_miss, self._backend_type)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        if is_compiling() or not self._admits(args, kwargs):
+        if is_traced():
+            return traced_call(self, args, kwargs)
+        if not self._admits(args, kwargs):
             return own_forward(model)(*args, **kwargs)
-        flat = not kwargs and _PLAIN.issuperset(map(type, args))
-        leaves, spec = (list(args), None) if flat else pytree.tree_flatten((args, kwargs))
-        key = (
-            spec,
-            torch.is_inference_mode_enabled(),
-            torch.is_grad_enabled(),
-            flags.numerical(),
-            *map(key_of, leaves),
-        )
+        leaves, structure = leaves_of(args, kwargs)
+        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), flags.numerical(), flags.autocast_key()
+        key = (structure, modes, *map(key_of, leaves))
         if (route := self._routes.get(key)) is None:
             return self._first_call(key, leaves, args, kwargs)
+        self._count(route.miss)
         backend = self.backend
         programs, since = len(backend.programs), backend.runs
-        result = route(model, *args, **kwargs)
-        if backend.failure and (route is self._compiled or backend.runs > since):
+        result = route.run(model, *args, **kwargs)
+        if backend.failure and route.signature:
             self._give_up()
-        elif len(backend.programs) > programs and route is self._compiled:
-            self._check_recompiled(signature_of(args, kwargs), since)
+        elif len(backend.programs) > programs and route.signature and not self._interface.dimensions:
+            self._check_recompiled(route.signature, since)
         return result
 
     def call_unrecorded(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,46 +172,71 @@ class Forward(StockForward):
         recorded = {graph.id} if graph and self.backend.cuda_graphs.any_recorded else set()
         return self.backend.edits_that_ran(since) | recorded
 
-    def _unverified(self, signature: str, leaves: list[Any]) -> str | None:
-        terms = self.terms
-        if terms.signatures is not None and signature not in terms.signatures:
-            return "these inputs differ in shape, type or layout from those that were verified"
-        devices = {tensor.device.type for tensor in (*self.model.parameters(), *filter(torch.is_tensor, leaves))}
-        if terms.flags is not None and (differences := flags.differences(terms.flags, devices)):
-            return f"torch's flags differ from those that it was verified under ({'; '.join(differences)})"
-        return None
-
     def _stock_route(self) -> Callable[..., Any]:
+        if self.on_miss != "compile":
+            return self._stock
         if (now := flags.numerical()) not in self._stock_by_flags:
             self._stock_by_flags[now] = compiled_for_any_inputs(self._stock, self._code, self.mode)
         return self._stock_by_flags[now]
 
     def _first_call(self, key: Any, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(self._routes) >= _MOST_ROUTES:
-            self._routes = {old: route for old, route in self._routes.copy().items() if route is self._compiled}
-        signature = signature_of(args, kwargs)
-        if reason := self._unverified(signature, leaves):
-            self._warn(reason)
-        if reason or (self.backend.failure and not self.terms.strict):
-            self._routes[key] = route = self._stock_route()
-            return route(self.model, *args, **kwargs)
-        with self._lock:
-            since, self._is_first_call = self.backend.runs, True
-            try:
-                result = self._compiled(self.model, *args, **kwargs)
-            finally:
-                self._is_first_call = False
-            if self.backend.failure:
-                self._give_up()
-                return result
-            if self.terms.signatures is not None:
-                self._check_applied(signature, since)
-                self._check_recompiled(signature, since)
-            # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
-            ran_graph = any(program.last_run > since for program in self.backend.programs)
-            is_traced = ran_graph or not self.backend.cuda_graphs.any_recorded
-            self._routes[key] = self._compiled if is_traced else self._untraced
+            cases = {} if self._interface.dimensions else self._routes.copy()
+            self._routes = {old: route for old, route in cases.items() if route.signature}
+        tensors = (*itertools.islice(self.model.parameters(), 1), *filter(torch.is_tensor, leaves))
+        fit = self._verified.fit((args, kwargs))
+        if isinstance(fit, Fit):
+            fit = self._verified.other_mode({tensor.device.type for tensor in tensors}) or fit
+        if isinstance(fit, Fit) and self.backend.failure and not self.strict:
+            fit = _EDIT_FAILED
+        if isinstance(fit, str):
+            self._routes[key] = route = _Route(self._stock_route(), miss=fit)
+            self._count(fit)
+            return route.run(self.model, *args, **kwargs)
+        self._count(None)
+        token = _FIRST_CALL.set(True)
+        try:
+            if self._for_small and self.is_too_small(fit.sizes):
+                route = _Route(self._laying_out(fit, self._for_small))
+                result = route.run(self.model, *args, **kwargs)
+            else:
+                # In a range most calls are the first of their size, and compile nothing.
+                with contextlib.nullcontext() if fit.sizes else self._lock:
+                    route, result = self._first_run(fit, args, kwargs)
+        finally:
+            _FIRST_CALL.reset(token)
+        if not self.backend.failure:
+            self._routes[key] = route
         return result
+
+    def _first_run(self, fit: Fit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Route, Any]:
+        backend, run = self.backend, self._laying_out(fit, self._compiled)
+        programs, since = len(backend.programs), backend.runs
+        result = run(self.model, *args, **kwargs)
+        if backend.failure:
+            self._give_up()
+        elif self.terms.signatures is not None and not fit.sizes:
+            self._check_applied(fit.signature, since)
+            self._check_recompiled(fit.signature, since)
+        elif self.terms.signatures is not None and len(backend.programs) > programs and 1 not in fit.sizes.values():
+            self._check_applied(fit.signature, since)
+        # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
+        if backend.cuda_graphs.any_recorded and not any(program.last_run > since for program in backend.programs):
+            run = self._laying_out(fit, self._untraced)
+        return _Route(run, fit.signature or "any"), result
+
+    def _laying_out(self, fit: Fit, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Tensors with gaps or repeats are copied into the strides that were verified."""
+        if not fit.restrided:
+            return run
+
+        def run_on_copies(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            own = self._verified.fit((args, kwargs))
+            strides = own.restrided if isinstance(own, Fit) else {}
+            args, kwargs = mapped((args, kwargs), lambda x: laid_out(x, strides[id(x)]) if id(x) in strides else x)
+            return run(model, *args, **kwargs)
+
+        return run_on_copies
 
     def _check_applied(self, signature: str, since: int) -> None:
         """An edit may be for some cases only."""
@@ -195,14 +260,24 @@ class Forward(StockForward):
         self._routes = {}
         if edits := {edit.id for edit in self.recipe.edits} - self._dropped:
             self._drop(edits, describe(self.backend.failure, 1000))
+        self._warned.add(_EDIT_FAILED)
 
     def _names(self, edits: set[str]) -> str:
         return ", ".join(edit.name for edit in self.recipe.edits if edit.id in edits)
 
     def _drop(self, edits: set[str], why: str) -> None:
         message = f"These edits do not apply: {self._names(edits)}; {why}. Optimize the model again here."
-        if self.terms.strict:
+        if self.strict:
             self._routes = {}
             raise StaleEditError(message) from self.backend.failure
         self._dropped |= edits
         warnings.warn(message, KernelOptWarning, stacklevel=2)
+
+
+def _in_range(compiled: Callable[..., Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Should the call be compiled, the compiler can then tell which of its sizes vary."""
+    token = _IN_RANGE.set((args, kwargs))
+    try:
+        return compiled(model, *args, **kwargs)
+    finally:
+        _IN_RANGE.reset(token)

@@ -150,7 +150,7 @@ def _intercept_layers() -> None:
     """
 
     def call_impl(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (active := _ACTIVE.get()):
+        if not torch.compiler.is_dynamo_compiling() and (active := _ACTIVE.get()):
             return active.call(torch.nn.Module._call_impl, layer, *args, **kwargs)
         return torch.nn.Module._call_impl(layer, *args, **kwargs)
 

@@ -1,15 +1,33 @@
 """What a call's inputs must share with the verified ones."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+_PLAIN = frozenset({torch.Tensor, bool, int, float, str, type(None)})  # arguments that hold no others
 
-def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """In words that can be stored."""
-    named = pytree.tree_flatten_with_path((args, kwargs))[0]
+
+def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any], inside_mappings: bool = True) -> str:
+    """In words that can be stored. Those of format 1 do not look inside a mapping that is no dict."""
+    named = pytree.tree_flatten_with_path(_opened((args, kwargs)) if inside_mappings else (args, kwargs))[0]
     return "; ".join(sorted(f"{pytree.keystr(path[1:])} {_describe(leaf)}" for path, leaf in named))
+
+
+def leaves_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    """A call's leaves, and a key that is equal only for calls of the same structure."""
+    leaves = [*args, *kwargs.values()]
+    if _PLAIN.issuperset(map(type, leaves)):
+        return leaves, tuple(kwargs)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    has_mapping = not _PLAIN.issuperset(map(type, leaves)) and any(isinstance(leaf, Mapping) for leaf in leaves)
+    return pytree.tree_flatten(_opened((args, kwargs))) if has_mapping else (leaves, structure)
+
+
+def _opened(tree: Any) -> Any:
+    """With a dict for each mapping that pytree takes for a leaf, such as a tokenizer's output."""
+    return pytree.tree_map(lambda leaf: _opened(dict(leaf)) if isinstance(leaf, Mapping) else leaf, tree)
 
 
 def _describe(leaf: Any) -> str:

@@ -1,50 +1,63 @@
 """The `forward` of a fallback artifact, which is the stock mode itself, and the checks that every `forward` makes."""
 
+import contextvars
 import inspect
 import itertools
 import traceback
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
 from kernelopt.compiler.code_watch import CodeWatch
 from kernelopt.compiler.stock import compiled_for_any_inputs
-from kernelopt.errors import KernelOptWarning
+from kernelopt.errors import KernelOptWarning, UnverifiedCall
 from kernelopt.ir.recipe import Mode
+from kernelopt.runtime.outer_trace import is_traced, traced_call
+from kernelopt.runtime.statistics import Statistics
+from kernelopt.runtime.verified_calls import Terms
+
+OnMiss = Literal["compile", "eager", "error"]
+UNCOUNTED = contextvars.ContextVar("uncounted", default=False)  # set for the calls that only warm a module up
 
 
 class StockForward:
     """Runs the model in a stock mode, on any inputs. It adds only the guards that Dynamo lacks."""
 
-    def __init__(self, model: torch.nn.Module, mode: Mode) -> None:
-        self.model, self.mode = model, mode
+    def __init__(self, model: torch.nn.Module, mode: Mode, terms: Terms, on_miss: OnMiss = "compile") -> None:
+        self.model, self.mode, self.terms, self.on_miss = model, mode, terms, on_miss
+        self.statistics = Statistics()
         self._warned: set[str] = set()
         self._start()
 
     def _start(self) -> None:
         """Forget all that was compiled."""
         self.__wrapped__ = own_forward(self.model)  # by this name for inspect.signature
-        self._stock, self._code = _unbound(self.__wrapped__, self.model), CodeWatch(self.model)
+        self._stock, self._code = _unbound(self.__wrapped__, self.model), CodeWatch(self.model, self._note_compile)
         self.__code__ = self._stock.__code__  # torch.export reads it
         self._prepare()
 
     def _prepare(self) -> None:
         self._compiled = compiled_for_any_inputs(self._stock, self._code, self.mode)
 
+    def _note_compile(self) -> None:
+        self.statistics.compiled += 1
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles afresh, for the copied weights."""
-        return StockForward, (self.model, self.mode)
+        return StockForward, (self.model, self.mode, self.terms)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not self._admits(args, kwargs):
+        if is_traced():
+            return traced_call(self, args, kwargs)
+        if not self._admits(args, kwargs):
             return own_forward(self.model)(*args, **kwargs)
+        self._count(None)
         return self._compiled(self.model, *args, **kwargs)
 
     def _admits(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -58,14 +71,21 @@ class StockForward:
         # Dynamo would drop a tangent, and would give up on the code for good under the other two.
         elif forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _len_torch_dispatch_stack():
             reason = "a function transform or a dispatch mode is active"
-        elif _is_any_autocast_enabled():
-            reason = "autocast is on"
         else:
             if self._code.has_changed():
                 self._start()
             return True
-        self._warn(reason)
+        self._count(reason)
         return False
+
+    def _count(self, miss: str | None) -> None:
+        """One call, with the reason if it is not a verified one. Such a call warns, or raises."""
+        if not UNCOUNTED.get():
+            self.statistics.count(miss)
+        if miss and self.on_miss == "error":
+            raise UnverifiedCall(f'This call was not verified: {miss}. To run it anyway, load with on_miss="eager".')
+        if miss:
+            self._warn(miss)
 
     def _warn(self, reason: str) -> None:
         if reason not in self._warned:

@@ -128,6 +128,7 @@ class Gating:
         """The search can miss that the host is the limit, or that it is so only in its slower moments."""
         setup, recipe = self.steps.setup, node.recipe.extended(cuda_graph.EDIT)
         allowed = setup.settings.rules and not vendor_objection(cuda_graph.EDIT, setup.settings.vendor)
+        allowed = allowed and setup.facts.interface.suits_cuda_graphs
         if not (allowed and setup.workload.language == "torch" and cuda_graph.could_help(node.recipe, setup.hardware)):
             return []
         try:

@@ -168,7 +168,7 @@ class Coordinator:
             node: PlanningContext(
                 self.steps.setup,
                 node.recipe,
-                self._ms(node),
+                profile.dispatch.ms or 1.0 if self.steps.setup.facts.interface.dimensions else self._ms(node),
                 profile,
                 analysis,
                 self.learning.lessons,

@@ -62,7 +62,9 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     won = speed if outcome == "optimized" or as_in_paper else None
     usage = usage_of(steps.snapshot.path.parent, setup.settings.llm)
     delivered = (
-        msgspec.structs.replace(best, configurations=verdict.configurations) if won and best else Recipe(baselines.best)
+        msgspec.structs.replace(best, configurations=verdict.configurations, least_elements=verdict.least_elements)
+        if won and best
+        else Recipe(baselines.best)
     )
     speedup = won.speedup if won else 1.0
     baseline_ms = won.baseline_ms if won else baselines.ms[baselines.best]

@@ -50,6 +50,7 @@ class StoredSteps:
         self._against = ""  # ends the names of verdicts, once the baseline has changed
         self._has_counters = True
         self._known: p.KnownErrors = {}
+        self._least_elements: dict[str, int] = {}  # by recipe, as the search found it
         self._running: dict[str, asyncio.Task[Any]] = {}
 
     async def begin(self) -> None:
@@ -112,6 +113,7 @@ class StoredSteps:
         if profile.no_counters and self._has_counters:  # said once, and not tried again
             self._has_counters = False
             log.warning("no_counters", why=profile.no_counters)
+        ms = None if self.setup.facts.interface.dimensions else ms  # a range is profiled at a few of its sizes
         return profile, await self.team.analyze(self.setup, profile, ms or profile.dispatch.ms)
 
     async def examine(
@@ -120,7 +122,8 @@ class StoredSteps:
         profile_key = self._key(f"profile/{mappable(recipe).id}", Profile)
 
         async def work() -> Verdict:
-            spec = p.Edited(recipe, self.settings.vendor)
+            limited = replace(recipe, least_elements=self._least_elements.get(recipe.id, 0) * (timing == "final"))
+            spec = p.Edited(limited, self.settings.vendor, self.baselines.best)
             modes, surveyed = tuple(self.baselines.ms), self.baselines.ms[self.baselines.best]
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
             if timing == "search" and self._maps_itself(recipe) and profile_key not in self._running:
@@ -133,6 +136,8 @@ class StoredSteps:
         with self._during("final" if timing == "final" else "search"):
             verdict = await self.once(f"{timing}/{recipe.id}{self._against}", Verdict, work, budgeted=timing != "final")
         self._known = self._known | verdict.known
+        if timing == "search":
+            self._least_elements[recipe.id] = verdict.least_elements
         return verdict
 
     def _maps_itself(self, recipe: Recipe) -> bool:

@@ -42,12 +42,18 @@ class Manifest(Record, frozen=True):
     flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that were not at their defaults)
     configurations: dict[str, Any] | None = None  # what timing chose when it was verified
     interface: Interface | None = None  # format 1 has none
+    least_elements: int = 0
     files: dict[str, str] = {}  # noqa: RUF012 (the hash of each)
     checksum: str = ""  # of the other fields as they are stored, whichever there are
 
 
 def write_artifact(
-    folder: Path, result: Result, recipe: Recipe, source: SourceFile | None = None, changes_inputs: bool = False
+    folder: Path,
+    result: Result,
+    recipe: Recipe,
+    source: SourceFile | None = None,
+    changes_inputs: bool = False,
+    interface: Interface | None = None,
 ) -> None:
     """The manifest goes last, so that a reader never takes half an artifact for a whole one.
 
@@ -79,6 +85,8 @@ def write_artifact(
         edits_by_case=result.edits_by_case,
         flags=result.flags,
         configurations=recipe.configurations,
+        interface=interface,
+        least_elements=recipe.least_elements,
         files={name: _hash(text.encode()) for name, text in texts.items()},
     )
     _check_vacant(folder, manifest.files)
@@ -105,7 +113,7 @@ def read_artifact(folder: Path) -> tuple[Manifest, Recipe]:
         if is_old:
             manifest = msgspec.convert(migrations.manifest_from_format_1(stored, folder), Manifest)
         edits = tuple(_read_edit(folder, entry) for entry in manifest.edits)
-        return manifest, Recipe(manifest.mode, edits, manifest.configurations)
+        return manifest, Recipe(manifest.mode, edits, manifest.configurations, manifest.least_elements)
     except (OSError, ValueError, TypeError, msgspec.ValidationError) as error:
         raise InputError(f"The artifact {folder} is damaged ({error}). {ChangedArtifact.FIX}") from None
 

@@ -24,7 +24,7 @@ class Prepared(Record, frozen=True):
     device_seconds: float
 
 
-async def prepare(client: Client, workload: Workload, settings: Settings) -> Prepared:
+async def prepare(client: Client, workload: Workload, settings: Settings, implies_range: bool = True) -> Prepared:
     hardware = await client.hardware()
     if workload.language != "torch" and hardware.kind != "cuda":
         raise InputError(f"{workload.name} is a {workload.language.capitalize()} file, which needs a GPU.")
@@ -32,7 +32,7 @@ async def prepare(client: Client, workload: Workload, settings: Settings) -> Pre
     async def attempt() -> Prepared:
         async with contextlib.AsyncExitStack() as stack:
             (worker,) = await stack.enter_async_context(client.workers(1, workload, settings, hardware, None))
-            facts = (await worker.ask(p.Inspect(), p.Inspected)).facts
+            facts = (await worker.ask(p.Inspect(implies_range), p.Inspected)).facts
             untried = Setup(workload, settings, hardware, facts, p.Trials(()))
             calibration = _Calibration(client, untried, stack, worker)
             if bytes_needed(1, facts) > first_guess(hardware):

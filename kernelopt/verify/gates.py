@@ -11,7 +11,7 @@ from kernelopt.errors import InputError
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.recipe import Mode
 from kernelopt.measure.race import as_ours, race, time_alone
-from kernelopt.measure.speed import Speed
+from kernelopt.measure.speed import Speed, least_gaining, with_stock
 from kernelopt.record import Record
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client, Handle, Setup, WorkerFailed
@@ -49,6 +49,7 @@ class Verdict(Record, frozen=True):
     configurations: dict[str, Any] | None = None  # what timing chose in the candidate's worker, for a final verdict
     unverifiable: bool = False  # it passed every draw, but so would a wrong answer
     dispatch: DispatchMap | None = None
+    least_elements: int = 0  # in a range, `speed` is that of the candidate with smaller calls left to the stock mode
 
 
 def why_unverifiable(setup: Setup) -> str | None:
@@ -112,12 +113,25 @@ class _Run:
             if surveyed and not measured and (failure := await self._build_baselines(stock)):
                 raise failure
             measured = measured or await race(candidate, stock, exam.baseline, timing, exam.timing == "final")
+            measured = self._limited(measured)
             self.note(speed=measured)
             if exam.model_gate_above and measured.speedup > exam.model_gate_above:
                 await self._check_model(candidate)
             if exam.map_above and measured.speedup > exam.map_above and isinstance(exam.spec, p.Edited):
                 with contextlib.suppress(WorkerFailed):  # the profiler then tries in a worker of its own
                     self.note(dispatch=(await candidate.ask(p.MapDispatch(exam.spec.recipe), p.Mapped)).dispatch)
+
+    def _limited(self, measured: Speed) -> Speed:
+        """The search finds the sizes of a range at which a recipe gains, and the final verdict times it on those."""
+        interface, exam = self.setup.facts.interface, self.examination
+        if not (interface.dimensions and isinstance(exam.spec, p.Edited)):
+            return measured
+        elements, is_final = (
+            [interface.examples[0].elements_at(sizes) for sizes in interface.timed],
+            exam.timing == "final",
+        )
+        self.note(least_elements=exam.spec.recipe.least_elements if is_final else least_gaining(measured, elements))
+        return with_stock(measured, [count < self.verdict.least_elements for count in elements], ran=is_final)
 
     async def _build_baselines(self, workers: Sequence[Handle]) -> BaseException | None:
         command = p.Build(p.Stock(self.examination.baseline))

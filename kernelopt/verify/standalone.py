@@ -51,7 +51,7 @@ async def set_up(client: Client, workload: Workload, settings: Settings) -> Setu
     if workload.language != "torch" or (settings.effort == "quick" and hardware.kind == "cpu"):
         settings = msgspec.structs.replace(settings, timing=msgspec.structs.replace(settings.timing, modes=("eager",)))
     log.info("started")
-    prepared = await prepare(client, workload, settings)
+    prepared = await prepare(client, workload, settings, implies_range=False)  # a ModelNew need not take other sizes
     return Setup(workload, settings, hardware, prepared.facts, prepared.trials)
 
 

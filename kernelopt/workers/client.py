@@ -90,6 +90,7 @@ class Client:
             facts,
             settings.freeze_weights,
             settings.gates.accuracy == "paper",
+            settings.autocast,
         )
         booking = uuid.uuid4().hex
         try:

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.interface import Autocast, Interface
 from kernelopt.ir.recipe import Mode, Precision, Recipe
 from kernelopt.measure.ncu import Counters
 from kernelopt.measure.roofline import Hardware
@@ -43,7 +44,7 @@ class Draw(Record, frozen=True):
 class Facts(Record, frozen=True):
     """The properties of the reference that running it shows."""
 
-    signatures: tuple[str, ...]  # one for each case
+    signatures: tuple[str, ...]  # one for each case, or for each size of a range that is timed
     input_bytes: int
     least_bytes: int  # inputs, weights and outputs: what any implementation must move
     peak_bytes: int
@@ -64,6 +65,8 @@ class Facts(Record, frozen=True):
     weights: tuple[str, ...] = ()  # real and complex tensors
     tables: tuple[str, ...] = ()  # integers and masks
     flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that are not at their defaults)
+    interface: Interface = Interface()
+    changes_containers: bool = False  # it adds to a dict or a list among its inputs, or takes from one
 
 
 class Trials(Record, frozen=True):
@@ -105,6 +108,7 @@ class Stock(Tagged, frozen=True):
 class Edited(Tagged, frozen=True):
     recipe: Recipe
     vendor: Vendor
+    baseline: Mode = "default"  # for the sizes that are too small for the recipe
 
 
 class Foreign(Tagged, frozen=True):
@@ -196,10 +200,11 @@ class Load(Tagged, frozen=True):
     facts: Facts | None = None
     frozen: bool = False  # weight-derived values may be kept between calls
     paper: bool = False  # use the paper's accuracy checks in place of ours
+    autocast: Autocast | None = None
 
 
 class Inspect(Tagged, frozen=True):
-    pass
+    implies_range: bool = True  # whether several cases stand for the sizes between them too
 
 
 class IsDefined(Tagged, frozen=True):

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from kernelopt.autotune import kernel_file
-from kernelopt.compiler import early_stop, phases
+from kernelopt.compiler import early_stop, flags, phases
 from kernelopt.compiler.backend import Program
 from kernelopt.compiler.internals import on_cuda_init
 from kernelopt.errors import InputError, describe
@@ -22,13 +22,15 @@ from kernelopt.measure import counters
 from kernelopt.measure.call_times import dispatch_map, expose_calls, recurrent_calls
 from kernelopt.measure.ceilings import measure_hardware
 from kernelopt.measure.stopwatch import Stopwatch
+from kernelopt.runtime.examples import mapped
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.recurrent import has_recurrent_layer
 from kernelopt.verify import accuracy
 from kernelopt.verify.worker import candidates, kernel_files, paper, side_effects
+from kernelopt.verify.worker.inspection import inspect
 from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.recurrent_layers import check_recurrent_edit
-from kernelopt.verify.worker.reference import Undefined, inspect, restored
+from kernelopt.verify.worker.reference import Undefined, restored
 from kernelopt.verify.worker.regions import check_regions
 from kernelopt.verify.worker.self_test import self_test
 from kernelopt.verify.worker.tensors import Rejected, prefixed
@@ -92,6 +94,8 @@ class Session:
     @handle.register
     def _inspect(self, command: p.Inspect) -> p.Reply:
         with self.link.lease("shared", "inspect"):
+            if self.problem.dynamic_shapes is None and not command.implies_range:
+                self.problem.dynamic_shapes = False
             self._use(inspect(self.problem))
             if isinstance(self.problem.model, KernelModule) and self.problem.model.reference:
                 self._use(kernel_files.with_reference(self.judge))
@@ -121,8 +125,10 @@ class Session:
         forward = self.candidate.module.forward
 
         def run_model(seed: int) -> None:
-            for case in range(len(self.judge.facts.signatures)):
-                args, kwargs = self.judge.samples.inputs(_AS_GIVEN if self.load.paper else command.draw, case, seed)
+            for case in self.judge.samples.for_regions():
+                args, kwargs = mapped(
+                    self.judge.samples.inputs(_AS_GIVEN if self.load.paper else command.draw, case, seed)
+                )
                 with restored(self.candidate.module, self.judge.facts.changed_state):
                     forward.call_unrecorded(*args, **kwargs)
 
@@ -194,7 +200,9 @@ class Session:
         return p.Mapped(msgspec.structs.replace(dispatch, recurrent_calls=recurrent))
 
     def _cases(self) -> list[Any]:
-        return [self.judge.samples.inputs(_AS_GIVEN, case, 0) for case in range(len(self.judge.facts.signatures))]
+        return [
+            mapped(self.judge.samples.inputs(_AS_GIVEN, case, 0)) for case in range(len(self.judge.facts.signatures))
+        ]
 
     @handle.register
     def _count(self, command: p.Count) -> p.Reply:
@@ -219,30 +227,42 @@ class Session:
     @contextlib.contextmanager
     def _running(self, recipe: Recipe) -> Iterator[tuple[list[Program], Callable[[], None], phases.Phase]]:
         """The recipe's compiled programs, a way to run every case, and the lease for measuring."""
+        samples, interface = self.judge.samples, self.judge.facts.interface
         is_built = isinstance(self.spec, p.Edited) and self.spec.recipe == recipe
         module = (
-            self.candidate.module if is_built else optimized_module(self.problem.model, recipe, frozen=self.load.frozen)
+            self.candidate.module
+            if is_built
+            else optimized_module(self.problem.model, recipe, frozen=self.load.frozen, interface=interface)
         )
         call = module.forward.call_unrecorded if is_built else module
 
         def run_model() -> None:
-            for args, kwargs in cases:
+            for args, kwargs in mapped(cases):
                 call(*args, **kwargs)
 
         with self.link.lease("shared", "first call"):
-            cases = self._cases()
+            if interface.dimensions and not is_built:
+                candidates.compile_range(Candidate(call, module), self.judge)
+            # In a range, each graph is measured at the size that it was compiled at, which is the one that rules see.
+            cases = [samples.inputs(_AS_GIVEN, case, 0) for case in samples.compiled_at] or self._cases()
             run_model()
             yield module.forward.backend.programs, run_model, functools.partial(self.link.lease, "exclusive", "profile")
 
     def answer(self, command: p.Command) -> p.Reply:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._autocast():
                 reply = self.handle(command)
             side_effects.check_unpatched(self.functions)
             self._release_memory()
         except Exception as error:
             return _failure(error)
         return reply
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Without its cache, which would keep the casts of weights that have been redrawn since."""
+        if not (hasattr(self, "problem") and self.load.autocast):
+            return contextlib.nullcontext()
+        return flags.autocasting(self.load.device, self.load.autocast, cache_enabled=False)
 
     def _release_memory(self) -> None:
         if hasattr(self, "judge") and self.judge.samples.release() and torch.cuda.is_initialized():

@@ -23,6 +23,7 @@ from kernelopt.compiler.flag_transfer import set_flags
 from kernelopt.compiler.internals import pytree
 from kernelopt.credentials import advice_on_withheld
 from kernelopt.errors import InputError, describe
+from kernelopt.runtime.examples import laid_out, mapped
 from kernelopt.workload.placement import CudaMeansCpu
 from kernelopt.workload.source import missing, sibling_names
 from kernelopt.workload.spec import FileWorkload, LiveWorkload, SourceFile, Workload
@@ -59,6 +60,7 @@ class Problem:
     build: Callable[[Any], torch.nn.Module] | None = None  # makes another class with Model's arguments
     namespace: ModuleType | None = None
     source: SourceFile | None = None
+    dynamic_shapes: Any = False  # as torch.export takes them; None for those that the cases imply
     _on_host: bool = False
 
     def cases(self, seed: int) -> list[Inputs]:
@@ -221,16 +223,20 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
         )
     with blamed("get_input_domains()"):
         domains = dict(getattr(namespace, "get_input_domains", dict)())
-    return Problem(model, device, make_cases, seed, domains, build, namespace, workload.source)
+    with blamed("get_dynamic_shapes()"):
+        dynamic_shapes = not is_kernel and getattr(namespace, "get_dynamic_shapes", lambda: None)()
+    return Problem(model, device, make_cases, seed, domains, build, namespace, workload.source, dynamic_shapes)
 
 
 def _load_live(workload: LiveWorkload, device: torch.device, seed: int) -> Problem:
     sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
     with blamed("Loading the model in a worker"):
-        model, cases, domains, flags = torch.load(workload.pickle_path, map_location=device, weights_only=False)
+        model, cases, domains, dynamic_shapes, flags = torch.load(
+            workload.pickle_path, map_location=device, weights_only=False
+        )
     set_flags(flags)
 
     def make_cases() -> list[Any]:
-        return list(pytree.tree_map_only(torch.Tensor, torch.clone, cases))
+        return list(mapped(cases, lambda tensor: laid_out(tensor, tensor.stride())))
 
-    return Problem(model.to(device).eval(), device, make_cases, seed, domains)
+    return Problem(model.to(device).eval(), device, make_cases, seed, domains, dynamic_shapes=dynamic_shapes)

@@ -21,7 +21,7 @@ class Step:
 
 def factor(number: float) -> list[Step]:
     """The steps that multiply by a number: none for 1."""
-    return [] if number == 1 else [Step("mul", None, float(number))]
+    return [] if number == 1 else [Step("mul", None, number / 1)]  # unlike float(), this keeps a `Size`'s formula
 
 
 def arithmetic_steps(graph: Graph, op: Op, value: Op) -> list[Step] | None:
@@ -43,7 +43,7 @@ def arithmetic_steps(graph: Graph, op: Op, value: Op) -> list[Step] | None:
     if not signs:
         return None
     own, others = signs if is_first else signs[::-1]
-    return [*factor(own), Step("add", other, float(others * term))]
+    return [*factor(own), Step("add", other, others * term / 1)]
 
 
 def batch_norm_steps(graph: Graph, op: Op, value: Op) -> list[Step] | None:

@@ -66,7 +66,7 @@ def constant_factor(op: Op) -> float | None:
         return -1.0
     if not isinstance(other, int | float) or other == 0 or op.args.get("rounding_mode"):
         return None
-    return {"mul": float(other), "div": 1 / other}.get(op.kind)
+    return {"mul": other / 1, "div": 1 / other}.get(op.kind)
 
 
 def slot(inputs: list[str], op: Op) -> int:

@@ -7,6 +7,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 EDIT = DispatchEdit("CUDA graph", "rule", "cuda_graph")
+_SHARE_IN_A_RANGE = 0.2  # a guess, which only orders the proposals
 _EVENT_MS = 0.003  # what timing a call alone adds to it
 
 
@@ -16,7 +17,10 @@ def could_help(recipe: Recipe, hardware: Hardware) -> bool:
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
-    if not could_help(context.recipe, context.hardware) or context.dispatch.file:
+    if not could_help(context.recipe, context.hardware) or context.dispatch.file or not context.suits_cuda_graphs:
+        return
+    if context.has_range:  # only large sizes are profiled
+        yield Proposal(EDIT, "cuda_graph", "the smaller sizes may wait for the host", _SHARE_IN_A_RANGE * context.ms)
         return
     busy = sum(max(call.ms - _EVENT_MS, 0) for call in context.dispatch.calls)
     if busy < 0.9 * context.ms:

@@ -10,7 +10,10 @@ from kernelopt.compiler.instrumented import InstrumentedBackend, InstrumentedPro
 from kernelopt.compiler.stock import stock_module
 from kernelopt.compiler.tracing import room_to_compile
 from kernelopt.errors import InputError, StaleEditError
+from kernelopt.ir.interface import Sizes
+from kernelopt.runtime.examples import mapped
 from kernelopt.runtime.module import Forward, optimized_module
+from kernelopt.runtime.warming import EndlessCompiling, cover_range
 from kernelopt.verify.static import vendor_objection
 from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import restored
@@ -31,14 +34,23 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool) -> Candidate:
     if isinstance(model, KernelModule):
         candidate = _kernel(spec, judge.problem, model)
     elif isinstance(spec, Stock):
-        candidate = Candidate(stock_module(model, spec.mode, facts.random, frozen), model)
+        candidate = Candidate(stock_module(model, spec.mode, facts.random, frozen, bool(judge.samples.sizes)), model)
     elif isinstance(spec, Edited):
         # The weights are shared, and a frozen module must notice their redraws itself.
-        module = optimized_module(model, spec.recipe, facts.signatures, True, frozen, backend=InstrumentedBackend)
+        module = optimized_module(
+            model, spec.recipe, facts.signatures, strict=True, frozen=frozen,
+            backend=InstrumentedBackend, interface=facts.interface, baseline=spec.baseline,
+        )  # fmt: skip
+        judge.samples.least_elements = spec.recipe.least_elements
         candidate = Candidate(module, module)
     else:
         candidate = _foreign(spec, judge)
+    if facts.changes_containers:
+        call = candidate.call
+        candidate.call = lambda *args, **kwargs: call(*mapped(args), **mapped(kwargs))
     with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
+        if judge.samples.sizes:
+            compile_range(candidate, judge)
         for case in range(len(facts.signatures)):
             _dry_run(candidate, judge, case)
     if isinstance(spec, Edited) and not spec.recipe.file:
@@ -68,13 +80,35 @@ def _imported_kernel(source: SourceFile) -> Candidate:
     return Candidate(run, KernelModule(run))
 
 
-def _dry_run(candidate: Candidate, judge: Judge, case: int) -> None:
+def compile_range(candidate: Candidate, judge: Judge) -> None:
+    """Compile as `warmup` will. Each size that needs code of its own becomes a case."""
+    samples, forward = judge.samples, candidate.module.forward
+    if not isinstance(forward, Forward):
+        for sizes in judge.facts.interface.compile_order:
+            _dry_run(candidate, judge, samples.case_of(sizes), 1)
+        return
+
+    def call(sizes: Sizes) -> None:
+        is_new, programs = sizes not in samples.sizes, len(forward.backend.programs)
+        _dry_run(candidate, judge, case := samples.case_of(sizes), 1)
+        if len(forward.backend.programs) > programs:
+            samples.compiled_at.append(case)
+        elif is_new:
+            samples.sizes.pop()
+
+    try:
+        cover_range(forward, call)
+    except EndlessCompiling as error:
+        raise Rejected(str(error)) from None
+
+
+def _dry_run(candidate: Candidate, judge: Judge, case: int, calls: int = WARM_CALLS) -> None:
     args, kwargs = judge.samples.inputs(Draw("as given"), case, 0)
     forward = candidate.module.forward
     with restored(candidate.module, judge.facts.changed_state), candidate_code("The first call"):
         try:
-            for _ in range(WARM_CALLS):
-                candidate.call(*args, **kwargs)
+            for _ in range(calls):
+                candidate.call(*mapped(args), **mapped(kwargs))
         except StaleEditError:
             if isinstance(forward, Forward) and forward.backend.failure:
                 raise Rejected(f"Compiling or launching raised {explain(forward.backend.failure)}") from None

@@ -46,7 +46,9 @@ class Judge:
         self.samples = Samples(self.reference)
         self.known: KnownErrors = {}
         self.stock_modes: tuple[Mode, ...] = ()  # those whose errors count, beside the baseline's
-        self._stock = functools.cache(lambda mode: stock_module(problem.model, mode, facts.random))
+        self._stock = functools.cache(
+            lambda mode: stock_module(problem.model, mode, facts.random, has_range=bool(self.samples.sizes))
+        )
 
     def check(
         self, candidate: Candidate, draws: Sequence[Draw], baseline: Mode = "eager", drop_in: bool = True
@@ -55,8 +57,8 @@ class Judge:
         tallies, dropped, compared = [Tally()], [], False
         watch = side_effects.Watch(self.problem.device, self.facts, drop_in=drop_in)
         with self.weights_kept(candidate):
-            for draw in draws:
-                for case in range(len(self.facts.signatures)):
+            for turn, draw in enumerate(draws):
+                for case in self.samples.for_draw(draws, turn):
                     try:
                         tallies += self.check_draw(candidate, draw, case, baseline, once(candidate.call), watch)
                         compared = True
@@ -93,7 +95,7 @@ class Judge:
     ) -> list[Tally]:
         """The draw's errors, if they pass. A draw that fails gets every allowance before the verdict."""
         trial = _Trial(self, candidate, draw, case, baseline, run, watch, self.new_tallies(floor))
-        with prefixed(f"On {draw}" + (f", case {case}: " if len(self.facts.signatures) > 1 else ": ")):
+        with prefixed(f"On {draw}{self.samples.in_words(case)}: "):
             trial.judge_on(seeds or range(1 if self.samples.large else accuracy.SEEDS))
         return list(trial.tallies.values())
 
@@ -112,7 +114,7 @@ class Judge:
 
     def errors_of(self, source: Mode | Literal["tf32"], draw: Draw, case: int, seed: int) -> dict[str, Error]:
         """Those of a stock mode, or of emulated TF32. They cost a compile or a wide run, so they are kept."""
-        key = f"{source}/{draw}/{case}/{seed}"
+        key = f"{source}/{draw}/{self.samples.sizes[case] if self.samples.sizes else case}/{seed}"
         if key not in self.known:
             with self.link.lease("shared", "verify"):
                 inputs = self.samples.fresh(draw, case, seed)
@@ -140,7 +142,7 @@ class Judge:
                 try:
                     with undefined_if_it_raises():  # calibrated weights take a call
                         self.samples.use_weights(draw)
-                    for case in range(len(self.facts.signatures)):
+                    for case in range(1 if self.samples.sizes else len(self.facts.signatures)):
                         expect(self.reference, self.samples.inputs(draw, case, seed), seed, draw.nonfinite)
                 except Undefined:
                     if seed == 0:

@@ -10,8 +10,9 @@ from kernelopt.ir.dispatch_map import RecurrentCall
 from kernelopt.ir.recipe import KernelEdit
 from kernelopt.runtime.recurrent import ProbedLayers, Tensors
 from kernelopt.verify.worker import paper
+from kernelopt.verify.worker.inspection import inspect
 from kernelopt.verify.worker.judge import Candidate, Judge
-from kernelopt.verify.worker.reference import inspect, restored
+from kernelopt.verify.worker.reference import restored
 from kernelopt.verify.worker.tensors import prefixed
 from kernelopt.workers.link import Link
 from kernelopt.workers.protocol import Draw, Load

@@ -1,31 +1,24 @@
 """Running the user's own model, to find its side effects and its result in higher precision."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from kernelopt.compiler import flags
-from kernelopt.compiler.internals import synchronize, version_of
-from kernelopt.compiler.precision import NARROW, Draws, Observed, Widened, float32_epsilon, generator_states
-from kernelopt.errors import InputError
-from kernelopt.runtime.signature import signature_of
-from kernelopt.verify.worker.special_values import SpecialValues
-from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
+from kernelopt.compiler.precision import Draws, Observed, Widened, float32_epsilon
+from kernelopt.runtime.examples import mapped
+from kernelopt.verify.worker.tensors import address, leaves
 from kernelopt.workers.link import Link
 from kernelopt.workers.protocol import Facts
-from kernelopt.workload.arguments import as_tensor, converted, tensors_in, unshared
-from kernelopt.workload.draws import Edge, check_domains, edges_of, input_tensors, is_exact
-from kernelopt.workload.problem import Inputs, KernelModule, Problem, blamed, host_random_state, seed_everything
+from kernelopt.workload.arguments import as_tensor, converted, tensors_in
+from kernelopt.workload.problem import Inputs, KernelModule, Problem, seed_everything
 from kernelopt.workload.state import slots_of, state_of
-from kernelopt.workload.weights import elements_of, stored_weights, variable_tensors
+from kernelopt.workload.weights import elements_of, stored_weights
 
 Parts = dict[str, Any]  # the leaves of a result, then the inputs and state that the reference changes
 Reset = Callable[[], None]
 Runner = Callable[[Inputs, Reset], Any]  # one that calls the model more than once resets before its last call
-_MISSING = object()
 
 
 class Undefined(Exception):
@@ -33,7 +26,7 @@ class Undefined(Exception):
 
 
 def once(function: Callable[..., Any]) -> Runner:
-    return lambda inputs, reset: function(*inputs[0], **inputs[1])
+    return lambda inputs, reset: function(*mapped(inputs[0]), **mapped(inputs[1]))
 
 
 @contextlib.contextmanager
@@ -84,7 +77,7 @@ def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, s
             stored = stored_weights(model)
             parts |= {f"{name} after the call": stored[name] for name in facts.changed_state if name in stored}
             parts = _apart_from_state(parts, model, facts)
-            args, kwargs = spare(inputs, facts)
+            args, kwargs = mapped(spare(inputs, facts))
             parts |= _apart_from_state(leaves(model(*args, **kwargs), "output of the next call"), model, facts)
         return parts
 
@@ -161,91 +154,3 @@ class Reference:
         finally:
             for tensor, data in originals.values():
                 tensor.data = data
-
-
-def inspect(problem: Problem) -> Facts:
-    model, device = problem.model, problem.device
-    with blamed("get_inputs()"):
-        cases = unshared(problem.cases(0))
-    if not cases:
-        raise InputError("There are no sample inputs: give at least one case.")
-    if any(tensor.layout != torch.strided or tensor.is_nested for inputs in cases for tensor in tensors_in(inputs)):
-        raise InputError(
-            "Sparse and nested inputs cannot be redrawn. Pass dense tensors, and convert them in forward()."
-        )
-    if any(map(torch.nn.parameter.is_lazy, state_of(model).values())):
-        raise InputError("The model has lazy layers with no weights yet. Give their sizes, or call them in __init__.")
-    entry = "run()" if isinstance(model, KernelModule) else "Model.forward()"
-    changed_inputs: set[int] = set()
-    changed_state: set[str] = set()
-    finite, random, eager_ms, least_bytes = True, False, 0.0, []
-    observed = Observed(device)
-    edges: list[Edge] = []
-    weights, tables = variable_tensors(model)
-    signatures = tuple(signature_of(*inputs) for inputs in cases)
-    for inputs in cases:
-        check_domains(problem.domains, inputs)
-        tensors, before = tensors_in(inputs), _stamps(model)
-        stamps = [_stamp(tensor) for tensor in tensors]
-        generators = generator_states(device), host_random_state()
-        special = SpecialValues({name: tensor for name, tensor, _ in input_tensors(inputs, {}) if is_exact(tensor)})
-        with restored(model, tuple(before)):
-            with blamed(entry), observed, special:
-                result = list(filter(torch.is_tensor, leaves(model(*inputs[0], **inputs[1])).values()))
-                synchronize()
-            after = _stamps(model)
-        edges += edges_of(inputs, problem.domains, special.found)
-        random |= observed.random or generators != (generator_states(device), host_random_state())
-        changed_inputs |= {index for index, tensor in enumerate(tensors) if _stamp(tensor) != stamps[index]}
-        changed_state |= {name for name in before if after.get(name, _MISSING) != before[name]}
-        if not result and not changed_inputs:
-            raise InputError(f"{entry} returns no tensor, so there is nothing to check or to speed up.")
-        finite &= all(magnitude(part.to_dense())[1] for part in result if part.is_floating_point())
-        held = {id(tensor): tensor for tensor in (*tensors, *stored_weights(model).values(), *result)}
-        least_bytes.append(sum(tensor.numel() * tensor.element_size() for tensor in held.values()))
-        del result, held
-        with restored(model, tuple(changed_state)), blamed(entry):
-            start = time.perf_counter()
-            model(*inputs[0], **inputs[1])
-            synchronize()
-            eager_ms += (time.perf_counter() - start) * 1000
-    floats = [t for t in (*tensors_in(cases[0]), *model.parameters()) if t.is_floating_point()]
-    named = (entry for inputs in cases for entry in input_tensors(inputs, problem.domains))
-    integers = [name for name, tensor, domain in named if is_exact(tensor) and domain != "given"]
-    return Facts(
-        signatures=signatures,
-        flags=flags.changed(),
-        input_bytes=max(sum(tensor.nbytes for tensor in tensors_in(inputs)) for inputs in cases),
-        least_bytes=min(least_bytes),
-        peak_bytes=torch.cuda.max_memory_allocated() if device.type == "cuda" else 2 * max(least_bytes),
-        eager_ms=eager_ms,
-        changed_inputs=tuple(sorted(changed_inputs)),
-        changed_state=tuple(sorted(changed_state)),
-        has_weights=bool(weights),
-        finite=finite,
-        random=random,
-        narrow=observed.narrow,
-        all_narrow=bool(floats) and all(tensor.dtype in NARROW for tensor in floats),
-        tf32=observed.tf32,
-        products=observed.products or isinstance(model, KernelModule),  # no dispatch mode sees inside a kernel
-        reinterprets=observed.reinterprets,
-        integer_inputs=tuple(dict.fromkeys(integers)),
-        edges=tuple(dict.fromkeys(edges)),
-        weights=weights,
-        tables=tables,
-    )
-
-
-def _stamp(value: Any) -> tuple[int, ...]:
-    """Equal before and after a call only if the call neither replaced the value nor wrote to it."""
-    if (tensor := as_tensor(value)) is not None:
-        return id(value), version_of(tensor), int(checksum(tensor))
-    return (id(value),)
-
-
-def _stamps(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
-    return {
-        name: _stamp(table[key])
-        for name, (table, key) in slots_of(model).items()
-        if isinstance(table[key], int | float | None) or as_tensor(table[key]) is not None
-    }

@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 
-from kernelopt.compiler import float64_kernel
+from kernelopt.compiler import flags, float64_kernel
 from kernelopt.compiler.backend import Program, launcher
-from kernelopt.compiler.graph_edit import replacement
 from kernelopt.compiler.instrumented import InstrumentedProgram, Region, copy_of
 from kernelopt.compiler.kernel_edit import LaunchSite
 from kernelopt.compiler.precision import NARROW
+from kernelopt.compiler.symbols import Values, values_in
+from kernelopt.ir.graph import TensorType
 from kernelopt.ir.wrapper import buffer_of
 from kernelopt.record import digest
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
 from kernelopt.verify.worker import fills, nonfinite, paper
 from kernelopt.verify.worker.expected import KEEP_NAN
+from kernelopt.verify.worker.inspection import inspect
 from kernelopt.verify.worker.judge import Candidate, Judge
-from kernelopt.verify.worker.reference import Parts, Undefined, inspect
+from kernelopt.verify.worker.reference import Parts, Undefined
 from kernelopt.verify.worker.side_effects import candidate_code
 from kernelopt.verify.worker.tensors import Rejected, address, checksum, distance, magnitude, poisoned, prefixed
 from kernelopt.workers.link import Link
@@ -43,10 +45,11 @@ def check_regions(
     ratios: dict[str, float] = {}
     alone: dict[str, float] = {}
     for program in programs:
-        for region, exact in zip(program.regions, _exact_inputs(program, run_model, link), strict=True):
-            values = [(place, int(checksum(value))) for place, value in exact.items()]
-            if (key := digest(region.edit.id, region.pattern, values)) not in ratios:
-                ratios[key] = _check_graph_edit(region, exact, device, link, load)
+        for sizes, found in _calls(program, run_model, link):
+            for region, exact in zip(program.regions, found, strict=True):
+                values = [(place, int(checksum(value))) for place, value in exact.items()]
+                if (key := digest(region.edit.id, region.pattern, values, list(sizes.values()))) not in ratios:
+                    ratios[key] = flags.without_autocast(_check_graph_edit)(region, sizes, exact, device, link, load)
         for launch_site in program.launch_sites:
             if launch_site.edit.id not in ratios:
                 check = _KernelCheck(program, launch_site, link, load.paper)
@@ -55,53 +58,58 @@ def check_regions(
     return Passed(max(ratios.values(), default=0.0), (), {}, alone)
 
 
-def _exact_inputs(
+def _calls(
     program: InstrumentedProgram, run_model: Callable[[int], object], link: Link
-) -> list[dict[int, torch.Tensor]]:
-    """Each region's indices and masks, by their place. They cannot be made up, so they are taken from a real call."""
-    found: list[dict[int, torch.Tensor]] = [{} for _ in program.regions]
-    wanted: dict[torch.fx.GraphModule, list[tuple[dict[int, torch.Tensor], int, str]]] = defaultdict(list)
-    for region, own in zip(program.regions, found, strict=True):
+) -> list[tuple[Values, list[dict[int, torch.Tensor]]]]:
+    """For each size at which the program runs: its symbols' values, and each region's indices and masks by place.
+
+    Those cannot be made up, so they are taken from a real call.
+    """
+    wanted: dict[torch.fx.GraphModule, list[tuple[int, int, str]]] = defaultdict(list)
+    for number, region in enumerate(program.regions):
         for place, name in enumerate(region.site.inputs):
             if region.pattern.inputs[place] in region.pattern.origins:
-                wanted[region.module].append((own, place, name))
+                wanted[region.module].append((number, place, name))
+    calls: dict[tuple[int, ...], tuple[Values, list[dict[int, torch.Tensor]]]] = {}
 
     def tap(arguments: Sequence[Any]) -> None:
+        sizes, found = values_in(program.regions[0].module, arguments), [dict[int, Any]() for _ in program.regions]
         for module, slots in wanted.items():
-            values = copy_of(module, [name for _, _, name in slots])(*arguments)
-            for (own, place, _), value in zip(slots, values, strict=True):
-                own[place] = value.clone()
+            values = flags.without_autocast(copy_of(module, [name for _, _, name in slots]))(*arguments)
+            for (number, place, _), value in zip(slots, values, strict=True):
+                found[number][place] = value.clone()
+        calls[tuple(sizes.values())] = sizes, found
 
-    if wanted:
+    if wanted or any(region.pattern.sizes for region in program.regions):
         program.tap = tap
         try:
             with link.lease("shared", "verify"):
                 run_model(0)
         finally:
             program.tap = None
-    return found
+    return list(calls.values()) or [({}, [{} for _ in program.regions])]
 
 
 def _check_graph_edit(
-    region: Region, exact: dict[int, torch.Tensor], device: torch.device, link: Link, load: Load
+    region: Region, sizes: Values, exact: dict[int, torch.Tensor], device: torch.device, link: Link, load: Load
 ) -> float:
-    def make(index: int, like: torch.Tensor) -> torch.Tensor:
-        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    def make(index: int, like: TensorType) -> torch.Tensor:
+        tensor = torch.empty_strided(like.shape, like.strides, dtype=getattr(torch, like.dtype), device=like.device)
         own = compact(tensor)
         own.copy_(exact[index][tuple(map(slice, own.shape))] if index in exact else torch.ones(()))
         return tensor
 
     domains: dict[int | str, Any] = dict.fromkeys(exact, "given")
-    problem = Problem(
-        region.original, device, lambda: [[make(*item) for item in enumerate(region.input_values)]], domains=domains
-    )
+    original, types = region.original_at(sizes), region.input_types(sizes)
+    problem = Problem(original, device, lambda: [[make(*item) for item in enumerate(types)]], domains=domains)
     with link.lease("shared", "verify"):
         judge = Judge(problem, inspect(problem), link, load.precision)
     # A value that the site lists twice, as in `x @ x`, is drawn twice. The region reads the last draw.
-    function, names = replacement(region.edit, region.site), region.site.inputs
+    function, names = region.replacement_at(sizes), region.site.inputs
     last = {name: index for index, name in enumerate(names)}
-    candidate = Candidate(lambda *values: function(*(values[last[name]] for name in names)), region.original)
-    with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}. "):
+    candidate = Candidate(lambda *values: function(*(values[last[name]] for name in names)), original)
+    shapes = f" on shapes {', '.join(str(list(like.shape)) for like in types)}" if sizes else ""
+    with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}{shapes}. "):
         if load.paper:
             return paper.check(judge, candidate, Draw("signed", positive=True), whole_model=False).error_ratio
         try:

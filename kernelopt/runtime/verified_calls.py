@@ -1,0 +1,158 @@
+"""Telling whether a call is one that was verified, however it is spelt."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from kernelopt.compiler import flags
+from kernelopt.ir.interface import Example, Input, Interface, TensorInput
+from kernelopt.ir.recipe import Mode
+from kernelopt.runtime.examples import Call, is_like, is_scalar, is_strided, pairs, strides_at
+from kernelopt.runtime.signature import signature_of
+
+OTHER_INPUTS = "these inputs differ in shape, type or layout from those that were verified"
+_MANY = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What a recipe was verified under."""
+
+    signatures: tuple[str, ...] | None = None  # of the inputs, by case; None while nothing is verified
+    interface: Interface | None = None  # without one, a call must have one of the signatures
+    flags: Mapping[str, str] | None = None  # None for whichever are set
+    edits_by_inputs: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)  # by signature, the ids
+    frozen: bool = False
+    baseline: Mode = "default"  # for the sizes that are too small for the recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """How a call is like the verified ones."""
+
+    signature: str  # of its case; in a range, of the first
+    sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    tensors: tuple[tuple[TensorInput, torch.Tensor], ...] = ()
+
+    @property
+    def restrided(self) -> dict[int, tuple[int, ...]]:
+        """By id, the tensors that must be copied first, with their verified strides."""
+        wanted = ((tensor, strides_at(node, tensor.shape)) for node, tensor in self.tensors)
+        return {id(tensor): strides for tensor, strides in wanted if _spread(tensor, strides) != _spread(tensor)}
+
+
+class VerifiedCalls:
+    def __init__(self, forward: Callable[..., Any], terms: Terms) -> None:
+        self._terms = terms
+        try:
+            self._parameters: inspect.Signature | None = inspect.signature(forward)
+        except (TypeError, ValueError):
+            self._parameters = None
+
+    def fit(self, call: Call) -> Fit | str:
+        """Or why the inputs are not like any that were verified."""
+        terms, why = self._terms, OTHER_INPUTS
+        if not (terms.interface and terms.interface.examples):
+            signature = signature_of(*call, inside_mappings=False)
+            return Fit(signature) if terms.signatures is None or signature in terms.signatures else why
+        fits = []
+        for place, example in enumerate(terms.interface.examples):
+            found = self._fit(example, terms.signatures[place] if terms.signatures else "", call)
+            if isinstance(found, Fit):
+                fits.append(found)
+            else:
+                why = found
+        return min(fits, key=lambda fit: len(fit.restrided), default=why)
+
+    def other_mode(self, devices: set[str]) -> str | None:
+        """Why torch's flags or autocast are not as they were verified, on these kinds of device."""
+        terms = self._terms
+        if terms.flags is not None and (differences := flags.differences(terms.flags, devices)):
+            return f"torch's flags differ from those that it was verified under ({'; '.join(differences)})"
+        verified, now = (terms.interface or Interface()).autocast, flags.autocast(max(devices, default="cpu"))
+        if terms.signatures is None or now == verified:
+            return None
+        return f"it was verified {_in_words(verified)}, and is called {_in_words(now)}"
+
+    def _fit(self, example: Example, signature: str, call: Call) -> Fit | str:
+        interface = self._terms.interface
+        assert interface
+        if (arguments := self._arguments(example, call)) is None:
+            return OTHER_INPUTS
+        sizes: dict[str, int] = {}
+        tensors = []
+        for node, value in (pair for argument in arguments for pair in pairs(*argument)):
+            if not isinstance(node, TensorInput):
+                if not is_like(node, value):
+                    return OTHER_INPUTS
+            elif _has_type(node, value, sizes):
+                tensors.append((node, value))
+            else:
+                return OTHER_INPUTS
+        for each in interface.dimensions:
+            if not each.low <= sizes[each.name] <= each.high:
+                return f"{each.name} is outside the verified range of {each.low} to {each.high}"
+        fit = Fit(signature, sizes, tuple(tensors))
+        copied = fit.restrided
+        if copied and not (
+            interface.only_reads and all(_may_copy(t, copied[id(t)]) for _, t in tensors if id(t) in copied)
+        ):
+            return OTHER_INPUTS
+        return fit
+
+    def _arguments(self, example: Example, call: Call) -> list[tuple[Input, Any]] | None:
+        """Each of the example's arguments with the call's, or None where the call has others."""
+        args, kwargs = call
+        if len(args) == len(example.args) and kwargs.keys() == example.kwargs.keys():
+            return [*zip(example.args, args, strict=True), *((example.kwargs[n], kwargs[n]) for n in kwargs)]
+        if not (parameters := self._parameters):
+            return None
+        try:
+            wanted, given = (dict(_named(parameters, *each)) for each in ((example.args, example.kwargs), call))
+        except TypeError:
+            return None
+        defaults = {name: own.default for name, own in parameters.parameters.items() if own.default is not own.empty}
+        for name in given.keys() - wanted.keys():
+            value, default = given[name], defaults.get(name, parameters)
+            if not (is_scalar(value) and type(value) is type(default) and value == default):
+                return None
+        given = defaults | given
+        return [(node, given[name]) for name, node in wanted.items()] if wanted.keys() <= given.keys() else None
+
+
+def _named(parameters: inspect.Signature, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+    for name, value in parameters.bind(*args, **kwargs).arguments.items():
+        if parameters.parameters[name].kind in _MANY:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from (((name, key), item) for key, item in items)
+        else:
+            yield name, value
+
+
+def _has_type(node: TensorInput, value: Any, sizes: dict[str, int]) -> bool:
+    """Adds to `sizes` those that the tensor shows."""
+    like = node.like
+    if not is_strided(value) or (value.ndim, value.device.type) != (len(like.shape), like.device):
+        return False
+    for axis in node.axes:
+        sizes.setdefault(axis.name, (value.shape[axis.dim] - axis.offset) // axis.scale)
+    return value.dtype == getattr(torch, like.dtype) and tuple(value.shape) == node.shape_at(sizes)
+
+
+def _spread(tensor: torch.Tensor, strides: tuple[int, ...] | None = None) -> list[int]:
+    """The strides that matter: a dimension of size 1 can have any."""
+    return [stride for size, stride in zip(tensor.shape, strides or tensor.stride(), strict=True) if size > 1]
+
+
+def _may_copy(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    """Gaps and repeats change no result. Another order of the dimensions would change the results' layout."""
+    own, wanted = _spread(tensor), _spread(tensor, strides)
+    moving = [dim for dim, stride in enumerate(own) if stride]
+    return 0 not in wanted and sorted(moving, key=own.__getitem__) == sorted(moving, key=wanted.__getitem__)
+
+
+def _in_words(autocast: str | None) -> str:
+    return f"under {autocast} autocast" if autocast else "without autocast"
