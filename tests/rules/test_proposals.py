@@ -17,6 +17,7 @@ from kernelopt.rules.settings.idle_settings import has_idle_setting
 from tests.compiler.replay import setting
 from tests.rules.contexts import GPU, call, context
 from tests.rules.measured import on_gpu
+from tests.rules.ranges import any_range
 
 CPU = replace(GPU, kind="cpu", capability=None)
 FIRST = TensorType((8, 3, 4, 4), (48, 16, 4, 1), "float32", "cuda")
@@ -161,6 +162,7 @@ def test_a_long_row_gets_distinct_launches_best_guess_first():
     "view",
     [
         pytest.param(reduction(SHORT_SOFTMAX), id="short row"),
+        pytest.param(reduction(LONG_SOFTMAX, graphs=[any_range()]), id="in a range"),
         pytest.param(reduction(LONG_SOFTMAX, ms=1.0), id="at the roofline"),
         pytest.param(reduction(LONG_SOFTMAX, hardware=replace(GPU, multiprocessors=4)), id="row not resident"),
     ],

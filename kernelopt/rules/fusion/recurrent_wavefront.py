@@ -19,7 +19,7 @@ _STEP_MS, _LAUNCH_MS, _CALL_MS = 0.0004, 0.004, 0.015
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
-    if context.recipe.recurrent:
+    if context.recipe.recurrent or context.has_range:  # the edit names its calls by their shapes
         return
     savings = [(call, _saving_ms(context, call)) for call in context.dispatch.recurrent_calls if _fits(call)]
     if gains := [(call, saving) for call, saving in savings if saving > 0]:

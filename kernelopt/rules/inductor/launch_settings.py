@@ -35,6 +35,8 @@ _SIZES = {"XBLOCK": ("xnumel", "xmask"), "YBLOCK": ("ynumel", "ymask"), "R0_BLOC
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
+    if context.has_range:  # the edit holds the grids
+        return
     share = _RECOVERED_AFTER_AUTOTUNE if context.recipe.mode.startswith("max-autotune") else _RECOVERED
     for kernel, source in context.dispatch.kernel_sources.items():
         calls = [call for call in context.dispatch.calls if call.kernel == kernel]

@@ -8,6 +8,8 @@ from kernelopt.rules.proposal import Proposal, RuleContext
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
+    if context.has_range:  # the edit holds the grid and the row's length
+        return
     for kernel, source in context.dispatch.kernel_sources.items():
         calls = [call for call in context.dispatch.calls if call.kernel == kernel]
         ms = sum(call.ms for call in calls)

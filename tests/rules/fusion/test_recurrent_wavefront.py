@@ -17,6 +17,7 @@ from kernelopt.runtime.signature import signature_of
 from kernelopt.verify.static import objection
 from kernelopt.workers import protocol as p
 from tests.rules.contexts import GPU
+from tests.rules.ranges import any_range
 from tests.test_real_models import Worker
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -30,8 +31,8 @@ def sequence(*shape, dtype="float32", device="cuda"):
 STACK = RecurrentCall("LSTM", 64, 0, 4, True, False, False, sequence(128, 4, 64), ms=0.25)
 
 
-def proposed(*calls):
-    dispatch = DispatchMap((), (), {}, recurrent_calls=calls)
+def proposed(*calls, graphs=()):
+    dispatch = DispatchMap(graphs, (), {}, recurrent_calls=calls)
     return [proposal.edit for proposal in propose(RuleContext(Recipe("eager"), 0.3, dispatch, GPU, "default"))]
 
 
@@ -63,6 +64,10 @@ def test_it_names_the_calls_that_gain_and_needs_no_compiler():
 )
 def test_it_does_not_fire(change):
     assert not proposed(replace(STACK, **change))
+
+
+def test_it_does_not_fire_on_a_range():
+    assert proposed(STACK) and not proposed(STACK, graphs=(any_range(),))
 
 
 class Tagger(nn.Module):

@@ -8,6 +8,7 @@ from kernelopt.ir.wrapper import Wrapper
 from kernelopt.rules.inductor.launch_settings import propose, retuned
 from kernelopt.verify.static import objection
 from tests.rules.contexts import call, context
+from tests.rules.ranges import any_range
 
 pytestmark = pytest.mark.usefixtures("interpreted_loop_bounds")
 RECORDED = Path(__file__).parents[2] / "recorded"
@@ -42,6 +43,7 @@ def test_each_recorded_kernel_above_its_floor_gets_an_edit(name):
     "context",
     [
         pytest.param(view(ROW_SUM, ms=1.2), id="near the floor"),
+        pytest.param(view(ROW_SUM, graphs=[any_range()]), id="in a range"),
         pytest.param(view(ROW_SUM, ms=0.03, moved=0), id="short"),
         pytest.param(view(ROW_SUM.replace("Grid1D", "CooperativeReductionGrid")), id="other grid"),
         pytest.param(view(ROW_SUM.replace("heuristics.reduction", "heuristics.split_scan")), id="other family"),
