@@ -108,7 +108,12 @@ def test_any_damage_to_a_manifest_is_bad_input(folder):
     whole = json.loads(text)
     damaged = ["", "[]", "null", "\0" * 99, text[:200], '{"format_version": 2, "edits": ' + "[" * 100_000]
     damaged += [json.dumps({key: whole[key] for key in whole if key != lost}) for lost in whole]
-    damaged += [json.dumps(whole | {key: value}) for key in whole for value in (None, [[]], {"a": "b"}, -1)]
+    damaged += [
+        json.dumps(whole | {key: value})
+        for key in whole
+        for value in (None, [[]], {"a": "b"}, -1)
+        if value != whole[key]
+    ]
     for content in damaged:
         manifest.write_text(content)
         with pytest.raises(InputError, match=r"is damaged|has changed"):

@@ -19,6 +19,9 @@ LOOKUP = """
 
     def get_cases():
         return [[torch.rand(8, 4), torch.arange(count)] for count in (3, 6)]
+
+    def get_dynamic_shapes():
+        return False
 """
 
 

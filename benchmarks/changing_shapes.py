@@ -1,0 +1,116 @@
+"""Optimize BERT-base for batch 1 to 64 and length 8 to 512, and time it on seeded sizes that the search never saw.
+
+python -m benchmarks.changing_shapes --out FOLDER [--autocast bf16] [--layers 12] [--tiny]
+
+Each request is timed by the host's clock until its result is ready. `first` is a pass in which every size is new to
+every side, and `repeated` has each request's median of further calls. The same command goes on after an interruption.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim
+from transformers import BertConfig, BertModel
+
+import kernelopt
+from benchmarks.real_models import TINY
+from kernelopt.store.artifact import read_artifact
+
+REQUESTS, REPEATS = 200, 3
+Request = dict[str, torch.Tensor]
+
+
+def request(batch: int, length: int, vocabulary: int, device: str) -> Request:
+    mask = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))
+    tokens = torch.randint(vocabulary, (batch, length))
+    return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
+
+
+def milliseconds(model: Callable[..., Any], inputs: Request) -> float:
+    device = torch.get_device_module(inputs["input_ids"].device)
+    device.synchronize()
+    began = time.perf_counter()
+    model(**inputs)
+    device.synchronize()
+    return (time.perf_counter() - began) * 1000
+
+
+def stock_for_changing_shapes(model: torch.nn.Module, warm: list[Request]) -> Callable[..., Any]:
+    compiled = torch.compile(model)
+    for inputs in warm:
+        for tensor in inputs.values():
+            torch._dynamo.maybe_mark_dynamic(tensor, (0, 1))
+        compiled(**inputs)
+    return compiled
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--autocast", choices=["bf16", "fp16"])
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--tiny", action="store_true", help="toy sizes on the CPU, to check this script")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    config = BertConfig(**TINY) if options.tiny else BertConfig(num_hidden_layers=options.layers)
+    device, batches, lengths = ("cpu", 16, 40) if options.tiny else ("cuda", 64, 512)
+    model = BertModel(config).to(device).eval()
+    sizes = {0: Dim("batch", min=1, max=batches), 1: Dim("length", min=8, max=lengths)}
+    example = request(8, lengths // 4, config.vocab_size, device)
+    result = kernelopt.optimize(
+        model, example, dynamic_shapes=dict.fromkeys(example, sizes), autocast=options.autocast, effort="quick",
+        out=options.out,
+    )  # fmt: skip
+    seen = [
+        (each["batch"], each["length"]) for each in read_artifact(options.out / "artifact")[0].interface.compile_order
+    ]
+    unseen = [(b, n) for b in range(1, batches + 1) for n in range(8, lengths + 1) if (b, n) not in seen]
+    shapes = random.Random(0).sample(unseen, REQUESTS)
+    requests = [request(*shape, config.vocab_size, device) for shape in shapes]
+
+    fast = result.module
+    kernelopt.warmup(fast)
+    warm = kernelopt.stats(fast)["compiled"]
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.autocast)
+    with torch.no_grad(), torch.autocast(device, dtype, enabled=bool(dtype)):
+        default = stock_for_changing_shapes(model, [request(*shape, config.vocab_size, device) for shape in seen])
+    sides = {"kernelopt": fast, "default": default, "eager": model}
+
+    def timed(side: Callable[..., Any], inputs: Request) -> float:
+        with torch.no_grad(), torch.autocast(device, dtype, enabled=bool(dtype)):
+            return milliseconds(side, inputs)
+
+    rounds = [[{name: timed(side, x) for name, side in sides.items()} for x in requests] for _ in range(1 + REPEATS)]
+    medians = [
+        {name: statistics.median(each[name] for each in own) for name in sides} for own in zip(*rounds[1:], strict=True)
+    ]
+    counts = kernelopt.stats(fast)
+    figures: dict[str, Any] = {
+        "device": result.device,
+        "layers": config.num_hidden_layers,
+        "autocast": options.autocast,
+    }
+    figures |= {"outcome": result.outcome, "edits": [edit.name for edit in result.edits], "stats": counts}
+    figures["compiled_after_warmup"] = counts["compiled"] - warm
+    for name, times in (("first", rounds[0]), ("repeated", medians)):
+        totals = {side: sum(each[side] for each in times) for side in sides}
+        best = min(("default", "eager"), key=totals.__getitem__)
+        ratios = sorted((each[best] / each["kernelopt"], shape) for each, shape in zip(times, shapes, strict=True))
+        figures[name] = {
+            "total_ms": totals,
+            "speedup": totals[best] / totals["kernelopt"],
+            "over_3_percent_slower": sum(ratio < 1 / 1.03 for ratio, _ in ratios),
+            "slowest": ratios[:5],
+        }
+    print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()
