@@ -16,10 +16,10 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import align_inputs_from_check_idxs
 from torch.fx import GraphModule
 
-from kernelopt.compiler import capture, flags, freezing
+from kernelopt.compiler import capture, flags, freezing, module_marks
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.edit_source import load_source, uses_triton
-from kernelopt.compiler.graph_edit import TAPED, apply_edit
+from kernelopt.compiler.graph_edit import SUCCESSORS, TAPED, apply_edit
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.compiler.symbols import is_symbolic
@@ -47,6 +47,7 @@ class Program:
     weights: list[int] = field(default_factory=list)  # positions among the compiled function's arguments
     written: list[int] = field(default_factory=list)  # positions among the graph's inputs
     extend: freezing.Extend | None = None  # makes the compiled function's arguments, with frozen values
+    marks: list[module_marks.Mark] = field(default_factory=list)  # for each node of the graph that Inductor is given
     last_run: int = 0  # its place among all runs of its backend's programs; 0 for never
 
 
@@ -143,6 +144,7 @@ class Backend:
             # Both would choose kernels out of sight of the stored configurations.
             options |= {"fx_graph_cache": False, "benchmark_epilogue_fusion": False}
         program.weights = [index for index, value in enumerate(inputs) if capture.is_weight(value)]
+        module_marks.mark_captured(captured)
         try:
             aten = capture.trace_captured(captured, inputs)
         except Exception:  # control flow and the user's own kernels do not functionalize
@@ -167,7 +169,7 @@ class Backend:
             return as_traced(module.forward)
         # The AOTAutograd cache would keep our edited code under the key of the stock graph.
         with torch._functorch.config.patch(enable_autograd_cache=False):
-            inner = functools.partial(self._compile_inner, program)
+            inner = functools.partial(self._compile_inner, program, module)
             compiled = as_traced(compile_fx)(module, inputs, inner_compile=inner, config_patches=options)
         # Dynamo is off round all that a backend returns, and need not be turned off twice.
         return as_traced(innermost_fn(compiled))
@@ -181,17 +183,23 @@ class Backend:
         program.graph = graph
         layout = self.recipe.dispatch("channels_last") or self.recipe.dispatch("contiguous")
         if layout and convolutions(aten):
-            aten = with_memory_format(aten, channels_last=layout.setting == "channels_last")
+            with module_marks.carried_from(aten):
+                aten = with_memory_format(aten, channels_last=layout.setting == "channels_last")
             options["layout_optimization"] = False
             program.edits.add(layout.id)
         return aten
 
     def _apply(self, program: Program, aten: GraphModule, graph: Graph, edit: GraphEdit, sites: Sequence[Site]) -> None:
+        marks = module_marks.marks_of(aten)
         program.edit_names |= dict.fromkeys(apply_edit(aten, edit, sites), edit.name)
+        module_marks.mark_replacements(aten, sites, marks, aten.meta[SUCCESSORS])
         program.edits.add(edit.id)
 
-    def _compile_inner(self, program: Program, *args: Any, **kwargs: Any) -> Any:
-        program.inductor = compiled = compile_fx_inner(*args, **kwargs)
+    def _compile_inner(
+        self, program: Program, module: GraphModule, traced: GraphModule, *args: Any, **kwargs: Any
+    ) -> Any:
+        program.marks = module_marks.marks_by_place(traced, module)
+        program.inductor = compiled = compile_fx_inner(traced, *args, **kwargs)
         program.source = getattr(compiled, "source_code", None) or ""
         if self.is_stock or not program.source:
             return compiled

@@ -13,6 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from kernelopt.compiler import module_marks
 from kernelopt.compiler.symbols import example_of, is_size, is_symbolic, name_of, root_sizes
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.record import digest
@@ -23,10 +24,12 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
     mode = detect_fake_mode(inputs) or FakeTensorMode()
     fakes = [_fake(mode, value, is_symbolic(inputs)) for value in inputs]
     with mode, torch.no_grad():
-        traced = _functional(function, fakes)
+        with module_marks.carried_from(function):
+            traced = _functional(function, fakes)
         # Composite ops unfold after functionalization, and some write in place: matmul ends in squeeze_.
         if any(_writes(node) and node.args[0].op != "placeholder" for node in traced.graph.nodes):
-            traced = _functional(traced, fakes)
+            with module_marks.carried_from(traced):
+                traced = _functional(traced, fakes)
     root_sizes(traced)
     traced.graph.eliminate_dead_code(has_effect)
     traced.recompile()

@@ -38,7 +38,7 @@ class Wrapper:
     def __init__(self, source: str) -> None:
         self.tree = ast.parse(source)
         self._lines = source.splitlines()
-        self._native: set[str] = set()
+        self._native: dict[str, list[str]] = {}  # the role of each argument
         self.kernels: dict[str, Kernel] = {}
         for statement in self.tree.body:
             match statement:
@@ -46,7 +46,7 @@ class Wrapper:
                     if how == "triton" and isinstance(args[1], ast.Constant):
                         self.kernels[name] = _kernel(name, args[1])
                     elif how.startswith("cpp"):
-                        self._native.add(name)
+                        self._native[name] = _native_roles(args[0])
         self.functions = [
             node
             for node in ast.walk(self.tree)
@@ -74,7 +74,7 @@ class Wrapper:
         if (kind := self._kind(name)) is None:
             return None
         kernel = self.kernels.get(name)
-        roles = [*(kernel.parameters if kernel else ()), *[""] * len(call.args)]
+        roles = [*(kernel.parameters if kernel else self._native.get(name, ())), *[""] * len(call.args)]
         passed = [*zip(roles, call.args, strict=False), *((word.arg or "", word.value) for word in call.keywords)]
         items = [(role, item) for role, value in passed for item in getattr(value, "elts", [value])]
         buffers = [(role, buffer) for role, item in items if role != "stream" and (buffer := buffer_of(item))]
@@ -107,6 +107,12 @@ class Wrapper:
             if "get_raw_stream" not in line:
                 break
         return ()
+
+
+def _native_roles(types: ast.expr) -> list[str]:
+    """A C++ kernel may write through each pointer that is not const."""
+    names = [str(item.value) if isinstance(item, ast.Constant) else "" for item in getattr(types, "elts", ())]
+    return ["in_out" if name.endswith("*") and not name.startswith("const") else "" for name in names]
 
 
 def buffer_of(value: ast.expr) -> str | None:

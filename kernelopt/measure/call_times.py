@@ -17,6 +17,7 @@ from kernelopt.compiler.internals import idle, pytree
 from kernelopt.compiler.phases import Phase
 from kernelopt.ir.dispatch_map import Call, DispatchMap, RecurrentCall
 from kernelopt.ir.wrapper import Wrapper
+from kernelopt.measure.call_modules import CallModules
 from kernelopt.measure.ncu import RANGE
 from kernelopt.measure.tf32 import tf32_convolutions
 from kernelopt.runtime.recurrent import ProbedLayers
@@ -76,7 +77,14 @@ def dispatch_map(
 ) -> DispatchMap:
     """The caller holds a lease on the device, and `timing` makes it exclusive."""
     recorder = _Recorder(cuda)
-    with probed(programs, recorder):
+    modules = CallModules(programs)
+
+    def probe(program: int, launch: int, /, *args: Any, **kwargs: Any) -> Any:
+        if not recorder.timing:
+            modules.note_caller(program)
+        return recorder(program, launch, *args, **kwargs)
+
+    with probed(programs, probe):
         run_model()
         recorder.timing = True
         with timing():
@@ -86,7 +94,9 @@ def dispatch_map(
         torch.cuda.synchronize()
     calls, sources = [], {}
     for number, program in enumerate(programs):
-        for index, launch in enumerate(Wrapper(program.source).launches):
+        launches = Wrapper(program.source).launches
+        names = modules.by_launch(number, launches)
+        for index, launch in enumerate(launches):
             if not (readings := recorder.readings.get((number, index))):
                 continue
             cost = recorder.costs[number, index]
@@ -110,6 +120,7 @@ def dispatch_map(
                     launch.writes,
                     ms=ms,
                     kernel=launch.kernel.hash if launch.kernel else None,
+                    modules=names[index],
                     **cost,
                 )
             )
