@@ -99,4 +99,4 @@ class Result(Record, frozen=True, kw_only=True):
     next_steps: tuple[NextStep, ...] = ()
     dimensions: tuple[Dimension, ...] = ()  # of the range of shapes; `cases` are then the sizes that were timed
     autocast: Autocast | None = None
-    least_elements: int = 0  # a call whose varying tensors have fewer elements runs the stock program
+    least_elements: int = 0  # a call whose varying tensors have fewer elements runs the stock mode

@@ -52,8 +52,8 @@ def small_calls_text(result: Result) -> str:
     if not result.least_elements:
         return ""
     return (
-        f"A call runs the stock program if its inputs of varying size have under {result.least_elements:,} elements "
-        "in all: the edits showed no gain there."
+        f"A call runs the stock mode if its inputs of varying size have under {result.least_elements:,} elements "
+        "in all: the edits did not gain there."
     )
 
 

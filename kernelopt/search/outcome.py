@@ -20,6 +20,7 @@ from kernelopt.search.plan_execution import does_not_apply
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.settings import DeviceKind, Gates, Settings
 from kernelopt.verify.gates import Verdict, why_unverifiable
+from kernelopt.workers.protocol import Facts
 
 _DOMINANT = 0.5
 _ROUNDING_SECONDS = 1e-3
@@ -80,15 +81,6 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     if blindness := why_unverifiable(setup):
         cause, reason = "unverifiable", f"No candidate could be verified, so none was tried. {blindness}"
     reason += "".join(f" {caveat}" for caveat in _caveats(gates, usage, faults))
-    signatures = setup.facts.signatures
-    if won:
-        cases = [
-            CaseResult(name, case.baseline_ms, case.ms, case.baseline_ms / case.ms)
-            for name, case in zip(signatures, won.cases, strict=True)
-        ]
-    else:
-        ms = baseline_ms if len(signatures) == 1 else None
-        cases = [CaseResult(name, ms, ms, 1.0) for name in signatures]
     stages, leases = steps.snapshot.stage_seconds, _lease_seconds(steps)
     result = Result(
         problem=setup.workload.name,
@@ -113,7 +105,7 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         dropped_draws=verdict.dropped or setup.trials.dropped,
         mode=delivered.mode,
         edits=tuple(EditSummary(edit.kind, edit.name, edit.origin) for edit in delivered.edits),
-        cases=tuple(cases),
+        cases=_cases(setup.facts, won, baseline_ms),
         edits_by_case=verdict.edits_by_case if won else (),
         candidates=len(findings.searched),
         device=setup.hardware.name,
@@ -127,10 +119,25 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         lease_seconds=leases,
         waiting_seconds=steps.snapshot.device_time.waited,
         llm=usage,
+        dimensions=setup.facts.interface.dimensions,
+        autocast=setup.settings.autocast,
+        least_elements=delivered.least_elements,
     )
     speeds, out_of_time = [speed for *_, speed in sound], steps.budget.is_spent or steps.passed_over > 0
     evidence = Evidence(setup, result, findings.profile.dispatch, findings.analysis, speeds, out_of_time)
     return msgspec.structs.replace(result, next_steps=next_steps(evidence)), delivered
+
+
+def _cases(facts: Facts, won: Speed | None, baseline_ms: float) -> tuple[CaseResult, ...]:
+    """Without a gain, only the mean over all cases was kept."""
+    named = list(zip(facts.signatures, facts.interface.timed or [{}] * len(facts.signatures), strict=True))
+    if not won:
+        ms = baseline_ms if len(named) == 1 else None
+        return tuple(CaseResult(name, ms, ms, 1.0, sizes) for name, sizes in named)
+    return tuple(
+        CaseResult(name, case.baseline_ms, case.ms, case.baseline_ms / case.ms, sizes, case.is_stock)
+        for (name, sizes), case in zip(named, won.cases, strict=True)
+    )
 
 
 def _lease_seconds(steps: StoredSteps) -> dict[str, float]:

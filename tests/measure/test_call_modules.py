@@ -1,15 +1,20 @@
 import contextlib
+import sys
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.export import Dim
 
 from kernelopt.compiler import module_marks
 from kernelopt.ir.recipe import GraphEdit, KernelEdit, Recipe
 from kernelopt.measure.call_times import dispatch_map
+from kernelopt.rules.algebra import sum_through_linear
 from kernelopt.runtime.module import optimized_module
+from kernelopt.workers.protocol import MapDispatch
 from tests.compiler.replay import edit_of, graphs_of, pattern_of, setting
+from tests.in_process import LiveProblem
 
 
 class Block(nn.Module):
@@ -22,6 +27,11 @@ class Block(nn.Module):
         if self.breaks:
             torch._dynamo.graph_break()
         return self.act(x)
+
+
+class Total(nn.Module):
+    def forward(self, x):
+        return x.sum(-1)
 
 
 def stack(name="layer", **options):
@@ -90,6 +100,15 @@ def test_marks_leave_the_graph_and_its_fingerprint_as_they_are(monkeypatch):
     marked = graphs_of(stack(), x)
     monkeypatch.setattr(module_marks, "mark_captured", lambda _: None)
     assert graphs_of(stack("other"), x) == marked
+
+
+def test_an_edited_range_names_its_modules_in_a_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 50), Total()), nn.Tanh()).eval()
+    problem = LiveProblem(model, [torch.randn(4, 8)], tmp_path, {"input": {0: Dim("batch", min=2, max=9)}})
+    recipe = problem.recipe(sum_through_linear, "default")
+    calls = problem.session.answer(MapDispatch(recipe)).dispatch.calls
+    assert {name for call in calls for name in call.modules} == {"0.0", "0.1", "1"}
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from rich.console import Console
 from structlog.testing import capture_logs
 
 from kernelopt.config import resolve
+from kernelopt.measure.speed import with_stock
 from kernelopt.report.html import write_report
 from kernelopt.report.progress import line_for
 from kernelopt.report.terminal import show_diagnosis, show_verdict
@@ -18,7 +19,7 @@ from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Verdict
 from tests.report.test_html import Page, Rewrite, finish
 from tests.search.scripted_team import Idea, ScriptedTeam
-from tests.search.test_next_steps import FILE, PRODUCT, Team
+from tests.search.test_next_steps import FILE, PRODUCT, RANGE, Team
 
 WHY = "Compiling or launching raised EditError: the graph uses as_strided."
 
@@ -133,3 +134,39 @@ def test_rows_of_the_profile_and_the_report_name_their_modules(shown, tmp_path):
     for text in (" ".join(console.file.getvalue().split()), shown(team)[2]):
         assert "in encoder.layer.{0-11}.attention" in text
         assert "addmm in pooler" in text
+
+
+class LosesWhenSmall(Team):
+    async def examine(self, setup, examination):
+        verdict = await super().examine(setup, examination)
+        return replace(verdict, least_elements=64, speed=with_stock(verdict.speed, [False, True, False], ran=True))
+
+
+def test_a_range_is_told_with_autocast_each_size_and_those_that_run_stock(shown):
+    team = LosesWhenSmall([Idea("a", 2.0)], facts=RANGE, cases=(2.0, 1.0, 4.0))
+    result, terminal, report = shown(team, autocast="bf16")
+    assert (result.dimensions, result.autocast, result.least_elements) == (RANGE["interface"].dimensions, "bf16", 64)
+    terminal = " ".join(terminal.split())
+    assert "length 8 1.00x 10 ms -> 10 ms, runs stock length 64 2.00x 10 ms -> 5 ms length 512 4.00x" in terminal
+    assert "1.00x runs stock length 64 10 \N{RIGHTWARDS ARROW} 5 ms 2.00x length 512" in report
+    for text in (terminal, report):
+        assert all(words in text for words in ("length 8 to 512", "bf16", "under 64 elements", "geometric mean"))
+
+
+def test_a_range_with_no_gain_lists_its_sizes_and_claims_no_times_for_them(shown):
+    result, terminal, report = shown(Team(facts=RANGE))
+    assert {case.baseline_ms for case in result.cases} == {None}
+    assert all("length 8; length 64; length 512" in text and "runs stock" not in text for text in (terminal, report))
+
+
+def test_fixed_shapes_say_nothing_of_a_range(shown):
+    _, terminal, report = shown(ScriptedTeam([Idea("a", 2.0)]))
+    assert not any(words in terminal + report for words in ("By size", "Timed at", "Shapes", "the range", "Autocast"))
+
+
+def test_a_comparison_warns_of_different_ranges(tmp_path):
+    runs = [finish(tmp_path / name, team).path for name, team in (("fixed", Team()), ("range", Team(facts=RANGE)))]
+    write_report(runs, tmp_path / "page.html")
+    text = Page(tmp_path / "page.html").text
+    assert "shape range - length 8 to 512" in text
+    assert "Their shape ranges differ" in text

@@ -9,6 +9,7 @@ from kernelopt.agents.profiler import Profile
 from kernelopt.config import resolve
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.interface import Axis, Dimension, Example, Interface, TensorInput
 from kernelopt.measure.speed import CaseSpeed
 from kernelopt.search.loop import Coordinator
 from kernelopt.search.stored_steps import StoredSteps
@@ -79,7 +80,18 @@ def advice(tmp_path, monkeypatch):
 
 TF32_FLAG = {"flags": {"cuda.matmul.fp32_precision": "tf32"}}
 AT_ROOFLINE = {"calls": (THIN_PRODUCT,), "floor_ms": 3 * 10**10}
+LENGTHS = (64, 8, 512)
+RANGE = {
+    "signatures": tuple(f"float32[{length}]" for length in LENGTHS),
+    "interface": Interface(
+        (Example((TensorInput(tensor(64), 0.0, (Axis(0, "length"),)),), {}),),
+        (Dimension("length", 8, 512),),
+        tuple({"length": length} for length in LENGTHS),
+    ),
+}
 SITUATIONS = {
+    "a range": (Team(calls=(HALF_PRODUCT,), facts=RANGE), {}, "shapes"),
+    "float32 products that autocast leaves alone": (Team(), {"autocast": "bf16"}, "precision"),
     "a gain": (Team([Idea("a", 2.0)]), {}, ""),
     "float32 products at their peak": (Team(), {}, "precision autocast"),
     "TF32 by the setting": (Team(calls=(replace(PRODUCT, flops=3 * 10**12),)), {"precision": "tf32"}, "autocast"),
@@ -136,3 +148,10 @@ def test_a_gpu_without_bfloat16_or_tf32_is_offered_float16(advice):
 def test_a_case_that_holds_a_gain_back_is_named(advice):
     team = Team([Idea("a", 1.2)], calls=(HALF_PRODUCT,), facts={"signatures": ("small", "large")}, cases=(0.8, 1.8))
     assert advice(team) == {"shapes": "Optimize fewer cases: a candidate ran at 1.80x on large, but at 0.80x on small."}
+
+
+def test_a_size_that_holds_a_ranges_gain_back_is_named(advice):
+    team = Team([Idea("a", 1.2)], calls=(HALF_PRODUCT,), facts=RANGE, cases=(1.2, 1.8, 0.8))
+    assert advice(team) == {
+        "shapes": "Optimize a narrower range: a candidate ran at 1.80x on length 8, but at 0.80x on length 512."
+    }
