@@ -30,6 +30,7 @@ from kernelopt.runtime.verified_calls import Fit, Terms, VerifiedCalls
 
 _MOST_ROUTES = 4096  # scalar arguments and shapes can take new values for ever
 _EDIT_FAILED = "an edit does not apply here"
+_NOT_IN_MODEL = "the code that they change is not in this model, on this device and torch"
 _FIRST_CALL = contextvars.ContextVar("first call", default=False)
 _IN_RANGE: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call in range", default=None)
 
@@ -219,7 +220,7 @@ class Forward(StockForward):
             self._check_applied(fit.signature, since)
             self._check_recompiled(fit.signature, since)
         elif self.terms.signatures is not None and len(backend.programs) > programs and 1 not in fit.sizes.values():
-            self._check_applied(fit.signature, since)
+            self._check_applied_in_range(fit.signature)
         # Where Dynamo found no graph, as round a recurrent layer, it would only cost time.
         if backend.cuda_graphs.any_recorded and not any(program.last_run > since for program in backend.programs):
             run = self._laying_out(fit, self._untraced)
@@ -244,7 +245,13 @@ class Forward(StockForward):
         ran |= self.edits_that_ran(since)
         missing = set(self.terms.edits_by_inputs.get(signature, ())) - ran
         if missing - self._dropped:
-            self._drop(missing, "the code that they change is not in this model, on this device and torch")
+            self._drop(missing, _NOT_IN_MODEL)
+
+    def _check_applied_in_range(self, signature: str) -> None:
+        """A range's graphs need not all hold the same edits, nor all be recorded. Only to find none is a fault."""
+        ran = self.edits_by_inputs[signature] = self.backend.edits_that_ran()
+        if not ran and (missing := set(self.terms.edits_by_inputs.get(signature, ())) - self._dropped):
+            self._drop(missing, _NOT_IN_MODEL)
 
     def _check_recompiled(self, signature: str, since: int) -> None:
         """No error even if strict: the data alone may have taken the model down another branch."""

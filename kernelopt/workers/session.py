@@ -137,6 +137,8 @@ class Session:
             ratio = check_recurrent_edit(recurrent, self.judge, self._cases, self.link, self.load)
             passed = msgspec.structs.replace(passed, error_ratio=max(passed.error_ratio, ratio))
         ran = [forward.edits_by_inputs.get(signature, ()) for signature in self.judge.facts.signatures]
+        if sizes := self.judge.facts.interface.timed:  # a range is known by its first case
+            ran = [() if forward.is_too_small(each) else ran[0] for each in sizes]
         places = [tuple(place for place, edit in enumerate(forward.recipe.edits) if edit.id in ids) for ids in ran]
         return msgspec.structs.replace(
             passed, edits_by_case=tuple(places), configurations=forward.backend.configurations.chosen
