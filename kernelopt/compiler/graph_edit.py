@@ -22,6 +22,7 @@ from kernelopt.record import digest
 
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
 TAPED: dict[str, Callable[..., Any]] = {}  # by op name, the functions that a wrapper may call without the dispatcher
+BODIES: dict[Any, Callable[..., Any]] = {}  # by opaque op, what it computes, in a form that can be traced
 _MOST_TAPED_SIZES = 512
 SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
@@ -224,6 +225,7 @@ def _opaque(
         call = run_sized if size_count else runner(())
         _LIBRARY.impl(name, TAPED.setdefault(name, call) if is_ours else call, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
+        BODIES[getattr(torch.ops.kernelopt, name).default] = function
     return getattr(torch.ops.kernelopt, name).default
 
 

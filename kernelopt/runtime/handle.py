@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from kernelopt.runtime.outer_trace import is_traced
+from kernelopt.runtime.outer_trace import is_traced, traced_module_call
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_TABLES = operator.itemgetter(*_HOOKS)
@@ -42,7 +43,8 @@ class _Handle:
 
     @property
     def __class__(self) -> type:
-        return type(self._kernelopt_model)
+        """A tracer is told the truth, since Dynamo looks `forward` up here."""
+        return type(self) if is_traced() else type(self._kernelopt_model)
 
     @__class__.setter
     def __class__(self, kind: type) -> None:  # as registering a parametrization does
@@ -54,8 +56,8 @@ class _Handle:
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         """The model's hooks are given the model, which is what they were registered on."""
         model = self._kernelopt_model
-        if is_traced():
-            return model._call_impl(*args, **kwargs)
+        if is_dynamo_compiling():
+            return traced_module_call(self, model, args, kwargs)
         if not (any(_HOOK_TABLES(vars(model))) or any(_GLOBAL_HOOK_TABLES) or torch._C._is_tracing()):
             return self._kernelopt_forward(*args, **kwargs)
         caller: Any = self
