@@ -1,0 +1,97 @@
+"""Edits change the result on purpose, from a sine to a cosine, so that a value shows which code ran."""
+
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from kernelopt.errors import InputError, KernelOptWarning
+from kernelopt.runtime import compile_backend
+from tests.runtime.delivered import ROWS, Net, Verified
+
+pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+BACKEND = EntryPoint("kernelopt", PROJECT["entry-points"]["torch_dynamo_backends"]["kernelopt"], "").load()
+
+
+@pytest.fixture(autouse=True)
+def stock_graphs(monkeypatch):
+    """Inductor's part takes seconds, and is not what is tested."""
+    graphs = []
+    monkeypatch.setattr(compile_backend, "compile_fx", lambda graph, *_, **__: graphs.append(graph) or graph.forward)
+    return graphs
+
+
+def compiled(folder, model, least=0, **verified):
+    verified = Verified(model, torch.randn(5, 4), **verified)
+    artifact = verified.artifact(folder, verified.edit("torch.cos", "sin"), least=least)
+    return torch.compile(model, backend=BACKEND, options={"artifact": artifact})
+
+
+def is_edited(function, model, rows):
+    result, inner = function(x := torch.randn(rows, 4)), model.linear(x)
+    assert torch.allclose(result, inner.cos()) or torch.allclose(result, inner.sin())
+    return torch.allclose(result, inner.cos())
+
+
+def test_only_the_verified_shape_is_edited_whichever_comes_first(tmp_path):
+    function = compiled(tmp_path, model := Net())
+    with pytest.warns(KernelOptWarning, match="differ in shape"):
+        assert [is_edited(function, model, rows) for rows in (3, 7, 5, 9, 5)] == [False, False, True, False, True]
+
+
+def test_a_range_is_edited_up_to_its_bounds(tmp_path, stock_graphs):
+    function = compiled(tmp_path, model := Net(), least=16, dynamic=ROWS)
+    function(x := torch.randn(9, 4))
+    assert not vars(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert all(is_edited(function, model, rows) for rows in (4, 17, 40))
+    with pytest.warns(KernelOptWarning, match="rows is outside the verified range"):
+        assert [is_edited(function, model, rows) for rows in (41, 3, 50, 40)] == [False, False, False, True]
+    assert len(stock_graphs) == 1
+
+
+def test_a_module_of_torchs_own_is_edited(tmp_path):
+    model = nn.Sequential(inner := Net()).eval()
+    assert is_edited(compiled(tmp_path, model), inner, 5)
+
+
+def test_other_flags_and_autocast_get_the_stock_model(tmp_path):
+    function, x = compiled(tmp_path, model := Net()), torch.randn(5, 4)
+    assert is_edited(function, model, 5)
+    with torch.autocast("cpu"), pytest.warns(KernelOptWarning, match="called under bf16 autocast"):
+        assert_close(function(x), model(x))
+    with torch.backends.mkldnn.flags(enabled=False), pytest.warns(KernelOptWarning, match="flags differ"):
+        assert_close(function(x), model(x))
+
+
+def test_an_edit_that_matches_nothing_is_named(tmp_path):
+    verified = Verified(Net(), x := torch.randn(5, 4))
+    options = {"artifact": verified.artifact(tmp_path, verified.edit("torch.cos", "sin", name="cosine"))}
+    with pytest.warns(KernelOptWarning, match="not in this graph: cosine"):
+        torch.compile(nn.Linear(4, 3).eval(), backend=BACKEND, options=options)(x)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "needs the path of an artifact"),
+        ({"options": {"artefact": "folder"}}, "no option 'artefact'"),
+        ({"mode": "max-autotune"}, "takes no mode"),
+    ],
+)
+def test_wrong_settings_are_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        torch.compile(Net(), backend=BACKEND, **settings)(torch.randn(5, 4))
+
+
+def test_a_missing_artifact_is_named_and_may_come_later(tmp_path):
+    function = torch.compile(model := Net(), backend=BACKEND, options={"artifact": tmp_path})
+    with pytest.raises(InputError, match="holds no artifact"):
+        function(torch.randn(5, 4))
+    compiled(tmp_path, model)
+    assert is_edited(function, model, 5)
