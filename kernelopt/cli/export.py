@@ -67,6 +67,7 @@ def _show(console: Console, ending: ExportedFile | Skipped) -> None:
             ("Edits", ", ".join(ending.edits) or "none"),
             *(("Left out", f"{each.edit}: {each.reason}") for each in ending.left_out),
             ("Checked", "against the model" + ("" if difference is None else f"; they differ by {difference:.2g}")),
+            ("Speedup", f"{ending.speedup:.2f}x over the stock model's package" if ending.speedup else None),
             *(("Note", note) for note in ending.notes),
         ],
     )

@@ -31,7 +31,8 @@ class ExportedFile(Record, frozen=True):
     edits: tuple[str, ...]  # those that it holds
     left_out: tuple[LeftOut, ...] = ()
     notes: tuple[str, ...] = ()
-    largest_difference: float | None = None  # from the model's result, in the check
+    largest_difference: float | None = None  # from the model's result, in the check of a ModelNew
+    speedup: float | None = None  # of a package that lacks an edit, over the stock model's package
 
 
 class Skipped(Record, frozen=True):

@@ -103,6 +103,8 @@ def export_run(run: RunDirectory, form: Format, out: Path, cache_dir: str | None
         raise _NoDevice(f"{run.path} was optimized on {result.device}, and there is no GPU here to check its export.")
     if out.resolve() == Path(workload.source.path).resolve() or out.resolve().is_relative_to(run.artifact.resolve()):
         raise InputError(f"{out} is the model's own file, or lies in its artifact. Choose another --out.")
+    if form == "aoti" and out.suffix != ".pt2":
+        raise InputError(f"A package's name must end in .pt2, and {out.name} does not. Choose another --out.")
     _check_writable(out)
     make_caches(cache_dir)
     environment = worker_environment(model_environment(os.environ, settings.pass_env), device, cache_dir)

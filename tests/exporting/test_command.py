@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from kernelopt.cli.main import app
-from kernelopt.exporting import stored_runs
+from kernelopt.exporting import aoti, stored_runs
 from kernelopt.exporting.records import MARK
 from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.files import write_json
@@ -76,6 +76,7 @@ def edited_artifact(stored):
     ("run", "form", "out", "change", "message"),
     [
         (SUMMED, "onnx", "new", None, "takes aoti or kernelbench, not 'onnx'"),
+        (SUMMED, "aoti", "new", None, "must end in .pt2"),
         ("nowhere", "aoti", "new", None, "holds no run"),
         (f"{SUMMED}/artifact", "aoti", "new", None, "Name its run's directory"),
         ("campaign", "aoti", "new", None, "Name a run in"),
@@ -106,3 +107,19 @@ def test_a_run_without_a_gain_has_nothing_for_the_harness(export, tmp_path):
     status, printed = export(run.path, "kernelbench", tmp_path / "new.py")
     assert status == 2
     assert "no edit to export" in printed["error"]
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_package_is_made_from_the_runs_own_source_and_artifact(export, stored, monkeypatch):
+    """Building a package is slow, and tested with `kernelopt.export`."""
+    calls = []
+
+    def build(module, path, args, kwargs):
+        calls.append((module.forward.recipe.edits[0].name, module.linear.in_features, args[0].shape[1], path))
+        return aoti.Package(path, ("x",), (), None, (), {"summed weight": "it failed"}, (), 1.0, 1.25)
+
+    monkeypatch.setattr(aoti, "export", build)
+    status, printed = export(stored / SUMMED, "aoti", stored / "model.pt2")
+    assert (status, calls) == (0, [("summed weight", 256, 256, str(stored / "model.pt2"))])
+    (file,) = printed["files"]
+    assert (file["left_out"], file["speedup"]) == ([{"edit": "summed weight", "reason": "it failed"}], 1.25)
