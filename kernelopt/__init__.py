@@ -15,6 +15,7 @@ from kernelopt.errors import (
 
 if TYPE_CHECKING:
     from kernelopt.api import Optimization, optimize
+    from kernelopt.runtime.export import export
     from kernelopt.runtime.loading import load, stats
     from kernelopt.runtime.warming import warmup
 
@@ -26,12 +27,18 @@ __all__ = [
     "Optimization",
     "StaleEditError",
     "UnverifiedCall",
+    "export",
     "load",
     "optimize",
     "stats",
     "warmup",
 ]
-_FOR_SERVING = {"load": "loading", "stats": "loading", "warmup": "warming"}  # modules of the runtime
+_FOR_SERVING = {
+    "export": "export",
+    "load": "loading",
+    "stats": "loading",
+    "warmup": "warming",
+}  # modules of the runtime
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from kernelopt.ir.interface import Dimension, Sizes
 
+_TORCH = f"{torch.__path__[0]}/"
 _MOST_POINTS = 100_000  # of one assumption's sizes; beyond that each dimension is sampled
 
 
@@ -47,7 +48,8 @@ class Assumptions:
     def broken(self) -> str | None:
         """In words, where one of the guards since the last call fails."""
         guards, self._read = self._guards[self._read :], len(self._guards)
-        return next(filter(None, (self._counterexample(guard.expr) for guard in guards)), None)
+        conditions = (guard.expr for guard in guards if not _only_rules_out_a_shortcut(guard))
+        return next(filter(None, map(self._counterexample, conditions)), None)
 
     def _counterexample(self, condition: Any) -> str | None:
         symbols = sorted(condition.free_symbols, key=str)
@@ -61,6 +63,13 @@ class Assumptions:
                 at = ", ".join(f"{each.name} {size}" for each, size in zip(dimensions, point, strict=True))
                 return f"it was traced for {named}, which is false at {at}"
         return None
+
+
+def _only_rules_out_a_shortcut(guard: Any) -> bool:
+    """Torch asks whether a size is 1 or two strides are equal. Its general path holds there too."""
+    condition, place = guard.expr, guard.sloc.framework_loc
+    is_general = isinstance(condition, sympy.Ne) or (isinstance(condition, sympy.Ge) and condition.rhs == 2)
+    return is_general and str(getattr(place, "filename", place)).startswith(_TORCH)
 
 
 def _values(dimensions: Sequence[Dimension]) -> list[Sequence[int]]:

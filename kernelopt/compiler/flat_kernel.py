@@ -72,7 +72,7 @@ class _Text:
     def argument(self, value: Any) -> str:
         """With the type that Triton's own launcher would give it."""
         if isinstance(value, tuple):
-            return _tuple(value, [self.argument(item) for item in value])
+            return self._tuple(value, [self.argument(item) for item in value])
         if isinstance(value, torch.Tensor):
             return _added(self.tensors, "tensor", _unexpanded(value))
         if isinstance(value, TensorDescriptor):
@@ -90,7 +90,7 @@ class _Text:
     def constant(self, value: Any) -> str:
         value = _settled(value.value if isinstance(value, tl.constexpr) else value)
         if isinstance(value, tuple):
-            return _tuple(value, [self.constant(item) for item in value])
+            return self._tuple(value, [self.constant(item) for item in value])
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
         if value is None or isinstance(value, bool | int | float | str):
@@ -109,6 +109,18 @@ class _Text:
             self.functions |= definitions
             return name
         raise EditError(f"a kernel takes a {type(value).__name__}")
+
+    def _tuple(self, value: tuple[Any, ...], items: list[str]) -> str:
+        """Inductor copies functions but no classes, so a function makes a named tuple's class."""
+        listed = f"({''.join(f'{item}, ' for item in items)})"
+        if not (fields := getattr(value, "_fields", None)):
+            return listed
+        name = f"_tuple_{digest(fields)[:8]}"
+        self.functions[name] = (
+            f"@triton.constexpr_function\ndef {name}():\n"
+            f"    from collections import namedtuple\n    return namedtuple({name[1:]!r}, {fields!r})"
+        )
+        return f"{name}(){listed}"
 
 
 @functools.cache
@@ -147,12 +159,6 @@ class _WithoutGlobals(ast.NodeTransformer):
 
     def _written(self, value: Any) -> ast.AST:
         return ast.parse(self._text.constant(value), mode="eval").body
-
-
-def _tuple(value: tuple[Any, ...], items: list[str]) -> str:
-    if hasattr(value, "_fields"):
-        raise EditError(f"a kernel takes the named tuple {type(value).__name__}")
-    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 def _added(parameters: dict[str, Any], kind: str, value: Any) -> str:

@@ -63,8 +63,10 @@ class EditedGraph:
         return [*(_with_verified_strides(*pair) for pair in pairs), *(sizes[name] for name in self.varying)]
 
     def run_with(self, arguments: Sequence[Any]) -> list[Any]:
-        """Autocast is off, since the graph holds its casts."""
+        """Autocast is off, since the graph holds its casts. What it assumes of its sizes has been checked."""
         with contextlib.ExitStack() as stack:
+            for size in [each for each in arguments if isinstance(each, torch.SymInt)][:1]:
+                stack.enter_context(size.node.shape_env.suppress_guards())
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
                 stack.enter_context(torch.autocast(device, enabled=False))
             return list(self.graph.forward(*arguments))

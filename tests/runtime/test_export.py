@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import torch
 from torch import nn
@@ -12,12 +13,14 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from kernelopt.errors import InputError, KernelOptWarning
 from kernelopt.ir.pattern import Site, patterns_of
 from kernelopt.ir.recipe import GraphEdit, KernelEdit
+from kernelopt.rules.fusion import two_term_matmul
 from kernelopt.rules.proposal import kernel_source
 from kernelopt.runtime import export as exporting
 from kernelopt.runtime import export_accuracy, export_package, export_refusals
 from kernelopt.runtime.export import export
 from kernelopt.verify import accuracy
 from tests.compiler.replay import Function, setting
+from tests.rules.contexts import GPU, context
 from tests.runtime.delivered import ROWS, Net, Verified
 
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
@@ -223,3 +226,17 @@ def test_wrong_arguments_are_named(path):
 def test_the_error_rule_has_the_limits_of_gate_3():
     for name in ("FACTOR", "COARSE_RMS_FACTOR", "FLOOR"):
         assert getattr(export_accuracy, name) == getattr(accuracy, name)
+
+
+@pytest.mark.gpu
+def test_the_two_term_matmul_runs_in_a_package_at_every_size(path):
+    model = nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768)).cuda().eval()
+    verified = Verified(model, torch.randn(8, 768, device="cuda"), dynamic=[{0: Dim("rows", max=8192)}])
+    hardware = msgspec.structs.replace(GPU, capability=torch.cuda.get_device_capability(), shared_memory_bytes=0)
+    *_, proposal = two_term_matmul.propose(context([verified.graph], hardware=hardware))
+    package = export(verified.module(proposal.edit), path)
+    assert package.edits == (proposal.edit.name,)
+    with torch.profiler.profile() as profile:
+        torch._inductor.aoti_load_package(str(path))(torch.randn(300, 768, device="cuda"))
+        torch.cuda.synchronize()
+    assert any(event.name.startswith("product_kernel") for event in profile.events())

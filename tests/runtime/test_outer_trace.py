@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from kernelopt.errors import KernelOptWarning, UnverifiedCall
 from kernelopt.ir.recipe import KernelEdit
+from kernelopt.rules.proposal import kernel_source
 from kernelopt.runtime.outer_trace import is_traced
 from tests.runtime.delivered import ROWS, Net, Verified
 
@@ -127,6 +128,20 @@ def test_an_export_under_the_verified_autocast_holds_its_casts(x):
     with torch.autocast("cpu", torch.bfloat16):
         program, expected = export(module, (x,)), model.linear(x).cos()
     assert_close(program.module()(x), expected)
+
+
+@pytest.mark.usefixtures("interpreted_loop_bounds")
+def test_an_export_holds_the_launches_of_a_triton_edit(device):
+    model, x = Net().to(device), torch.randn(5, 4, device=device)
+    verified = Verified(model, x, dynamic=ROWS)
+    source = kernel_source("split_matmul") + "\nentry = lambda bias, a, b, **rest: matmul(a, b, -bias, **rest)\n"
+    constants = {"block_m": 16, "block_n": 16, "num_warps": 4, "varying": ["m"]}
+    module = verified.module(verified.edit(source, "addmm", constants=lambda op: constants))
+    program = export(module, (x,), dynamic_shapes=ROWS)
+    assert not any("kernelopt" in str(node.target) for node in program.graph.nodes)
+    for rows in (1, 7, 40):
+        x = torch.randn(rows, 4, device=device)
+        assert_close(program.module()(x), (x @ model.linear.weight.T - model.linear.bias).sin())
 
 
 def test_an_export_goes_on_without_the_edits_that_it_cannot_hold(x):

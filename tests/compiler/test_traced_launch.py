@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch.testing import assert_close
+
+from kernelopt.compiler.graph_edit import EditError
+from tests.compiler.traced_cases import fused_linear, traced
+from tests.kernels.test_varying_sizes import attention, convolution, scanned_rows
+
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
+
+
+@pytest.mark.parametrize("case", [fused_linear, attention, convolution, scanned_rows])
+def test_one_trace_of_the_launches_serves_other_sizes(case, device):
+    graph, broken = traced(case, device)
+    assert broken is None
+    torch.manual_seed(0)
+    expected = case(lambda *shape: torch.randn(shape, device=device), 2, 9)[1]()
+    torch.manual_seed(0)
+    assert_close(graph(2, 9), expected, equal_nan=True, rtol=1e-4, atol=2e-4)
+
+
+def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_writes(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command, root = [sys.executable, "-m", "tests.compiler.traced_cases"], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    matmul = ["split_kernel 2 of 3", "split_kernel 2 of 3", "product_kernel 2 of 8", "repair_kernel 1 of 6"]
+    assert done.stdout.splitlines() == [*matmul, "bias_kernel 3 of 5", "key_norm_kernel 1 of 2", "repair_kernel 1 of 8"]
+
+
+@triton.jit
+def _fill(out, COUNT: tl.constexpr):
+    tl.store(out, COUNT)
+
+
+@pytest.mark.parametrize(
+    ("launch", "message"),
+    [
+        (lambda x, count: _fill[(1,)](x, count), "compiled for a value that varies"),
+        (lambda x, count: _fill[(1,)](x, 1, num_ctas=2), "does not launch kernels with num_ctas"),
+    ],
+)
+def test_a_launch_that_a_graph_cannot_hold_is_refused(launch, message, device):
+    with pytest.raises(EditError, match=message):
+        traced(lambda new, batch, length: launch(new(1), batch), device)
