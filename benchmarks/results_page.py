@@ -168,6 +168,28 @@ def _checks(results: Path) -> str:
     return markdown(("Check", "Result", "GPU", "Command"), rows)
 
 
+def _sentence_encoder(path: Path) -> str:
+    each = _load(path)
+    counts = (each["requests"], each["stats"]["optimized"], each["compiled_after_warmup"])
+    header = ("Device", "Outcome", "Requests", "In range", "Compiles after `warmup`", "Largest difference from stock")
+    return markdown(header, [(each["device"], each["outcome"], *map(str, counts), f"{each['largest_difference']:.1e}")])
+
+
+def _model_new(path: Path) -> str:
+    rows = (
+        (
+            each["problem"],
+            gpu({"device": each["harness"]["hardware"]}),
+            " + ".join(each["edits"]),
+            ", ".join(left["edit"] for left in each["left_out"]),
+            each["harness"]["correctness_trials"].strip("()"),
+            "passed" if each["static_check"] == "passed" else "refused: no Triton kernel",
+        )
+        for each in map(json.loads, path.read_text().splitlines())
+    )
+    return markdown(("Problem", "GPU", "Edits", "Left out", "Trials passed", "Optional static check"), rows)
+
+
 def _scaling(path: Path) -> str:
     stored = _load(path)
     beam = (stored["planning"]["by_beam"], "beam and plans")
@@ -207,6 +229,8 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
         "relayed_problems",
         "[An LLM's kernels](#model-written-kernels)",
     ),
+    "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
+    "model_new": (_model_new, "kernelbench_export.jsonl", "[Exported files](#files-for-kernelbenchs-harness)"),
     "host_time": (_host_time, "host_time.json", "[The host's time](#the-hosts-time)"),
     "recurrent": (_recurrent, "recurrent.txt", "[Recurrent layers](#recurrent-layers)"),
     "matmul": (_matmul, "split_matmul.txt", "[The matmul alone](#the-matmul-alone)"),
