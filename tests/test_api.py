@@ -101,7 +101,7 @@ def test_a_kept_run_warns_of_other_weights_and_refuses_another_model(found, opti
         (lambda model, x: kernelopt.optimize(model, x, cases=[x]), "either example_inputs or cases"),
         (lambda model, x: kernelopt.optimize(model, x, efort="quick"), "Did you mean 'effort'"),
         (lambda model, x: kernelopt.optimize(model, x, cache_dir=__file__), "Cannot write the cache"),
-        (lambda model, x: kernelopt.Optimization(model, None, None).save(__file__), "needs a folder"),
+        (lambda model, x: kernelopt.Optimization(model, None, None, None).save(__file__), "needs a folder"),
         (lambda model, x: kernelopt.load(__file__, model), "Name the artifact's folder"),
         (lambda model, x: kernelopt.load(model, "artifact"), "folder and then a torch.nn.Module"),
         (lambda model, x: kernelopt.load("no-such-folder", model), "holds no artifact"),

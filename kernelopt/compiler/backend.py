@@ -23,10 +23,11 @@ from kernelopt.compiler.graph_edit import SUCCESSORS, TAPED, apply_edit
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.compiler.symbols import is_symbolic
+from kernelopt.compiler.tracing import guards_every_tensor
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe
-from kernelopt.ir.wrapper import Wrapper
+from kernelopt.ir.wrapper import Wrapper, without_input_checks
 
 if TYPE_CHECKING:
     from kernelopt.runtime.cuda_graph import CudaGraphs
@@ -41,7 +42,7 @@ class Program:
     edits: set[str] = field(default_factory=set)
     edit_names: dict[str, str] = field(default_factory=dict)  # by the name that the wrapper calls
     source: str = ""  # the wrapper as it runs; empty in eager mode
-    module: ModuleType | None = None  # the wrapper, where it has Triton kernels
+    module: ModuleType | None = None  # the wrapper
     inductor: Any = None
     kernels: dict[str, Any] = field(default_factory=dict)  # Inductor's, by hash
     weights: list[int] = field(default_factory=list)  # positions among the compiled function's arguments
@@ -201,9 +202,9 @@ class Backend:
         program.marks = module_marks.marks_by_place(traced, module)
         program.inductor = compiled = compile_fx_inner(traced, *args, **kwargs)
         program.source = getattr(compiled, "source_code", None) or ""
-        if self.is_stock or not program.source:
+        if not program.source:
             return compiled
-        kernels = Wrapper(program.source).kernels
+        kernels = {} if self.is_stock else Wrapper(program.source).kernels
         edits = [edit for edit in self.recipe.edits if isinstance(edit, KernelEdit) and not edit.recurrent_calls]
         source, program.launch_sites = replace_launches(program.source, edits)
         if program.launch_sites:
@@ -211,14 +212,15 @@ class Backend:
             program.edits |= {launch_site.edit.id for launch_site in program.launch_sites}
             program.edit_names |= {launch_site.name: launch_site.edit.name for launch_site in program.launch_sites}
         direct = [name for name in list(TAPED) if f"kernelopt.{name}" in program.edit_names]
-        if program.launch_sites or kernels or direct:
-            for name in direct:
-                source = source.replace(f"torch.ops.kernelopt.{name}.default(", f"{name}(")
-            program.module = load_wrapper(program, source)
-            vars(program.module).update({name: TAPED[name] for name in direct})
-            install(program, program.module)
-            program.kernels = {kernel.hash: vars(program.module)[name] for name, kernel in kernels.items()}
-            self.configurations.pin(program.kernels)
+        for name in direct:
+            source = source.replace(f"torch.ops.kernelopt.{name}.default(", f"{name}(")
+        if guards_every_tensor() and not program.extend:
+            source = without_input_checks(source)
+        program.module = load_wrapper(program, source)
+        vars(program.module).update({name: TAPED[name] for name in direct})
+        install(program, program.module)
+        program.kernels = {kernel.hash: vars(program.module)[name] for name, kernel in kernels.items()}
+        self.configurations.pin(program.kernels)
         return compiled
 
 

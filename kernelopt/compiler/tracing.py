@@ -16,8 +16,19 @@ from kernelopt.compiler.code_watch import CodeWatch
 
 Settings = Callable[[], contextlib.AbstractContextManager[Any]]
 _LIMIT = 4096
-# The second puts a label for the profiler round each graph, which costs every call as much as our guards do.
-_CONFIG = {"skip_nnmodule_hook_guards": False, "record_runtime_overhead": False}
+_CONFIG = {
+    "skip_nnmodule_hook_guards": False,
+    # With these, a weight is not looked at while its module holds the same object, as it does after `.half()`.
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "assume_dunder_attributes_remain_unchanged": False,  # such as a function's defaults
+    "record_runtime_overhead": False,  # a label for the profiler, which costs every call as much as our guards do
+}
+
+
+def guards_every_tensor() -> bool:
+    """Whether the graph that is being compiled will only be given tensors of the types that it was traced for."""
+    return not torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags
 
 
 def room_to_compile() -> contextlib.AbstractContextManager[None]:

@@ -109,6 +109,27 @@ class Wrapper:
         return ()
 
 
+def without_input_checks(source: str) -> str:
+    """The wrapper without its asserts on the graph's inputs, which take the host half a microsecond each."""
+    tree = ast.parse(source)
+    inputs: set[str | None] = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign([ast.Tuple(names)], ast.Name("args")):
+                inputs |= {name for name in map(buffer_of, names) if name and name.startswith("arg")}
+
+    def is_check(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Expr(ast.Call(ast.Name("assert_size_stride"), [ast.Name(name), *_])):
+                return name in inputs
+        return False
+
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.With):
+            node.body = [statement for statement in node.body if not is_check(statement)] or [ast.Pass()]
+    return ast.unparse(tree)
+
+
 def _native_roles(types: ast.expr) -> list[str]:
     """A C++ kernel may write through each pointer that is not const."""
     names = [str(item.value) if isinstance(item, ast.Constant) else "" for item in getattr(types, "elts", ())]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -96,13 +96,16 @@ def edited_graph(
     With `alone` the graph is for a package, whose weights are fixed and which has none of the edits' Python.
     """
     left_out = never_portable(forward.recipe) | dict(without)
+    largest = {**calls.sizes, **{each.name: each.high for each in calls.reach}}
     while edits := [edit for edit in forward.recipe.edits if edit.id not in left_out]:
         try:
             with apart_from_the_exporter():
                 graph = _traced(forward, calls, edits, alone)
             return graph if graph.applied else None, left_out
         except NotPortable as error:
-            left_out[error.edit.id] = str(error)
+            if calls.sizes == largest:
+                left_out[error.edit.id] = str(error)
+            calls = replace(calls, sizes=largest)  # where an edit has a single tile, torch traces for that case alone
         except Exception as error:
             why = str(error) if isinstance(error, NoGraph) else f"the model cannot be traced ({describe(error, 300)})"
             left_out |= {edit.id: why for edit in edits}

@@ -31,6 +31,9 @@ def test_every_one_of_many_cases_is_compiled(judge, write, monkeypatch):
 
         def get_cases():
             return [[torch.rand(rows, 4)] for rows in {rows}]
+
+        def get_dynamic_shapes():
+            return False
     """)
     compiled = []
 

@@ -135,6 +135,28 @@ class Net(nn.Module):
         return self.linear(x).sin()
 
 
+class Lookup(nn.Module):
+    """Its input is the same whatever the type of its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.shift = nn.Embedding(8, 4), nn.Linear(4, 4)
+
+    def forward(self, ids):
+        return self.table(ids).sin() + self.shift.weight
+
+
+@pytest.mark.parametrize("on_miss", ["compile", "eager"], ids=["a fallback", "our backend"])
+def test_weights_that_change_their_type_or_strides_in_place_are_noticed(on_miss):
+    model, ids = Lookup().eval(), torch.arange(4)
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True):  # the default of some releases
+        module = optimized_module(model, Recipe("default"), [signature_of((ids,), {})], on_miss=on_miss)
+        weight = model.shift.weight
+        for change in (model.eval, model.double, lambda: setattr(weight, "data", weight.data.t())):
+            change()
+            assert_close([module(ids) for _ in range(3)], [model(ids)] * 3)
+
+
 class Stream(Net):
     def forward(self, x):
         self.past = super().forward(x) + (0 if self.past is None else self.past)

@@ -29,7 +29,7 @@ def examine(judge, pair, monkeypatch):
         setup = judge.prepare(path, **settings)
         setup = replace(setup, facts=replace(setup.facts, tf32=True))
 
-        def stock_module(model, mode, random):
+        def stock_module(model, mode, *_, **__):
             examine.compiled.append(mode)
             return lambda x: judge.session.problem.namespace.convolve(model, x, stock[mode])
 

@@ -139,6 +139,7 @@ def test_weights_folded_once_go_stale_unless_loading_folds_them_again(judge, pai
 
 def test_every_case_is_checked(judge, pair):
     cases = "def get_cases():\n    return [[torch.rand(4, 64)], [torch.rand(4, 65)]]"
+    cases += "\ndef get_dynamic_shapes():\n    return False"
     assert "case 1: output is wrong" in judge(pair("return x.sum(1)", "return x[:, :64].sum(1)", top=cases)).reason
 
 
