@@ -1,9 +1,10 @@
 """Optimize BERT-base for batch 1 to 64 and length 8 to 512, and time it on seeded sizes that the search never saw.
 
-python -m benchmarks.changing_shapes --out FOLDER [--autocast bf16] [--layers 12] [--tiny]
+python -m benchmarks.changing_shapes --out FOLDER [--autocast bf16] [--layers 12] [--search-layers 12] [--tiny]
 
 Each request is timed by the host's clock until its result is ready. `first` is a pass in which every size is new to
 every side, and `repeated` has each request's median of further calls. The same command goes on after an interruption.
+Edits are patterns, so a search of fewer layers gives an artifact for the whole model sooner.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from transformers import BertConfig, BertModel
 
 import kernelopt
 from benchmarks.real_models import TINY
+from kernelopt.runtime.warming import cover_range
 from kernelopt.store.artifact import read_artifact
 
 REQUESTS, REPEATS = 200, 3
@@ -56,17 +58,20 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--autocast", choices=["bf16", "fp16"])
     parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--search-layers", type=int, help="search a model of so many layers")
     parser.add_argument("--tiny", action="store_true", help="toy sizes on the CPU, to check this script")
     options = parser.parse_args()
     torch.manual_seed(0)
     config = BertConfig(**TINY) if options.tiny else BertConfig(num_hidden_layers=options.layers)
     device, batches, lengths = ("cpu", 16, 40) if options.tiny else ("cuda", 64, 512)
-    model = BertModel(config).to(device).eval()
+    searched = model = BertModel(config).to(device).eval()
+    if options.search_layers:
+        searched = BertModel(BertConfig(**config.to_dict() | {"num_hidden_layers": options.search_layers}))
     sizes = {0: Dim("batch", min=1, max=batches), 1: Dim("length", min=8, max=lengths)}
     example = request(8, lengths // 4, config.vocab_size, device)
     result = kernelopt.optimize(
-        model, example, dynamic_shapes=dict.fromkeys(example, sizes), autocast=options.autocast, effort="quick",
-        out=options.out,
+        searched.to(device).eval(), example, dynamic_shapes=dict.fromkeys(example, sizes), autocast=options.autocast,
+        effort="quick", out=options.out,
     )  # fmt: skip
     seen = [
         (each["batch"], each["length"]) for each in read_artifact(options.out / "artifact")[0].interface.compile_order
@@ -75,12 +80,13 @@ def main() -> None:
     shapes = random.Random(0).sample(unseen, REQUESTS)
     requests = [request(*shape, config.vocab_size, device) for shape in shapes]
 
-    fast = result.module
-    kernelopt.warmup(fast)
-    warm = kernelopt.stats(fast)["compiled"]
+    fast = kernelopt.load(options.out / "artifact", model)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.autocast)
     with torch.no_grad(), torch.autocast(device, dtype, enabled=bool(dtype)):
+        # As `kernelopt.warmup`, which would also compile for inference mode.
+        cover_range(fast.forward, lambda at: fast(**request(at["batch"], at["length"], config.vocab_size, device)))
         default = stock_for_changing_shapes(model, [request(*shape, config.vocab_size, device) for shape in seen])
+    warm = kernelopt.stats(fast)
     sides = {"kernelopt": fast, "default": default, "eager": model}
 
     def timed(side: Callable[..., Any], inputs: Request) -> float:
@@ -95,10 +101,11 @@ def main() -> None:
     figures: dict[str, Any] = {
         "device": result.device,
         "layers": config.num_hidden_layers,
+        "searched_layers": searched.config.num_hidden_layers,
         "autocast": options.autocast,
     }
-    figures |= {"outcome": result.outcome, "edits": [edit.name for edit in result.edits], "stats": counts}
-    figures["compiled_after_warmup"] = counts["compiled"] - warm
+    figures |= {"outcome": result.outcome, "edits": [edit.name for edit in result.edits], "missed": counts["missed"]}
+    figures["compiled_after_warmup"] = counts["compiled"] - warm["compiled"]
     for name, times in (("first", rounds[0]), ("repeated", medians)):
         totals = {side: sum(each[side] for each in times) for side in sides}
         best = min(("default", "eager"), key=totals.__getitem__)

@@ -18,12 +18,13 @@ from torch.fx import GraphModule
 
 from kernelopt.compiler import capture, flags, freezing, module_marks
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
+from kernelopt.compiler.direct_launch import launch_directly
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.graph_edit import SUCCESSORS, TAPED, apply_edit
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.compiler.symbols import is_symbolic
-from kernelopt.compiler.tracing import guards_every_tensor
+from kernelopt.compiler.tensor_guards import is_guarded
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, GraphEdit, KernelEdit, Recipe
@@ -49,6 +50,7 @@ class Program:
     written: list[int] = field(default_factory=list)  # positions among the graph's inputs
     extend: freezing.Extend | None = None  # makes the compiled function's arguments, with frozen values
     marks: list[module_marks.Mark] = field(default_factory=list)  # for each node of the graph that Inductor is given
+    is_guarded: bool = False  # all its tensors are checked before it runs
     last_run: int = 0  # its place among all runs of its backend's programs; 0 for never
 
 
@@ -103,7 +105,7 @@ class Backend:
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if capture.records_gradients(captured):
             return captured.forward
-        program = self.program_type()
+        program = self.program_type(is_guarded=is_guarded(captured))
         try:
             with contextlib.nullcontext() if self.is_stock else self.configurations.compiling():
                 compiled = self._compile(program, captured, inputs)
@@ -136,6 +138,8 @@ class Backend:
             ACTIVE.reset(token)
         if is_first:
             self.configurations.note(program.kernels)
+            if program.module:
+                launch_directly(program.module)
         return results
 
     def _compile(self, program: Program, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -214,7 +218,7 @@ class Backend:
         direct = [name for name in list(TAPED) if f"kernelopt.{name}" in program.edit_names]
         for name in direct:
             source = source.replace(f"torch.ops.kernelopt.{name}.default(", f"{name}(")
-        if guards_every_tensor() and not program.extend:
+        if program.is_guarded and not program.extend:
             source = without_input_checks(source)
         program.module = load_wrapper(program, source)
         vars(program.module).update({name: TAPED[name] for name in direct})

@@ -13,22 +13,15 @@ import torch
 from torch._dynamo import trace_rules
 
 from kernelopt.compiler.code_watch import CodeWatch
+from kernelopt.compiler.tensor_guards import NO_SHORTCUTS, Outdated, guarding
 
 Settings = Callable[[], contextlib.AbstractContextManager[Any]]
 _LIMIT = 4096
 _CONFIG = {
     "skip_nnmodule_hook_guards": False,
-    # With these, a weight is not looked at while its module holds the same object, as it does after `.half()`.
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "use_recursive_dict_tags_for_guards": False,
     "assume_dunder_attributes_remain_unchanged": False,  # such as a function's defaults
     "record_runtime_overhead": False,  # a label for the profiler, which costs every call as much as our guards do
 }
-
-
-def guards_every_tensor() -> bool:
-    """Whether the graph that is being compiled will only be given tensors of the types that it was traced for."""
-    return not torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags
 
 
 def room_to_compile() -> contextlib.AbstractContextManager[None]:
@@ -48,7 +41,9 @@ def traced(
     Some releases share the compilers' configuration between threads. So ours, and `settings`, are in force only
     while a frame is compiled, when Dynamo's lock keeps every other compile out.
     """
-    context = torch._dynamo.optimize(watch.around(backend) if watch else backend, guard_filter_fn=watch and watch.learn)
+    private = _private_copy(function)
+    backend = guarding(watch.around(backend) if watch else backend, lambda code: code is private.__code__)
+    context = torch._dynamo.optimize(backend, guard_filter_fn=watch and watch.learn)
     if not hasattr(context, "callback"):  # the environment has turned Dynamo off
         return function
     convert = context.callback._torchdynamo_orig_backend
@@ -56,12 +51,23 @@ def traced(
     config = _CONFIG | ({"automatic_dynamic_shapes": False, "assume_static_by_default": True} if static else {})
 
     def convert_strictly(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(config), settings():
+        shortcuts = {name: getattr(torch._dynamo.config, name) for name in NO_SHORTCUTS}  # to be put back
+        with torch._dynamo.config.patch(config | shortcuts), settings():
             return convert(*args, **kwargs)
 
     vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart
     context.callback._torchdynamo_orig_backend = convert_strictly
-    return context(_private_copy(function))
+    compiled = context(private)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal private, compiled
+        try:
+            return compiled(*args, **kwargs)
+        except Outdated:
+            compiled = context(private := _private_copy(function))
+        return call(*args, **kwargs)
+
+    return call
 
 
 def _private_copy(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -214,7 +214,7 @@ def _coded(group: tuple[int, ...], aligned: bool = False) -> tuple[int, ...]:
 
     So a number is doubled and made odd, and only 0 stands out. An `aligned` one stays even, which shows a factor of 8.
     """
-    return tuple(2 * number + (not aligned) for number in group)
+    return tuple(2 * number + int(not aligned) for number in group)
 
 
 def _passed(groups: tuple[tuple[int, ...], ...], varying: bool) -> tuple[Any, Any]:

@@ -138,23 +138,29 @@ class Net(nn.Module):
 class Lookup(nn.Module):
     """Its input is the same whatever the type of its weights."""
 
-    def __init__(self):
+    def __init__(self, breaks):
         super().__init__()
-        self.table, self.shift = nn.Embedding(8, 4), nn.Linear(4, 4)
+        self.table, self.shift, self.breaks, self.calls = nn.Embedding(8, 4), nn.Linear(4, 4), breaks, torch.zeros(())
 
     def forward(self, ids):
-        return self.table(ids).sin() + self.shift.weight
+        self.calls.add_(1)
+        rows = self.table(ids).sin()
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return rows + self.shift.weight
 
 
-@pytest.mark.parametrize("on_miss", ["compile", "eager"], ids=["a fallback", "our backend"])
-def test_weights_that_change_their_type_or_strides_in_place_are_noticed(on_miss):
-    model, ids = Lookup().eval(), torch.arange(4)
+@pytest.mark.parametrize(("on_miss", "breaks"), [("compile", False), ("eager", False), ("eager", True)])
+def test_weights_that_change_their_type_or_strides_in_place_are_noticed(on_miss, breaks):
+    model, ids = Lookup(breaks).eval(), torch.arange(4)
     with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True):  # the default of some releases
         module = optimized_module(model, Recipe("default"), [signature_of((ids,), {})], on_miss=on_miss)
         weight = model.shift.weight
         for change in (model.eval, model.double, lambda: setattr(weight, "data", weight.data.t())):
             change()
             assert_close([module(ids) for _ in range(3)], [model(ids)] * 3)
+        assert torch._dynamo.config.use_recursive_dict_tags_for_guards
+    assert model.calls == 12
 
 
 class Stream(Net):
