@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from kernelopt.compiler.capture import has_effect, tensor_type, trace
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.launch_tape import taped
+from kernelopt.compiler.range_tape import numbers_of, taped_for_range
 from kernelopt.compiler.symbols import SizeNodes, is_size, name_of, root_sizes
 from kernelopt.ir.graph import TensorType
 from kernelopt.ir.pattern import Site, SizedSite
@@ -23,7 +24,6 @@ from kernelopt.record import digest
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
 TAPED: dict[str, Callable[..., Any]] = {}  # by op name, the functions that a wrapper may call without the dispatcher
 BODIES: dict[Any, Callable[..., Any]] = {}  # by opaque op, what it computes, in a form that can be traced
-_MOST_TAPED_SIZES = 512
 SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
 
@@ -101,7 +101,7 @@ def _traced_replacement(
     call: Callable[..., Any] = function
     if uses_triton(edit.source):
         name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, arity, len(sizes))}"
-        call = _opaque(function, name, arity, len(sizes), wanted, edit.origin == "rule")
+        call = _opaque(function, name, inputs, sizes, wanted, edit.origin == "rule")
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
     body = trace(lambda *values: tuple(call(*values)), [*inputs, *sizes])
     _copy_views_of_inputs(body)
@@ -190,39 +190,36 @@ def in_order(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
 
 
 def _opaque(
-    function: Callable[..., Any], name: str, arity: int, size_count: int, wanted: Sequence[TensorType], is_ours: bool
-) -> Callable[..., Any]:
+    function: Callable[..., Any], name: str, inputs: Sequence[torch.Tensor], sizes: Sequence[Any],
+    wanted: Sequence[TensorType], is_ours: bool,
+) -> Callable[..., Any]:  # fmt: skip
     """Register the function of tensors and then sizes as an op that the compiler calls but never looks into.
 
     Only our own kernels are known to keep no state on the host, and so only they run from a tape.
     """
+    arity = len(inputs)
 
     def fake(*values: Any) -> tuple[torch.Tensor, ...]:
         made = (values[0].new_empty(_shape(like, values[arity:]), dtype=getattr(torch, like.dtype)) for like in wanted)
         return tuple(map(in_order, made, wanted))
 
-    def run(*inputs: torch.Tensor, sizes: Sequence[int] = ()) -> list[torch.Tensor]:
+    def run(*values: Any) -> list[torch.Tensor]:
         # The schema promises fresh results, and so Inductor feels free to overwrite them.
-        tensors = list(inputs)
-        with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
-            results = function(*inputs, *sizes)
+        tensors = list(values[:arity])
+        with torch.cuda.device_of(values[0]):  # Triton launches on the current device
+            results = function(*values)
         for result in results:
             shared = any(result.untyped_storage() is other.untyped_storage() for other in tensors)
             tensors.append(result.clone() if shared else result)
         return tensors[arity:]
 
-    @functools.lru_cache(_MOST_TAPED_SIZES)
-    def runner(sizes: tuple[int, ...]) -> Callable[..., list[torch.Tensor]]:
-        own = functools.partial(run, sizes=sizes)
-        return taped(own) if is_ours else own
-
-    def run_sized(*values: Any) -> list[torch.Tensor]:
-        return runner(values[arity:])(*values[:arity])
-
     if not hasattr(torch.ops.kernelopt, name):
-        arguments = [*(f"Tensor input{n}" for n in range(arity)), *(f"SymInt size{n}" for n in range(size_count))]
+        arguments = [*(f"Tensor input{n}" for n in range(arity)), *(f"SymInt size{n}" for n in range(len(sizes)))]
         _LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-        call = run_sized if size_count else runner(())
+        call: Callable[..., Any] = run
+        if is_ours:
+            varies = [bool(name_of(number)) for number in numbers_of([*inputs, *sizes])]
+            call = taped_for_range(run, arity, varies) if sizes else taped(run)
         _LIBRARY.impl(name, TAPED.setdefault(name, call) if is_ours else call, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
         BODIES[getattr(torch.ops.kernelopt, name).default] = function

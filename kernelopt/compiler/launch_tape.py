@@ -5,7 +5,6 @@ Unlike a CUDA graph, a tape is bound to no address, so nothing is copied in or o
 
 import contextlib
 import dataclasses
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelopt.compiler.configurations import ACTIVE
-from kernelopt.compiler.raw_launch import Call, Launch, Pointer, allocator
+from kernelopt.compiler.raw_launch import Call, Launch, Pointer, allocator, mapped, native, signature_of
 
 Tensors = list[torch.Tensor]
 Function = Callable[..., Tensors]
@@ -23,13 +22,14 @@ Replay = Callable[[Sequence[torch.Tensor], list[int], int], Tensors]  # of the i
 _aten = torch.ops.aten
 _EMPTY = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 _ZEROS = (_aten.zeros, _aten.zeros_like, _aten.new_zeros)
+_QUESTIONS = (torch.ops.prim.device.default,)  # which only a fake tensor asks the dispatcher
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that is no multiple of this
 _SCRATCH_ALIGNMENT = 512  # as the allocator's
 _MOST_BINDINGS = 1024
 _RECORDING = threading.RLock()
 
 
-class _Untapeable(Exception):
+class Untapeable(Exception):
     """The function does something that a tape cannot repeat."""
 
 
@@ -41,7 +41,7 @@ class _Buffer(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tape:
+class Tape:
     """The recorded allocations and launches. Pointers and results name a slot: the inputs, and then the buffers."""
 
     allocate: Callable[..., torch.Tensor]
@@ -49,7 +49,8 @@ class _Tape:
     launches: list[Launch]
     results: list[int]
     # The allocator gives the same few addresses again and again, so the launches are kept ready for each set.
-    bound: dict[tuple[int, ...], list[Call]] = dataclasses.field(default_factory=dict)
+    # A tape with None here costs the same at every call, as it does at its first.
+    bound: dict[tuple[int, ...], list[Call]] | None = dataclasses.field(default_factory=dict, compare=False)
 
     def __call__(self, inputs: Sequence[torch.Tensor], addresses: list[int], stream: int) -> Tensors:
         tensors = list(inputs)
@@ -57,13 +58,23 @@ class _Tape:
             buffer = self.allocate(shape, strides, dtype)
             tensors.append(buffer.zero_() if zeroed else buffer)
             addresses.append(buffer.data_ptr())
-        if (calls := self.bound.get(key := (stream, *addresses))) is None:
+        if self.bound is None:
+            calls = [launch.bound(addresses, stream) for launch in self.launches]
+        elif not (calls := self.bound.get(key := (stream, *addresses), [])):
             if len(self.bound) >= _MOST_BINDINGS:
                 self.bound.clear()
-            calls = self.bound[key] = [launch.bound(addresses, stream) for launch in self.launches]
+            calls = self.bound[key] = [native(*launch.bound(addresses, stream)) for launch in self.launches]
         for function, arguments in calls:
             function(*arguments)
         return [tensors[slot] for slot in self.results]
+
+    def with_numbers(self, kind: type, change: Callable[[Any], Any]) -> "Tape":
+        """With `change` applied to each size, offset and argument of this kind."""
+        launches = [
+            Launch(each.kernel, each.compiled, *mapped((each.grid, each.arguments), kind, change))
+            for each in self.launches
+        ]
+        return Tape(self.allocate, list(mapped(tuple(self.buffers), kind, change)), launches, self.results)
 
 
 def taped(function: Function) -> Function:
@@ -75,18 +86,12 @@ def taped(function: Function) -> Function:
     routes: dict[Any, Replay | None] = {}
 
     def call(*inputs: torch.Tensor) -> Tensors:
-        addresses, device = [x.data_ptr() for x in inputs], inputs[0].get_device()
-        key = (
-            ACTIVE.get(),
-            device,
-            device < 0 or device == torch._C._cuda_getDevice(),
-            *[(x.shape, x.stride(), x.dtype) for x in inputs],
-            *[address % _ALIGNMENT for address in addresses],
-        )
+        addresses = [x.data_ptr() for x in inputs]
+        key = (context_of(inputs, addresses), *[(x.shape, x.stride()) for x in inputs])
         if route := routes.get(key):
-            return route(inputs, addresses, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device))
+            return replay(route, inputs, addresses)
         if key in routes:
-            results, routes[key] = _record(function, inputs)
+            results, routes[key] = record(function, inputs)
             return results
         results, routes[key] = function(*inputs), None
         return results
@@ -94,7 +99,31 @@ def taped(function: Function) -> Function:
     return call
 
 
-def _record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors, Replay | None]:
+def context_of(inputs: Sequence[torch.Tensor], addresses: list[int]) -> tuple[Any, ...]:
+    """All that a tape depends on but shapes and strides."""
+    device = inputs[0].get_device()
+    is_current = device < 0 or device == torch._C._cuda_getDevice()
+    return ACTIVE.get(), device, is_current, *[x.dtype for x in inputs], *[each % _ALIGNMENT for each in addresses]
+
+
+def replay(route: Replay, inputs: Sequence[torch.Tensor], addresses: list[int]) -> Tensors:
+    device = inputs[0].get_device()
+    return route(inputs, addresses, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device))
+
+
+def record_unrun(call: Callable[[], Tensors], fakes: Sequence[torch.Tensor]) -> Tape:
+    """The tape of a call on fake tensors. Its launches have no compiled kernels."""
+    recorder = _Recorder(fakes)
+    with _launches_through(lambda _, *args, **kwargs: recorder.launch(_no_launch, *args, **kwargs)), recorder:
+        results = call()
+    return recorder.tape(results)
+
+
+def _no_launch(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors, Replay | None]:
     """The results, and how to run later calls: None to record another."""
     if len({tensor.untyped_storage() for tensor in inputs}) < len(inputs):  # which of two is read cannot be told
         return function(*inputs), None
@@ -103,7 +132,7 @@ def _record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors
         results = function(*inputs)
     try:
         return results, recorder.tape(results)
-    except _Untapeable:
+    except Untapeable:
         return results, lambda inputs, *_: function(*inputs)
 
 
@@ -141,7 +170,7 @@ class _Recorder(TorchDispatchMode):
             return result
         if op.overloadpacket in (*_EMPTY, *_ZEROS) and result.device == self.inputs[0].device:
             self.made[result.untyped_storage()] = result, op.overloadpacket in _ZEROS
-        elif not op.is_view:
+        elif not (op.is_view or op in _QUESTIONS):
             self.is_plain = False
         return result
 
@@ -152,41 +181,46 @@ class _Recorder(TorchDispatchMode):
         finally:
             self.is_launching = False
         if not warmup:
-            signature = inspect.signature(kernel.fn)
+            signature = signature_of(kernel.fn)
             bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters})
             bound.apply_defaults()
             grid = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
             self.launches.append(Launch(kernel, compiled, grid, tuple(bound.arguments.values())))
         return compiled
 
-    def tape(self, results: Tensors) -> _Tape:
+    def tape(self, results: Tensors) -> Tape:
         """Results and zeroed tensors are buffers of their own. All others share the first buffer."""
         device = self.inputs[0].device
         if not self.is_plain or (device.type == "cuda" and device.index != torch.cuda.current_device()):
-            raise _Untapeable
-        starts = {x.untyped_storage(): (slot, x.data_ptr()) for slot, x in enumerate(self.inputs)}
+            raise Untapeable
+        starts = {x.untyped_storage(): (slot, _start(x)) for slot, x in enumerate(self.inputs)}
         returned = {result.untyped_storage(): result for result in results}
         if len(returned) < len(results) or not returned.keys() <= self.made.keys():
-            raise _Untapeable
+            raise Untapeable
         buffers, scratch = list[_Buffer](), 0
         shared = [storage for storage, (_, zeroed) in self.made.items() if not zeroed and storage not in returned]
         for storage in shared:
-            starts[storage] = len(self.inputs), storage.data_ptr() - scratch
+            starts[storage] = len(self.inputs), -scratch
             scratch += -(-storage.nbytes() // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         buffers += [_Buffer((scratch,), (1,), torch.uint8, False)] if shared else []
         for storage in (storage for storage in self.made if storage not in shared):
             whole, zeroed = self.made[storage]
             view = returned.get(storage, whole)
-            if (view.data_ptr(), view.nbytes) != (whole.data_ptr(), storage.nbytes()) or 0 in view.stride():
-                raise _Untapeable
-            starts[storage] = len(self.inputs) + len(buffers), storage.data_ptr()
+            if _start(view) != 0 or view.numel() * view.element_size() != storage.nbytes() or 0 in view.stride():
+                raise Untapeable
+            starts[storage] = len(self.inputs) + len(buffers), 0
             buffers.append(_Buffer(tuple(view.shape), view.stride(), view.dtype, zeroed))
 
         def pointer(tensor: torch.Tensor) -> Pointer:
             if tensor.untyped_storage() not in starts:
-                raise _Untapeable
+                raise Untapeable
             slot, start = starts[tensor.untyped_storage()]
-            return Pointer.to(tensor, slot, tensor.data_ptr() - start)
+            return Pointer.to(tensor, slot, _start(tensor) - start)
 
         launches = [launch.detached(pointer) for launch in self.launches]
-        return _Tape(allocator(device), buffers, launches, [starts[storage][0] for storage in returned])
+        return Tape(allocator(device), buffers, launches, [starts[storage][0] for storage in returned])
+
+
+def _start(tensor: torch.Tensor) -> int:
+    """In bytes from the start of its storage."""
+    return tensor.storage_offset() * tensor.element_size()

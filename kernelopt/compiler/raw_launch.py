@@ -3,6 +3,8 @@
 import copy
 import ctypes
 import dataclasses
+import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +14,9 @@ from torch._C._dynamo import guards
 
 from kernelopt.compiler.internals import span_of
 
-Call = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
+Call = tuple[Callable[..., Any], Sequence[Any]]  # a function and its arguments
+signature_of = functools.cache(inspect.signature)
+_PLAIN = frozenset({int, bool, float, str, type(None)})
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -20,8 +24,7 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
 
 
-@dataclasses.dataclass(frozen=True)
-class Pointer:
+class Pointer(NamedTuple):
     """A tensor argument, as so many bytes past the start of a slot."""
 
     slot: int
@@ -34,13 +37,11 @@ class Pointer:
         return cls(slot, offset, tensor.dtype, span_of(tensor) * tensor.element_size())
 
 
-class _Address(NamedTuple):
-    """All that Triton's launcher reads of a descriptor's tensor."""
-
-    value: int
+class _Address(int):
+    """Triton's launcher takes an integer for a pointer, but asks a descriptor's tensor for its address."""
 
     def data_ptr(self) -> int:
-        return self.value
+        return int(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,45 +51,63 @@ class Launch:
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
 
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        """The arguments whose values the kernel is compiled for."""
+        pairs = zip(signature_of(self.kernel.fn).parameters.values(), self.arguments, strict=True)
+        return tuple(value for parameter, value in pairs if "constexpr" in str(parameter.annotation))
+
     def detached(self, pointer: Callable[[torch.Tensor], Pointer]) -> "Launch":
         """The same launch, holding no tensor."""
-        return dataclasses.replace(self, arguments=_mapped(self.arguments, torch.Tensor, pointer))
+        return dataclasses.replace(self, arguments=mapped(self.arguments, torch.Tensor, pointer))
+
+    @functools.cached_property
+    def _places(self) -> tuple[list[tuple[int, int, int]], list[int]]:
+        """Of the pointers, with their slots and offsets, and of the arguments that may hold some."""
+        numbered = list(enumerate(self.arguments))
+        pointers = [(place, each.slot, each.offset) for place, each in numbered if type(each) is Pointer]
+        return pointers, [place for place, each in numbered if type(each) is not Pointer and _holds_others(each)]
 
     def bound(self, addresses: Sequence[int], stream: int) -> Call:
         """For a detached launch whose slots start at these addresses."""
-
-        def value(pointer: Pointer) -> Any:
-            address = addresses[pointer.slot] + pointer.offset
-            if self.compiled:
-                return address
-            return torch.frombuffer((ctypes.c_char * pointer.nbytes).from_address(address), dtype=pointer.dtype)
-
-        arguments, compiled = _mapped(self.arguments, Pointer, value), self.compiled
-        if not compiled:
-            return self.kernel[self.grid], arguments
+        if not (compiled := self.compiled):
+            return self.kernel[self.grid], mapped(self.arguments, Pointer, functools.partial(_tensor, addresses))
+        arguments, (pointers, nested) = list(self.arguments), self._places
+        for place, slot, offset in pointers:
+            arguments[place] = addresses[slot] + offset
+        for place in nested:
+            arguments[place] = mapped(
+                arguments[place], Pointer, lambda each: _Address(addresses[each.slot] + each.offset)
+            )
         hooks = None, None, None
-        return _native(
-            compiled.run, (*self.grid, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments)
-        )
+        return compiled.run, (*self.grid, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments)
 
 
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def _tensor(addresses: Sequence[int], pointer: Pointer) -> torch.Tensor:
+    memory = (ctypes.c_char * pointer.nbytes).from_address(addresses[pointer.slot] + pointer.offset)
+    return torch.frombuffer(memory, dtype=pointer.dtype)
+
+
+def _holds_others(value: Any) -> bool:
+    return isinstance(value, tuple) or type(value).__name__ == "TensorDescriptor"  # Triton may not be installed
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """The argument with `change` applied to each `kind` in it, inside tuples and tensor descriptors too."""
-    from triton.tools.tensor_descriptor import TensorDescriptor  # a CPU build of torch may come without Triton
-
     if isinstance(value, kind):
         return change(value)
-    if isinstance(value, TensorDescriptor):
-        descriptor, base = copy.copy(value), change(value.base)
-        descriptor.base = _Address(base) if isinstance(base, int) else base
-        return descriptor
     if isinstance(value, tuple):
-        items = [_mapped(item, kind, change) for item in value]
+        items = [item if type(item) in _PLAIN else mapped(item, kind, change) for item in value]
         return value._make(items) if hasattr(value, "_make") else tuple(items)
-    return value
+    if not _holds_others(value):
+        return value
+    descriptor = object.__new__(type(value))
+    base, shape, strides = mapped((value.base, tuple(value.shape), tuple(value.strides)), kind, change)
+    vars(descriptor).update(vars(value), base=base, shape=shape, strides=strides)
+    return descriptor
 
 
-def _native(launcher: Any, arguments: tuple[Any, ...]) -> Call:
+def native(launcher: Any, arguments: Sequence[Any]) -> Call:
     """The call of C in which `launcher(*arguments)` would end, with its TMA descriptors encoded.
 
     Triton's Python before it costs several times as much. That stays where it also allocates scratch memory.

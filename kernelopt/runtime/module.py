@@ -88,6 +88,7 @@ class Forward(StockForward):
         self.backend, self._compiled, self._untraced = self._programs(self.recipe)
         self._for_small = self._programs(Recipe(self.terms.baseline))[1] if self.recipe.least_elements else None
         self._routes: dict[Any, _Route] = {}
+        self._verified_mode: object = None
         self._stock_by_flags: dict[Any, Callable[..., Any]] = {}
         self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
         self._dropped: set[str] = set()
@@ -184,10 +185,9 @@ class Forward(StockForward):
         if len(self._routes) >= _MOST_ROUTES:
             cases = {} if self._interface.dimensions else self._routes.copy()
             self._routes = {old: route for old, route in cases.items() if route.signature}
-        tensors = (*itertools.islice(self.model.parameters(), 1), *filter(torch.is_tensor, leaves))
         fit = self._verified.fit((args, kwargs))
         if isinstance(fit, Fit):
-            fit = self._verified.other_mode({tensor.device.type for tensor in tensors}) or fit
+            fit = self._other_mode(leaves) or fit
         if isinstance(fit, Fit) and self.backend.failure and not self.strict:
             fit = _EDIT_FAILED
         if isinstance(fit, str):
@@ -209,6 +209,15 @@ class Forward(StockForward):
         if not self.backend.failure:
             self._routes[key] = route
         return result
+
+    def _other_mode(self, leaves: list[Any]) -> str | None:
+        """Why torch's flags or autocast are not the verified ones. In a range, most calls ask."""
+        if (now := (flags.numerical(), flags.autocast_key())) != self._verified_mode:
+            tensors = (*itertools.islice(self.model.parameters(), 1), *filter(torch.is_tensor, leaves))
+            if why := self._verified.other_mode({tensor.device.type for tensor in tensors}):
+                return why
+            self._verified_mode = now if self._interface.dimensions else None  # cases may differ in their devices
+        return None
 
     def _first_run(self, fit: Fit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Route, Any]:
         backend, run = self.backend, self._laying_out(fit, self._compiled)

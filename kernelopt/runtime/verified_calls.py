@@ -1,6 +1,7 @@
 """Telling whether a call is one that was verified, however it is spelt."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -37,7 +38,7 @@ class Fit:
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     tensors: tuple[tuple[TensorInput, torch.Tensor], ...] = ()
 
-    @property
+    @functools.cached_property
     def restrided(self) -> dict[int, tuple[int, ...]]:
         """By id, the tensors that must be copied first, with their verified strides."""
         wanted = ((tensor, strides_at(node, tensor.shape)) for node, tensor in self.tensors)
