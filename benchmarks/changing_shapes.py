@@ -13,6 +13,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,14 @@ def main() -> None:
         with torch.no_grad(), torch.autocast(device, dtype, enabled=bool(dtype)):
             return milliseconds(side, inputs)
 
-    rounds = [[{name: timed(side, x) for name, side in sides.items()} for x in requests] for _ in range(1 + REPEATS)]
+    # cuDNN keeps its plan for each shape by thread, so in one thread the first side would make them for all.
+    threads = {name: ThreadPoolExecutor(1) for name in sides}
+
+    def in_turns(inputs: Request) -> dict[str, float]:
+        return {name: threads[name].submit(timed, side, inputs).result() for name, side in sides.items()}
+
+    in_turns(example)
+    rounds = [list(map(in_turns, requests)) for _ in range(1 + REPEATS)]
     medians = [
         {name: statistics.median(each[name] for each in own) for name in sides} for own in zip(*rounds[1:], strict=True)
     ]

@@ -79,7 +79,7 @@ def op_line(op: Op) -> str:
 
 def _value(value: Any) -> str:
     if isinstance(value, dict):
-        return str(value["ref"])
+        return str(value["ref"] if "ref" in value else value["size"])
     return f"[{', '.join(map(_value, value))}]" if isinstance(value, list) else str(value)
 
 

@@ -245,6 +245,11 @@ def load_wrapper(program: Program, source: str) -> ModuleType:
 def install(program: Program, wrapper: ModuleType) -> None:
     """Make the program run `wrapper`. Misaligned inputs are copied first, as its kernels assume."""
     compiled = program.inductor
-    compiled.current_callable = align_inputs_from_check_idxs(
-        wrapper.call, compiled.inputs_to_check, compiled.mutated_input_idxs
-    )
+    call = align_inputs_from_check_idxs(wrapper.call, compiled.inputs_to_check, compiled.mutated_input_idxs)
+
+    def below_autograd(arguments: list[Any]) -> Any:
+        """No gradient is recorded here, and each of its ops then costs the host less."""
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return call(arguments)
+
+    compiled.current_callable = below_autograd

@@ -52,6 +52,11 @@ class Speed(Record, frozen=True):
     def wins(self) -> bool:
         return self.wins_by(MARGIN)
 
+    @property
+    def wins_overall(self) -> bool:
+        """Whatever it loses on a single case."""
+        return self.speedup > MARGIN and self.interval[0] > 1
+
     def wins_by(self, least_speedup: float) -> bool:
         return self.passes and self.speedup > least_speedup and self.interval[0] > 1
 

@@ -237,6 +237,10 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
         return "performance_gate", f"The best candidate measured {figures}: too noisy to prove a gain."
     for recipe, verdict in findings.finals:
         first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
+        if first and first.wins and verdict.speed and verdict.speed.wins_overall and len(verdict.speed.cases) > 1:
+            loss = max(case.ms / case.baseline_ms for case in verdict.speed.cases) - 1
+            figures = f"{verdict.speed.speedup:.2f}x over all sizes, but was {loss:.0%} slower on one"
+            return "performance_gate", f"{recipe.label} measured {figures}, and none may lose over {MARGIN - 1:.0%}."
         if first and first.wins and verdict.speed:
             figures = f"{first.speedup:.2f}x in the search, but {verdict.speed.speedup:.2f}x when timed again"
             return "performance_gate", f"{recipe.label} measured {figures}, which proves no gain."

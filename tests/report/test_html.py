@@ -7,8 +7,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import torch
 from msgspec.structs import replace
 from structlog.testing import capture_logs
+from torch import nn
+from torch.export import Dim
 from typer.testing import CliRunner
 
 from kernelopt.agents.profiler import Profile
@@ -34,6 +37,7 @@ from kernelopt.store.run import RunDirectory, RunRequest
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workload.discovery import Listing
 from kernelopt.workload.spec import FileWorkload, SourceFile
+from tests.runtime.delivered import Verified
 from tests.search.scripted_team import Idea, ScriptedTeam
 
 HOSTILE = "</pre></title><script>alert(1)</script><img src=x onerror=\"alert('2')\">{{ 7 * 7 }}"
@@ -389,3 +393,11 @@ def test_an_unfinished_or_damaged_run_is_bad_input(command, won, name, edit, wor
 def test_a_target_that_cannot_be_written_is_bad_input(command, won, out, words):
     ended = command("won", "--out", out)
     assert (ended.exit_code, words in ended.stderr) == (2, True)
+
+
+@torch.no_grad()
+def test_an_edit_for_a_range_is_shown_with_the_names_of_its_sizes():
+    verified = Verified(nn.Linear(4, 3).eval(), torch.randn(5, 2, 4), dynamic=[{0: Dim("rows", max=40)}])
+    edit = verified.edit("lambda x, shape: x.view(shape)", "view")
+    (change,) = changes(Recipe("default"), Recipe("default", (edit,)), [], None, 100)
+    assert "size=[size0, " in str(change.lines)
