@@ -22,7 +22,7 @@ from torch.export import Dim
 from transformers import BertConfig, BertModel
 
 import kernelopt
-from benchmarks.real_models import TINY
+from benchmarks.library_models import TINY
 from kernelopt.runtime.warming import cover_range
 from kernelopt.store.artifact import read_artifact
 

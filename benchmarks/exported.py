@@ -23,7 +23,7 @@ from transformers import BertConfig, BertModel
 
 import kernelopt
 from benchmarks.changing_shapes import request
-from benchmarks.real_models import TINY
+from benchmarks.library_models import TINY
 from kernelopt.ir.interface import Dimension
 from kernelopt.runtime.export import export
 

@@ -400,4 +400,4 @@ def test_an_edit_for_a_range_is_shown_with_the_names_of_its_sizes():
     verified = Verified(nn.Linear(4, 3).eval(), torch.randn(5, 2, 4), dynamic=[{0: Dim("rows", max=40)}])
     edit = verified.edit("lambda x, shape: x.view(shape)", "view")
     (change,) = changes(Recipe("default"), Recipe("default", (edit,)), [], None, 100)
-    assert "size=[size0, " in str(change.lines)
+    assert "size=[size1, 4]" in str(change.lines)
