@@ -1,11 +1,12 @@
 """Which recipes go through which gates, and what their verdicts mean for the tree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import structlog
 from msgspec.structs import replace
 
+from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.speed import MARGIN
 from kernelopt.rules.settings import cuda_graph
@@ -29,6 +30,7 @@ class Gating:
         self.steps, self.tree = steps, tree
         self.verdicts: dict[str, Verdict] = {}
         self.finals: list[tuple[Recipe, Verdict]] = []
+        self.stock_graphs: Sequence[Graph] = ()
 
     def record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
         self.verdicts.setdefault(recipe.id, verdict)  # an earlier one may hold gate 3's finding
@@ -42,7 +44,7 @@ class Gating:
         return self.record(parent, recipe, verdict)
 
     async def combine(self, allowed: Callable[[Recipe], bool]) -> None:
-        if combination := self.tree.combination(allowed):
+        if combination := self.tree.combination(allowed, self.stock_graphs):
             await self._attempt(*combination)
 
     async def leader_holds(self) -> bool:

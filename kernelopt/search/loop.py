@@ -23,6 +23,7 @@ from kernelopt.search.learning import Learning
 from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
 from kernelopt.search.plan_execution import Try, execute_plan
+from kernelopt.search.rivalry import combined, varied
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.search.tree import Node, Tree
@@ -74,6 +75,8 @@ class Coordinator:
 
     async def _profile(self, node: Node, counters: bool, budgeted: bool = True) -> tuple[Profile, Analysis]:
         self.studies[node] = await self.steps.study(node.recipe, self._ms(node), counters, budgeted)
+        if not node.recipe.edits:
+            self.gating.stock_graphs = self.studies[node][0].dispatch.graphs
         return self.studies[node]
 
     def _search_log(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> SearchLog:
@@ -181,7 +184,7 @@ class Coordinator:
         }
 
     async def _rule_plans(self, contexts: Contexts, best: Node) -> Plans:
-        """The most promising over the whole beam, of those that could give a new best."""
+        """The most promising over the whole beam, of those that could give a new best, and not all for one region."""
         offers = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         fresh = {
@@ -194,7 +197,12 @@ class Coordinator:
             if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
         }
         ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
-        return ranked[: self.settings.search.plans]
+
+        def are_variants(first: tuple[Node, Plan], second: tuple[Node, Plan]) -> bool:
+            graphs, edits = contexts[first[0]].profile.dispatch.graphs, (first[1].edit, second[1].edit)
+            return bool(edits[0] and edits[1] and not combined(Recipe("default", (edits[0],)), edits[1], graphs))
+
+        return varied(ranked, are_variants, self.settings.search.plans)
 
     async def _llm_plans(self, contexts: Contexts) -> Plans:
         """The iteration's plans are dealt round the beam, with one call for each recipe."""

@@ -1,10 +1,12 @@
 """The tree of recipes that have been tried."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kernelopt.ir.recipe import Edit, Recipe, overlap
+from kernelopt.ir.graph import Graph
+from kernelopt.ir.recipe import Edit, Recipe
+from kernelopt.search.rivalry import combined
 
 LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
 
@@ -68,15 +70,16 @@ class Tree:
             remaining.remove(ranked[-1])
         return ranked
 
-    def combination(self, allowed: Callable[[Recipe], bool] = lambda _: True) -> tuple[Node, Recipe] | None:
-        """The best recipe, with every other winning edit that changes something else."""
+    def combination(
+        self, allowed: Callable[[Recipe], bool] = lambda _: True, graphs: Sequence[Graph] = ()
+    ) -> tuple[Node, Recipe] | None:
+        """The best recipe, with every other winning edit that changes something else. `graphs` are the stock ones."""
         best = self.best()
         recipe = best.recipe
         for node in self.finalists():
-            edit = node.edit
-            apart = not any(overlap(edit, old) for old in recipe.edits)
-            if node.parent and node.gains_on(node.parent) and apart and allowed(recipe.extended(edit)):
-                recipe = recipe.extended(edit)
+            if node.parent and node.gains_on(node.parent):
+                joined = combined(recipe, node.edit, graphs)
+                recipe = joined if joined and allowed(joined) else recipe
         return None if self.equal_to(recipe) else (best, recipe)
 
 

@@ -1,0 +1,47 @@
+"""Which edits compete for the same code, and how those that do not can share a recipe."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from kernelopt.ir.graph import Graph
+from kernelopt.ir.recipe import Edit, GraphEdit, Recipe, overlap
+
+T = TypeVar("T")
+
+
+def combined(recipe: Recipe, edit: Edit, graphs: Sequence[Graph]) -> Recipe | None:
+    """The recipe with one more edit, or None if that is a rival of one of its own.
+
+    Edits of like ops are no rivals if one, applied first, leaves the other at least half of its sites in `graphs`.
+    """
+    alike = [old for old in recipe.edits if overlap(edit, old)]
+    if not alike:
+        return recipe.extended(edit)
+    if not all(isinstance(each, GraphEdit) for each in (edit, *alike)):
+        return None
+    new, *olds = (_sites(each, graphs) for each in (edit, *alike))
+    if all(_survives(old, new) for old in olds):
+        place = recipe.edits.index(alike[0])
+        return Recipe(recipe.mode, (*recipe.edits[:place], edit, *recipe.edits[place:]))
+    taken = [site for old in olds for site in old]
+    return Recipe(recipe.mode, (*recipe.edits, edit)) if all(olds) and _survives(new, taken) else None
+
+
+def _sites(edit: Edit, graphs: Sequence[Graph]) -> list[set[tuple[str, str]]]:
+    assert isinstance(edit, GraphEdit)
+    return [{(site.graph, name) for name in site.ops} for site in edit.sites_in(*graphs)]
+
+
+def _survives(sites: Sequence[set[T]], earlier: Sequence[set[T]]) -> bool:
+    taken: set[T] = set().union(*earlier)
+    return bool(sites and earlier) and 2 * sum(map(taken.isdisjoint, sites)) >= len(sites)
+
+
+def varied(ranked: Sequence[T], are_variants: Callable[[T, T], bool], count: int) -> list[T]:
+    """The first `count`, where each that is a variant of an earlier one gives way to all that are not."""
+    distinct: list[T] = []
+    variants: list[T] = []
+    for each in ranked:
+        if len(distinct) < count:
+            (variants if any(are_variants(other, each) for other in distinct) else distinct).append(each)
+    return [*distinct, *variants][:count]
