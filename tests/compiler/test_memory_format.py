@@ -1,10 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import trace
-from kernelopt.compiler.graph_edit import EditError
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.errors import StaleEditError
 from tests.compiler.replay import loaded, setting
@@ -54,11 +54,38 @@ def test_both_operands_reach_the_convolution_channels_last(dims):
     assert all(operand.meta["val"].is_contiguous(memory_format=LAYOUTS[dims]) for operand in node.args[:2])
 
 
-def test_a_graph_that_depends_on_strides_is_refused():
-    inputs = [torch.randn(2, 3, 4, 4), torch.randn(4, 3, 2, 2)]
-    module = trace(lambda *xs: [convolve(*xs).as_strided((4,), (2,))], inputs)
-    with pytest.raises(EditError, match="as_strided"):
-        with_memory_format(module, channels_last=True)
+STRIDED = {
+    "as_strided": lambda y: y.relu().as_strided((4, 3), (2, 5), 1),
+    "beyond a slice": lambda y: y[1, 2:].as_strided((5, 4), (3, 1), 7),
+    "one of a split": lambda y: y.chunk(2, 1)[1].as_strided((6,), (2,)),
+    "global pool": lambda y: F.adaptive_avg_pool2d(y, 1),
+    "bits": lambda y: y.view(torch.int32).view(torch.float64),
+    "permutes": lambda y: F.layer_norm(y.permute(0, 2, 3, 1), (4,)).permute(0, 3, 1, 2).add(y).mT.flatten(1),
+}
+
+
+@pytest.mark.parametrize("tail", STRIDED)
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_ops_that_read_strides_see_the_captured_layout(tail, channels_last):
+    def function(x, weight):
+        y = convolve(x, weight)
+        return [STRIDED[tail](y.contiguous() if tail == "bits" else y)]
+
+    x, weight = torch.randn(2, 3, 4, 5).double(), torch.randn(4, 3, 2, 2).double()
+    x = x if channels_last else x.contiguous(memory_format=torch.channels_last)
+    edited = with_memory_format(trace(function, [x, weight]), channels_last)
+    assert convolutions(edited)[0].meta["val"].is_contiguous() != channels_last
+    assert_close(edited(x, weight), function(x, weight), check_stride=True)
+
+
+class Strided(nn.Module):
+    def forward(self, y):
+        return STRIDED["as_strided"](y) + 1
+
+
+def test_inductor_keeps_the_layout_that_as_strided_reads():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 2), Strided()).eval(), torch.randn(2, 3, 4, 5)
+    assert_close(loaded(model, [setting("channels_last")], x, mode="default")(x), model(x))
 
 
 def test_the_edit_does_not_count_as_run_without_an_image_convolution():
