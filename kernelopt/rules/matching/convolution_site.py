@@ -36,6 +36,7 @@ class Convolution:
     bias: Op | None
     epilogue: Epilogue
     ms: float  # the vendor call, its layout copies, and the pass that applies the bias and the epilogue
+    vendor_ms: float  # without that pass
 
     @property
     def taps(self) -> int:
@@ -84,8 +85,8 @@ def convolutions(context: RuleContext) -> Iterator[Convolution]:
             calls = [call for call in context.dispatch.calls if _computes(call, x.type, weight.type)]
             if usable and calls and len(x.type.shape) in (3, 4, 5) and _serves_all_sizes(graph, op, x, weight):
                 epilogue = epilogue_of(graph, op, channel_dim=1)
-                ms = min(_measured_ms(context, call, epilogue) for call in calls)
-                yield Convolution(graph, op, x, weight, bias, epilogue, ms)
+                times = min(_measured_ms(context, call, epilogue) for call in calls)
+                yield Convolution(graph, op, x, weight, bias, epilogue, *times)
 
 
 def edit_of(context: RuleContext, name: str, kernel: str, replacements: Sequence[Replacement]) -> GraphEdit:
@@ -125,14 +126,14 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _measured_ms(context: RuleContext, vendor: Call, epilogue: Epilogue) -> float:
+def _measured_ms(context: RuleContext, vendor: Call, epilogue: Epilogue) -> tuple[float, float]:
     """Inductor copies the input and the weights just before the vendor call, and applies the bias just after."""
     calls, position = context.dispatch.calls, context.dispatch.calls.index(vendor)
     before = _own_ms(calls[max(position - 2, 0) : position], epilogue.ops[:1])
     after = _own_ms(calls[position + 1 : position + 2], epilogue.ops)
     if epilogue.body and not after:  # that kernel does other work too, so only a plain pass is counted
         after = context.hardware.memory_ms(2 * size_in_bytes(epilogue.ops[0].tensor))
-    return before + vendor.ms + after
+    return before + vendor.ms + after, before + vendor.ms
 
 
 def _own_ms(calls: Sequence[Call], ops: Sequence[Op]) -> float:
