@@ -27,6 +27,7 @@ _LONGEST_TEMP_PATH = 24  # Ray's sockets go below it, and their paths are limite
 STOP_SECONDS = 20
 DRIVER = "cluster.driver"
 HANDOVER = "handover"  # in the driver's scratch folder, a link to the file
+_USUAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's 15, other load on the host starves a search
 # Nobody reads what Ray's log monitor forwards, and polling every log would disturb a CPU's timings.
 _IDLE_LOG_MONITOR = {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "LOG_NAME_UPDATE_INTERVAL_S": "inf"}
 # The workers' parent outlives its Device actor for a moment, to end them and remove their temporary folder.
@@ -52,6 +53,7 @@ def launch(job: Job, lock: int, listener: Listener) -> None:
         else:
             make_caches(job.settings.cache_dir)
             environment = loopback.environment(os.environ, scratch) | _IDLE_LOG_MONITOR | _SPARED_FORK_SERVER
+            environment |= _USUAL_PRIORITY
         with (scratch / "driver.log").open("wb") as output:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", DRIVER, name],
