@@ -11,8 +11,11 @@ from kernelopt.errors import InputError
 PROBLEMS = {
     "sample": [f"{level}/{id_}" for level, end in ((1, 100), (2, 100), (3, 50)) for id_ in range(4, end, 10)],
     "held_out": [f"{level}/{id_}" for level in (1, 2) for id_ in range(8, 100, 10)],
-    "real_models": ["bert", "resnet", "llama"],
     "kernel_files": ["triton_rms_norm", "helion_gated_transpose"],
+}
+LIBRARY_MODELS = {
+    "fp32": ["bert", "t5", "gpt2", "whisper", "convnext", "mobilenet"],
+    "16 bits": ["roberta", "llama", "qwen2", "vit", "resnet", "diffusion"],
 }
 NOT_MEASURED = "not measured again"
 _REMOVED_SETTINGS = {"cuDNN algorithm search", "cuBLASLt"}
@@ -49,9 +52,7 @@ def published(results: Path) -> dict[str, list[Row]]:
     """The rows of each folder in PROBLEMS. A newer result replaces one from 0.1.0, whether it is faster or slower."""
     quick = rows_in(results / "quick")
     if unknown := {row.name for row in quick}.difference(*PROBLEMS.values()):
-        raise InputError(
-            f"No table has {min(unknown)}, from {results / 'quick'}. Name files as 1_24.json or bert.json."
-        )
+        raise InputError(f"No table has {min(unknown)}, from {results / 'quick'}. Name files as 1_24.json.")
     newer = {row.name: row for row in (*rows_in(results / "accuracy"), *quick) if not row.is_from_first_release}
     tables = {}
     for folder, names in PROBLEMS.items():

@@ -1,4 +1,4 @@
-"""Optimize models from library code, with random weights, and print each result as a line of JSON.
+"""Optimize models from library code, with random weights, and write each result as FOLDER/NAME.json.
 
 python -m benchmarks.real_models [NAME...] --out FOLDER [--max-autotune]
 
@@ -8,12 +8,35 @@ It needs transformers, and downloads nothing. The same command goes on after an 
 import argparse
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
 
 import kernelopt
 from benchmarks.library_models import MODELS, Scale
+from kernelopt.ir.dispatch_map import Call
+from kernelopt.measure.roofline import is_convolution
+from kernelopt.search.log import SearchLog
+from kernelopt.store.files import read_json
+from kernelopt.store.run import RunDirectory
+
+
+def _part(call: Call) -> str:
+    if call.kind == "vendor":
+        return "attention" if "attention" in call.name else "convolutions" if is_convolution(call) else "products"
+    return call.name if call.kind == "edit" else "other kernels"
+
+
+def remaining(run: RunDirectory) -> dict[str, float]:
+    """Each part's share of the delivered module's time on the device, the largest first."""
+    log = read_json(run.search, SearchLog, "a search log")
+    profile = next(entry.profile for entry in log.entries if entry.id == log.delivered)
+    profile = profile or next(entry.profile for entry in log.entries if entry.profile and not entry.recipe.edits)
+    shares = Counter[str]()
+    for call in profile.dispatch.calls:
+        shares[_part(call)] += call.ms / profile.dispatch.ms
+    return dict(shares.most_common())
 
 
 def main() -> int:
@@ -42,10 +65,11 @@ def main() -> int:
                 timing={"modes": modes},
                 budget_minutes=options.budget_minutes,
                 out=options.out / name,
-            ).to_dict()
+            ).to_dict() | {"remaining": remaining(RunDirectory(options.out / name))}
         except kernelopt.KernelOptError as error:
             result, status = {"error": str(error)}, 1
-        print(json.dumps({"model": name} | result), flush=True)
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / f"{name}.json").write_text(json.dumps(result, indent=2) + "\n")
     return status
 
 

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import tabulate
-from benchmarks.published import NOT_MEASURED, Row, published, rows_in, speedup_of
+from benchmarks.published import LIBRARY_MODELS, NOT_MEASURED, Row, published, rows_in, speedup_of
 from benchmarks.tabulate import gpu, markdown
 from kernelopt.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_MODELS = {"bert": "BERT-base, fp32", "resnet": "ResNet-50, bf16", "llama": "A small Llama, bf16"}
 _CLOCKS_AGREE = 0.1  # a wider gap between the two clocks is shown
 
 
@@ -56,7 +55,7 @@ def _conditions(row: Row) -> str:
     return f"{gpu(row.result)}, {row.result['settings']['effort']} effort, {_release(row)}"
 
 
-def _headline(tables: dict[str, list[Row]]) -> str:
+def _headline(tables: dict[str, list[Row]], models: dict[str, Row]) -> str:
     lines = []
     for folder, which in (("sample", "tuned on"), ("held_out", "held out")):
         for level, group in groupby(tables[folder], lambda row: row.name.partition("/")[0]):
@@ -66,9 +65,28 @@ def _headline(tables: dict[str, list[Row]]) -> str:
                 counts[f"{NOT_MEASURED}, counted as 1.0"] = outdated
             measured = "; ".join(f"{conditions} ({count})" for conditions, count in counts.items())
             lines.append((f"KernelBench level {level}, {len(rows)} problems, {which}", speedup_of(rows), measured))
-    for row in tables["real_models"]:
-        lines.append((_MODELS[row.name], speedup_of([row]), "" if row.is_outdated else _conditions(row)))
+    for precision, names in LIBRARY_MODELS.items():
+        if rows := [models[name] for name in names if name in models]:
+            which = str(len(names)) if len(rows) == len(names) else f"{', '.join(row.name for row in rows)} alone"
+            counts = Counter(map(_conditions, rows))
+            measured = "; ".join(f"{conditions} ({count})" for conditions, count in counts.items())
+            lines.append((f"Library models in {precision}, {which}", speedup_of(rows), measured))
+        else:
+            lines.append((f"Library models in {precision}", "not run", ""))
     return markdown(("Models", "Speedup, or its geomean", "GPU, effort and release (how many problems)"), lines)
+
+
+def _library_models(models: dict[str, Row]) -> str:
+    columns = ("GPU", "Stock ms, mode", "Our ms", "Speedup", "Error ratio", "What won")
+    lines = []
+    for precision, name in ((precision, name) for precision, names in LIBRARY_MODELS.items() for name in names):
+        result = models[name].result if name in models else {}
+        cells = (
+            dict(zip(tabulate.HEADER, tabulate.cells(name, result), strict=True)) if result else {"Speedup": "not run"}
+        )
+        shares = ", ".join(f"{what} {share:.0%}" for what, share in result.get("remaining", {}).items())
+        lines.append((name, precision, *(cells.get(column, "") for column in columns), shares))
+    return markdown(("Model", "Precision", *columns, "Where the rest of the time goes"), lines)
 
 
 def _chart(rows: list[Row]) -> str:
@@ -241,7 +259,9 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
 
 
 def _marked_tables(results: Path, tables: dict[str, list[Row]]) -> dict[str, str]:
-    made = {folder: _problems(rows) for folder, rows in tables.items()} | {"headline": _headline(tables)}
+    models = {row.name: row for row in rows_in(results / "library_models")}
+    made = {folder: _problems(rows) for folder, rows in tables.items()}
+    made |= {"headline": _headline(tables, models), "library_models": _library_models(models)}
     not_run = []
     for name, (make, source, title) in _FROM_FILES.items():
         if not (path := results / source).exists():

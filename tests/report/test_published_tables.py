@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import results_page, tabulate
-from benchmarks.published import Row, speedup_of
+from benchmarks.library_models import MODELS
+from benchmarks.published import LIBRARY_MODELS, Row, speedup_of
 from kernelopt.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -109,3 +110,12 @@ def test_a_file_that_is_no_result_is_named(tmp_path, text):
     (path := tmp_path / "other.json").write_text(text)
     with pytest.raises(InputError, match=r"other\.json is not the result"):
         tabulate.read_all([path])
+
+
+def test_the_table_of_library_models_lists_the_whole_suite(results):
+    assert [name for names in LIBRARY_MODELS.values() for name in names] == list(MODELS)
+    write(results / "library_models" / "vit.json", result(format_version=2, remaining={"products": 0.75}))
+    page = page_of(results)
+    assert "| tiled pooling | products 75% |" in page
+    assert "| Library models in 16 bits, vit alone | 2.00x |" in page
+    assert "| qwen2 | 16 bits |  |  |  | not run |" in page
