@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelopt.compiler import flags, tap_convolution
+from kernelopt.compiler import flags, tap_convolution, written_attention
 from kernelopt.ir.graph import CONVOLUTION_OPS
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -175,6 +175,8 @@ class Widened(TorchDispatchMode):
         """Floats made from integers or from nothing take the default type, as in `arange(n) * 0.1`."""
         if op.overloadpacket.__name__ in CONVOLUTION_OPS and tap_convolution.is_slow_in_cudnn(args):
             return tap_convolution.transposed_convolution(args)
+        if op in written_attention.FUSED_OPS:
+            return written_attention.attention(op, args, kwargs)
         default = torch.get_default_dtype()
         if torch.Tag.nondeterministic_seeded not in op.tags:  # another type would draw other numbers
             torch.set_default_dtype(torch.promote_types(default, self.dtype))
