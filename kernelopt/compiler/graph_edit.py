@@ -102,8 +102,11 @@ def _traced_replacement(
     if uses_triton(edit.source):
         name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, arity, len(sizes))}"
         call = _opaque(function, name, inputs, sizes, wanted, edit.origin == "rule")
+    # A rule's `ENTRY_inputs` cuts the inputs to what its kernels read. It is traced, so the rest is never computed.
+    cut = getattr(load_source(edit.source), f"{edit.entry}_inputs", None) if edit.origin == "rule" else None
+    needed = functools.partial(cut, **evaluated(site.constants, _named(sizes))) if cut else lambda *tensors: tensors
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
-    body = trace(lambda *values: tuple(call(*values)), [*inputs, *sizes])
+    body = trace(lambda *values: tuple(call(*needed(*values[:arity]), *values[arity:])), [*inputs, *sizes])
     _copy_views_of_inputs(body)
     return body, name
 

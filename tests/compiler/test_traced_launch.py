@@ -11,12 +11,12 @@ from torch.testing import assert_close
 
 from kernelopt.compiler.graph_edit import EditError
 from tests.compiler.traced_cases import fused_linear, traced
-from tests.kernels.test_varying_sizes import attention, convolution, scanned_rows
+from tests.kernels.test_varying_sizes import attention, convolution, scanned_rows, two_term_attention
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 
 
-@pytest.mark.parametrize("case", [fused_linear, attention, convolution, scanned_rows])
+@pytest.mark.parametrize("case", [fused_linear, attention, convolution, scanned_rows, two_term_attention])
 def test_one_trace_of_the_launches_serves_other_sizes(case, device):
     graph, broken = traced(case, device)
     assert broken is None

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing import assert_close
 from triton.runtime.interpreter import InterpretedFunction
 
-from kernelopt.kernels import depthwise, gpu_attention, implicit_gemm, split_matmul
+from kernelopt.kernels import depthwise, gpu_attention, implicit_gemm, split_matmul, tiled_attention
 from kernelopt.kernels.pooling import pool
 from kernelopt.kernels.scan import scan
 from tests.kernels.variants import variants
@@ -51,6 +51,22 @@ def attention(new, batch, length, varying=True):
         order=[0, 1, 2, 3], varying=varying,
     )  # fmt: skip
     return out, lambda: (q @ k.mT * 0.5 + bias).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+def two_term_attention(new, batch, length, parts=0):
+    rows = 2 if parts else length + 1
+    q, k, v = (new(batch, count, 1, 8).transpose(1, 2) for count in (rows, length, length))
+    hidden, bias = new(rows, length) > 1, new(length, rows).T
+    k[0, 0, -1] = math.nan
+    out = tiled_attention.attention(
+        q, k, v, bias, hidden, operands=[[0], [1], [2]], scale=0.5, bias=[3, 1.0], mask=[4, False, False], fill=-1e9,
+        overwrites=True, parts=parts, varying=True,
+    )  # fmt: skip
+    return out, lambda: (q @ k.mT * 0.5 + bias).masked_fill(hidden, -1e9).softmax(-1) @ v
+
+
+def attention_of_few_queries(new, batch, length):
+    return two_term_attention(new, batch, length, parts=2)
 
 
 def convolution(new, batch, length):
@@ -97,7 +113,7 @@ def scanned_columns(new, batch, length):
 
 CASES = [
     *(linear, batched, gram, attention, convolution, depthwise_on_any_image, depthwise_on_any_batch),
-    *(pooled_images, pooled_rows, scanned_rows, scanned_columns),
+    *(pooled_images, pooled_rows, scanned_rows, scanned_columns, two_term_attention, attention_of_few_queries),
 ]
 
 

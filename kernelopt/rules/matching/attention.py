@@ -1,0 +1,341 @@
+"""One reading of attention, from a fused op or from its products and softmax.
+
+The reading takes in what only prepares the operands: copies, repeated key and value heads, and the ops that turn
+a mask into a bias.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.sizes import varies
+from kernelopt.rules.fusion.size_range import always_equal
+from kernelopt.rules.matching.masks import filled_with, structure_of
+from kernelopt.rules.matching.views import constant_factor, first_result, is_real, is_reshape, permutation, slot
+from kernelopt.rules.matching.written_attention import MILDEST_FILL, Written, written_attention
+
+_FUSED = tuple(
+    f"_scaled_dot_product_{name}"
+    for name in ("efficient_attention", "flash_attention", "cudnn_attention", "flash_attention_for_cpu")
+)
+_FLOAT16_OVERFLOW = -65520.0
+_SHARED_VIEWS = (
+    "view",
+    "_unsafe_view",
+    "transpose",
+    "permute",
+    "select",
+    "slice",
+    "split",
+    "split_with_sizes",
+    "unbind",
+)
+
+View = list[Any]  # the name of an op, and its arguments after the tensor
+
+
+@dataclass
+class Operand:
+    """Q, K or V as [batch, heads, length, size]: some views of a source."""
+
+    source: Op
+    shape: tuple[int, ...]
+    views: list[View] = field(default_factory=list)
+
+
+@dataclass
+class Attention:
+    """`softmax(scale * Q @ K' + factor * bias) @ V`. Where a key is hidden, `fill` stands for the bias or the score."""
+
+    graph: Graph
+    core: Op  # the fused op, or the softmax
+    scale: float
+    region: list[Op]  # ends in the result
+    operands: list[Operand] = field(default_factory=list)
+    bias: Op | None = None
+    factor: float = 1.0
+    causal: bool = False
+    mask: Op | None = None  # None also where the graph proves that it hides no more than `causal` does
+    shown: bool = True  # the mask's value at a key that is seen
+    mask_by_query: bool = False  # if not, its last row serves for all
+    fill: float = -math.inf
+    overwrites: bool = False
+    by_query: bool = False  # whether each query's heads lie side by side in the result
+    result: list[View] = field(default_factory=list)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.core.kind in _FUSED
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Batch, heads, queries, keys, and the sizes of a key and of a value."""
+        (samples, heads, rows, size), (_, _, count, value_size) = self.operands[0].shape, self.operands[2].shape
+        return samples, heads, rows, count, size, value_size
+
+    @property
+    def is_square(self) -> bool:
+        return always_equal(self.sizes[2:3], self.sizes[3:4])
+
+    def site(self, **constants: Any) -> Site:
+        """With the arguments that every kernel for attention takes, less those that have their defaults."""
+        inputs: list[str] = []
+        own = {
+            "operands": [[slot(inputs, each.source), *each.views] for each in self.operands],
+            "scale": self.scale,
+            "causal": self.causal,
+            "bias": self.bias and [slot(inputs, self.bias), self.factor],
+            "mask": self.mask and [slot(inputs, self.mask), self.shown, not self.mask_by_query],
+            "fill": self.fill if math.isfinite(self.fill) else None,
+            "overwrites": self.overwrites,
+            "empty_is_nan": self.core.kind == "_softmax",
+            "by_query": self.by_query,
+            "result": self.result,
+        }
+        names = tuple(dict.fromkeys(op.name for op in self.region))
+        inputs += [name for name in self.graph.boundary(names)[0] if name not in inputs]
+        given = {name: value for name, value in (own | constants).items() if value}
+        return Site(self.graph.fingerprint, names, tuple(inputs), (self.region[-1].name,), given)
+
+    def take(self, *ops: Op) -> None:
+        self.region[:0] = ops
+
+    def is_private(self, op: Op) -> bool:
+        """Whether only the region reads it."""
+        inside = {each.name for each in self.region}
+        return all(user.name in inside for user in self.graph.users(op))
+
+
+def attentions(graph: Graph) -> Iterator[Attention]:
+    for op in graph.of_kind(*_FUSED, "_softmax", "_safe_softmax"):
+        written = None if op.kind in _FUSED else written_attention(graph, op)
+        found = _from_written(graph, op, written) if written else _from_fused(graph, op) if op.kind in _FUSED else None
+        if found and _is_whole(found):
+            _take_common_source(found)
+            yield found
+
+
+def _from_fused(graph: Graph, op: Op) -> Attention | None:
+    parts = [graph.by_name[op.args[name]["ref"]] for name in ("query", "key", "value")]
+    out, scale = first_result(graph, op), op.args["scale"]
+    if not out or op.args["dropout_p"] or not all(is_real(part) and len(part.tensor.shape) == 4 for part in parts):
+        return None
+    rows, size = parts[0].tensor.shape[2:]
+    if (
+        op.args["is_causal"]
+        and op.kind.endswith("flash_attention")
+        and not always_equal([rows], parts[1].tensor.shape[2:3])
+    ):
+        return None  # its triangle ends at the last key, where the others' start at the first
+    if varies(scale):
+        return None
+    found = Attention(graph, op, int(size) ** -0.5 if scale is None else scale, [op, out])
+    found.causal = found.overwrites = op.args["is_causal"]
+    _take_operands(found, [Operand(part, part.tensor.shape) for part in parts])
+    if bias := graph.operand(op, "attn_bias") or graph.operand(op, "attn_mask"):
+        _take_bias(found, bias, may_hide=not found.causal)
+    _take_result(found)
+    return found
+
+
+def _from_written(graph: Graph, softmax: Op, written: Written) -> Attention | None:
+    """At most one bias, and after it at most one fill."""
+    kinds = [kind for kind, _, _ in written.masks]
+    if kinds not in ([], ["add"], ["fill"], ["add", "fill"]):
+        return None
+    found = Attention(graph, softmax, written.scale, list(written.region))
+    operands = [
+        _four_dimensional(found, part, written.batch, index == 1) for index, part in enumerate(written.operands)
+    ]
+    _take_operands(found, operands)
+    for kind, op, number in written.masks:
+        if kind == "add":
+            found.factor = number
+            _take_bias(found, op, may_hide=len(kinds) == 1 and number == 1)
+        else:
+            found.overwrites = True
+            _hide(found, op, False, number)
+    last = found.region[-1]
+    if always_equal(last.tensor.shape, [*found.operands[0].shape[:3], found.sizes[5]]):
+        _take_result(found)
+    else:
+        found.result = [["reshape", list(last.tensor.shape)]]
+    return found
+
+
+def _four_dimensional(found: Attention, op: Op, batch: Sequence[int], is_transposed: bool) -> Operand:
+    """A product's operand, before its factors. The keys' transpose is undone."""
+    plane = op.tensor.shape[-2:]
+    shape = (*batch, *(plane[::-1] if is_transposed else plane))
+    while found.is_private(op) and (source := found.graph.operand(op, "self")) and is_real(source):
+        rank, factor = len(op.tensor.shape), constant_factor(op)
+        if is_transposed and permutation(op) in ([*range(rank - 2), rank - 1, rank - 2], [*range(rank - 2), -1, -2]):
+            is_transposed = False
+        elif factor and factor > 0 and not varies(factor) and found.core.kind == "_safe_softmax":
+            found.scale *= factor  # as PyTorch's own written-out form has them
+        else:
+            break
+        found.take(op)
+        op = source
+    views: list[View] = [["transpose", -2, -1]] if is_transposed else []
+    return Operand(
+        op, shape, views if always_equal(op.tensor.shape[:-2], batch) else [*views, ["reshape", list(shape)]]
+    )
+
+
+def _take_operands(found: Attention, operands: list[Operand]) -> None:
+    found.operands = operands
+    repeats = [_repeat(found, each) for each in operands[1:]]
+    if repeats[0] and repeats[1] and repeats[0][-1].tensor.shape[1] == repeats[1][-1].tensor.shape[1]:
+        for operand, (*path, source) in zip(operands[1:], (repeats[0], repeats[1]), strict=True):
+            found.take(*path)
+            operand.source, operand.shape, operand.views = source, source.tensor.shape, []
+    for operand in operands:
+        while operand.source.kind == "clone" and not operand.views and found.is_private(operand.source):
+            if (source := found.graph.by_name[operand.source.operands[0]]).tensor.strides[-1] != 1:
+                break
+            found.take(operand.source)
+            operand.source = source
+
+
+def _repeat(found: Attention, operand: Operand) -> list[Op] | None:
+    """The ops that repeat each head in place, the last first, and then their source."""
+    graph, path, (samples, heads, *plane) = found.graph, [operand.source], operand.shape
+    if not found.is_private(operand.source) or any(view[0] != "reshape" for view in operand.views):
+        return None
+    while is_reshape(graph, path[-1]) and graph.sole_user(source := graph.by_name[path[-1].operands[0]]):
+        path.append(source)
+    wide = path[-1]
+    if wide.kind != "expand" or len(wide.tensor.shape) != 5:
+        return None
+    own, times = wide.tensor.shape[1:3]
+    if varies(own, times) or not always_equal(wide.tensor.shape, [samples, heads // times, times, *plane]):
+        return None
+    path.append(graph.by_name[wide.operands[0]])
+    if not always_equal(path[-1].tensor.shape, [samples, own, 1, *plane]):
+        return None
+    while not always_equal(path[-1].tensor.shape, [samples, own, *plane]):
+        link = path[-1]
+        if not (graph.sole_user(link) and (is_reshape(graph, link) or _is_whole_slice(graph, link))):
+            return None
+        path.append(graph.by_name[link.operands[0]])
+    return path
+
+
+def _is_whole_slice(graph: Graph, op: Op) -> bool:
+    return op.kind == "slice" and always_equal(op.tensor.shape, graph.by_name[op.operands[0]].tensor.shape)
+
+
+def _take_bias(found: Attention, op: Op, may_hide: bool) -> None:
+    graph = found.graph
+    found.bias = op = _before_layout(found, op)
+    if not (may_hide and found.is_private(op)):
+        return
+    condition, kept, other = (graph.operand(op, name) for name in ("condition", "self", "other"))
+    choices: list[tuple[Op | None, bool, Op | None, float | None, list[Op]]]
+    if op.target == "aten.masked_fill.Scalar" and not varies(op.args["value"]):
+        choices = [(graph.operand(op, "mask"), False, kept, float(op.args["value"]), [])]
+    elif op.target == "aten.where.self" and kept and other:
+        sides = ((True, kept, other), (False, other, kept))
+        choices = [(condition, shown, seen, filled_with(hidden), [hidden]) for shown, seen, hidden in sides]
+    else:
+        return
+    for mask, shown, seen, fill, makers in choices:
+        if (
+            mask
+            and seen
+            and fill is not None
+            and fill <= MILDEST_FILL
+            and seen.tensor.dtype in (op.tensor.dtype, "int64")
+        ):
+            is_zero = filled_with(seen) == 0
+            constants = [*makers, *([seen] if is_zero else [])]
+            # Gate 2 draws a floating input anew, so a constant counts only inside the region.
+            if all(graph.sole_user(each) for each in constants) and (is_zero or is_real(seen)):
+                found.take(*constants, op)
+                found.bias = None if is_zero else seen
+                overflows = op.tensor.dtype == "float16" and fill <= _FLOAT16_OVERFLOW
+                _hide(found, mask, shown, -math.inf if overflows else fill)
+                return
+
+
+def _before_layout(found: Attention, op: Op) -> Op:
+    """Fused ops are given a bias that is broadcast, copied, or padded and cut back."""
+    while found.is_private(op) and (source := found.graph.operand(op, "self")):
+        path = [op]
+        if op.kind == "slice" and source.kind == "constant_pad_nd" and found.graph.sole_user(source):
+            path.append(source)
+            source, pad = found.graph.by_name[source.operands[0]], source.args["pad"]
+            is_from_start = len(pad) == 2 and pad[0] == op.args["start"] == 0 and op.args["step"] == 1
+            if not (is_from_start and pad[1] >= 0 and always_equal(op.tensor.shape, source.tensor.shape)):
+                break
+        elif op.kind not in ("expand", "clone", "alias"):
+            break
+        found.take(*path)
+        op = source
+    return op
+
+
+def _hide(found: Attention, mask: Op, shown: bool, fill: float) -> None:
+    structure = structure_of(found.graph, mask, shown, found.sizes[2:4])
+    found.causal, found.mask, found.shown = structure.is_causal, mask if structure.has_rest else None, shown
+    found.mask_by_query = structure.by_query
+    found.fill = fill if structure.is_causal or structure.has_rest else -math.inf
+
+
+def _take_result(found: Attention) -> None:
+    """Takes in a copy that puts each query's heads side by side, since the kernels can write them so."""
+    graph, path = found.graph, [found.region[-1]]
+    found.by_query = path[0].tensor.strides[1] < path[0].tensor.strides[2]
+    while (
+        (op := graph.sole_user(path[-1]))
+        and is_reshape(graph, op)
+        and always_equal(op.tensor.shape, path[0].tensor.shape)
+    ):
+        path.append(op)
+    copy = op and op.type and permutation(op) == [0, 2, 1, 3] and graph.sole_user(op)
+    if op and copy and copy.kind == "clone" and copy.args["memory_format"] == "torch.contiguous_format":
+        found.region += [*path[1:], op, copy]
+        found.by_query, found.result = True, [["transpose", 1, 2]]
+
+
+def _is_whole(found: Attention) -> bool:
+    """Whether the operands agree as the kernels need, and the region gives none of its own inputs."""
+    query, key, value = (each.shape for each in found.operands)
+    inputs = [*(each.source for each in found.operands), found.bias, found.mask]
+    return (
+        found.scale > 0
+        and not varies(query[3], value[3])
+        and always_equal(key[:3], value[:3])
+        and always_equal(query[:1], key[:1])
+        and (always_equal(query[1:2], key[1:2]) or (not varies(query[1], key[1]) and query[1] % key[1] == 0))
+        and all(
+            op.name not in {each.name for each in found.region} and len(op.tensor.shape) <= 4 for op in inputs[3:] if op
+        )
+        and not {op.name for op in inputs[:3] if op} & {op.name for op in found.region}
+    )
+
+
+def _take_common_source(found: Attention) -> None:
+    """Q, K and V that are cut from one tensor are passed as that: no tape serves inputs that share memory."""
+    graph, chains = found.graph, []
+    for operand in found.operands:
+        chain = [operand.source]
+        while chain[-1].kind in (*_SHARED_VIEWS, "getitem"):
+            chain.append(graph.by_name[chain[-1].operands[0]])
+        chains.append(chain)
+    common = next((op for op in chains[0] if op.type and all(op in chain for chain in chains[1:])), None)
+    if common is None:
+        return
+    paths = [chain[: chain.index(common)] for chain in chains]
+    inside = {op.name for ops in (found.region, *paths) for op in ops}
+    if all(user.name in inside for path in paths for op in path for user in graph.users(op)):
+        for operand, path in zip(found.operands, paths, strict=True):
+            found.take(*path)
+            operand.source = common
+            operand.views[:0] = [
+                [op.kind.removeprefix("_unsafe_"), *list(op.args.values())[1:]] for op in reversed(path)
+            ]
