@@ -10,6 +10,8 @@ from triton.compiler import make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import create_function_from_signature
 
+from kernelopt.compiler.launch_tape import Tape
+
 
 @functools.cache
 def _binder(kernel):
@@ -28,7 +30,15 @@ def variants(launch=True):
         seen.add((kernel.fn.__name__, repr(specialization), repr(options)))
         return run(kernel, *args, grid=grid, warmup=warmup, **kwargs) if launch else None
 
+    def replay(*args, call=Tape.__call__):
+        """A tape holds its compiled kernels. Only under the interpreter does it launch through Triton."""
+        before = seen.copy()
+        results = call(*args)
+        seen.intersection_update(before)
+        return results
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tape, "__call__", replay)
         for kind in (triton.JITFunction, InterpretedFunction):
             patch.setattr(kind, "run", functools.partialmethod(spy, run=kind.run))
         yield seen
