@@ -21,6 +21,7 @@ from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_trit
 from kernelopt.compiler.direct_launch import launch_directly
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.graph_edit import SUCCESSORS, TAPED, apply_edit
+from kernelopt.compiler.hand_over import handed_over
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.compiler.symbols import is_symbolic
@@ -183,6 +184,8 @@ class Backend:
         graph = capture.describe(aten)
         for edit in (edit for edit in self.recipe.edits if isinstance(edit, GraphEdit)):
             if sites := edit.sites_in(graph):
+                if (settled := handed_over(aten, sites)) != sites:
+                    graph, sites = capture.describe(aten, graph.fingerprint), settled
                 self._apply(program, aten, graph, edit, sites)
                 graph = capture.describe(aten, graph.fingerprint)
         program.graph = graph

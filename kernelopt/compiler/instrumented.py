@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from kernelopt.compiler.backend import Backend, Program, install, load_wrapper
 from kernelopt.compiler.capture import tensor_type
 from kernelopt.compiler.graph_edit import SUCCESSORS, locate, replacement, sizes_at
+from kernelopt.compiler.hand_over import as_captured
 from kernelopt.compiler.kernel_edit import instrument
 from kernelopt.compiler.symbols import Values, value_of
 from kernelopt.ir.graph import Graph, TensorType
@@ -104,7 +105,7 @@ def extract(module: GraphModule, site: Site, values: Values = MappingProxyType({
     inputs, region, outputs = locate(module, site)
     graph = torch.fx.Graph()
     arguments = [graph.placeholder(f"input{index}") for index in range(len(inputs))]
-    copies = dict(zip(inputs, arguments, strict=True))
+    copies = dict(zip(inputs, map(as_captured, arguments, inputs), strict=True))
     for node in region:
         copies[node] = graph.node_copy(node, lambda read: copies.get(read) or value_of(read.meta["val"], values))
         copies[node].meta = {} if values else copies[node].meta

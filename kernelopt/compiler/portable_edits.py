@@ -13,6 +13,7 @@ from kernelopt.compiler import capture
 from kernelopt.compiler.assumptions import Assumptions
 from kernelopt.compiler.configurations import Configurations
 from kernelopt.compiler.graph_edit import BODIES, EditError, apply_edit
+from kernelopt.compiler.hand_over import handed_over
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.compiler.plain_ops import PLAIN_FORMS, python_ops
 from kernelopt.errors import describe
@@ -64,7 +65,7 @@ class PortableEdits:
     def _apply(self, aten: GraphModule, edit: Edit) -> GraphModule:
         before = python_ops(aten)
         if isinstance(edit, GraphEdit) and (sites := edit.sites_in(capture.describe(aten, self._fingerprint(aten)))):
-            apply_edit(aten, edit, sites)
+            apply_edit(aten, edit, handed_over(aten, sites))
         elif isinstance(edit, DispatchEdit) and convolutions(aten):
             aten = with_memory_format(aten, channels_last=edit.setting == "channels_last")
         else:

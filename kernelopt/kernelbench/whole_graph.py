@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from kernelopt.compiler import capture
 from kernelopt.compiler.graph_edit import apply_edit
+from kernelopt.compiler.hand_over import handed_over
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.errors import InputError, describe
 from kernelopt.ir.pattern import Site
@@ -102,7 +103,7 @@ def edited(whole: WholeGraph, edits: Sequence[Edit]) -> EditedGraph:
     graph = capture.describe(result.aten)
     for edit in (edit for edit in edits if isinstance(edit, GraphEdit)):
         alike: dict[str, list[Site]] = defaultdict(list)
-        for site in edit.sites_in(graph):
+        for site in handed_over(result.aten, edit.sites_in(graph)):
             alike[digest(site.constants)].append(site)
         for sites in alike.values():
             result.opaque |= dict.fromkeys(apply_edit(result.aten, edit, sites), (edit, sites[0].constants))

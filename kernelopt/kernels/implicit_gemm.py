@@ -409,11 +409,11 @@ def convolution(
     transposed: bool = False, output_padding: Sequence[int] = (), channels_last: bool = False,
     epilogue: Any = _unchanged, operands: Sequence[torch.Tensor] = (),
     reduction: str = "sum", window: Sequence[int] = (), over_channels: bool = False,
-    arithmetic: Arithmetic = "three_tf32", typical: Sequence[int | None] = (),
+    arithmetic: Arithmetic = "three_tf32", typical: Sequence[int | None] = (), out: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """`epilogue(y, channel, operands)` maps fp32 results. Then the `reduction` (sum, mean, max or min) is taken
     over each whole `window`, or over the channels. With a `typical` batch, followed by None for each other
-    dimension, one compiled kernel serves every batch."""
+    dimension, one compiled kernel serves every batch. A given `out` may have any strides."""
     if any(typical[1:]):
         raise ValueError("Only the batch may vary.")
     batch, shape = x.shape[0], (typical[0] or x.shape[0], *x.shape[1:]) if typical else x.shape
@@ -425,9 +425,9 @@ def convolution(
         tuned,
     )  # fmt: skip
     channels, sizes = 1 if over_channels else groups * layer.outputs, [axis.outputs for axis in axes[-rank:]]
-    if channels_last:
+    if out is None and channels_last:
         out = x.new_empty((batch, *sizes, channels)).movedim(-1, 1)
-    else:
+    elif out is None:
         out = x.new_empty((batch, channels, *sizes))
     first, second, *taps = _in_3d(weight.stride())
     steps = (layer.inputs * first, second, first) if transposed else (layer.outputs * first, first, second)

@@ -24,6 +24,7 @@ from kernelopt.compiler.traced_launch import launches_traced
 from kernelopt.ir.interface import Dimension
 from kernelopt.kernels import split_matmul
 from tests.kernels.front_end import H100
+from tests.kernels.test_layer_kernels import every_kernel
 from tests.kernels.test_varying_sizes import attention
 
 DIMENSIONS = Dimension("batch", 1, 8), Dimension("length", 2, 33)
@@ -65,3 +66,4 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100)
     print_writes(fused_linear)
     print_writes(attention)
+    print_writes(every_kernel)

@@ -54,17 +54,20 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         yield Proposal(edit, "replace_vendor_call", evidence, sum(each.saving_ms for each in replacements))
 
 
-def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacement]:
+def kernel_settings(context: RuleContext, found: Convolution) -> dict[str, Any]:
     settings = {name: found.op.args[name] for name in ("groups", "transposed")}
-    settings["output_padding"] = found.setting("output_padding")
-    settings["arithmetic"] = _arithmetic(context, found)
-    unpooled = _kernel_ms(context, found, found.op, 1)
+    return settings | {"output_padding": found.setting("output_padding"), "arithmetic": _arithmetic(context, found)}
+
+
+def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacement]:
+    settings = kernel_settings(context, found)
+    unpooled = kernel_ms(context, found, found.op, 1)
     op = found.graph.sole_user(found.epilogue.ops[-1])
     if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := _with_result(found.graph, op)):
         # Inductor applies the epilogue as it reads for the pool, so there is one read and no second store.
         read = context.hardware.memory_ms(size_in_bytes(found.op.tensor))
         before = found.ms + (-read if found.epilogue.body else read)
-        pooled = _kernel_ms(context, found, ops[-1], math.prod(pool.get("window", ())))
+        pooled = kernel_ms(context, found, ops[-1], math.prod(pool.get("window", ())))
         yield Replacement(found, ops, settings | pool, saving_ms(before, pooled))
         yield Replacement(found, (), settings, saving_ms(before, unpooled + read))
     else:
@@ -112,7 +115,7 @@ def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
     return None
 
 
-def _kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int) -> float:
+def kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int) -> float:
     hardware, x, out, groups = context.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
     inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
     depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)

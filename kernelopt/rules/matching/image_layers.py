@@ -1,0 +1,201 @@
+"""Convolutions and max pools in 1D or 2D, each with what its kernel can take in, and concatenations of them.
+
+A convolution takes in its pointwise ops, a residual and the pointwise ops after that, and then a global average
+pool, or a group or instance norm with its own pointwise ops.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.sizes import varies
+from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings, has_fixed_strides
+from kernelopt.rules.matching.convolution_site import Convolution
+from kernelopt.rules.matching.epilogue import Epilogue, epilogue_of
+from kernelopt.rules.matching.own_calls import FLOAT_SIZES
+from kernelopt.rules.matching.views import first_result, is_reshape
+
+_MOST_WINDOW_TAPS = 31  # along one axis; a thread keeps a line of the filter in registers
+_MOST_WINDOW_STRIDE = 2
+_LEAST_AREA = 256  # for a statistic, whose tiles each lie in one image
+_MOST_SPAN = 2**30  # elements of one image; offsets within it are 32-bit
+
+
+@dataclass(frozen=True)
+class ImageLayer:
+    """A convolution or a max pool, and the ops after it that its kernel computes too."""
+
+    convolution: Convolution | None  # None for a pool
+    ops: tuple[Op, ...]  # only the last is read by the rest of the graph
+    core: TensorType  # the convolution's or the pool's own result
+    windows: list[list[int]]  # for each of two axes: its size, outputs, taps, stride, origin and hop
+    tensors: dict[str, Op]  # by the kernel's names for them
+    epilogues: dict[str, Epilogue] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.convolution is not None and not self.convolution.is_depthwise
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis[2] for axis in self.windows)
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer, or several that write their channels of a concatenation."""
+
+    layers: tuple[ImageLayer, ...]
+    result: Op
+
+    @property
+    def ops(self) -> set[str]:
+        return {self.result.name, *(op.name for layer in self.layers for op in layer.ops)}
+
+
+def is_channels_last(tensor: TensorType) -> bool:
+    return len(tensor.shape) > 2 and tensor.strides[1] == 1 and tensor.shape[1] > 1
+
+
+def blocks(graph: Graph, convolutions: Sequence[Convolution]) -> list[Block]:
+    """They share no op."""
+    layers, taken = {}, set[str]()
+    for layer in (*filter(None, map(_convolution, convolutions)), *_pools(graph)):
+        if layer.is_dense:
+            layer = _with_statistic(graph, _with_residual(graph, layer, taken))
+        taken |= {op.name for op in layer.ops}
+        layers[layer.ops[-1].name] = layer
+    found = []
+    for op in graph.of_kind("cat"):
+        parts = [layers.get(name) for name in op.operands]
+        fit = [part for part in parts if part and "statistic" not in part.settings and graph.sole_user(part.ops[-1])]
+        is_whole = len(fit) == len(parts) == len(set(op.operands)) and op.type and _is_usable(graph, op)
+        if is_whole and op.args["dim"] % len(op.tensor.shape) == 1 and len({part.core.dtype for part in fit}) == 1:
+            found.append(Block(tuple(map(layers.pop, op.operands)), op))
+    return found + [Block((layer,), layer.ops[-1]) for layer in layers.values()]
+
+
+def _is_usable(graph: Graph, op: Op) -> bool:
+    """Only the batch may vary: the kernels are fast because their offsets are constants."""
+    tensor = op.tensor
+    span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.strides[1:], strict=True))
+    is_fixed = not varies(*tensor.shape[1:]) and has_fixed_strides(graph, op)
+    return len(tensor.shape) in (3, 4) and is_fixed and span < _MOST_SPAN and tensor.numel > 0
+
+
+def _windows(x: TensorType, out: TensorType, *settings: Sequence[int]) -> list[list[int]]:
+    axes = [list(axis) for axis in zip(x.shape[2:], out.shape[2:], *settings, strict=True)]
+    return [[1, 1, 1, 1, 0, 1], *axes][-2:]
+
+
+def _fits_in_registers(layer: ImageLayer) -> bool:
+    return all(
+        taps <= _MOST_WINDOW_TAPS and stride <= _MOST_WINDOW_STRIDE and hop == 1
+        for _, _, taps, stride, _, hop in layer.windows
+    )
+
+
+def _convolution(found: Convolution) -> ImageLayer | None:
+    x, out = found.x.tensor, found.op.tensor
+    if not (_is_usable(found.graph, found.x) and _is_usable(found.graph, found.op)):
+        return None
+    stride, sign = found.setting("stride"), -1 if found.op.args["transposed"] else 1
+    origin, hop = (
+        [-sign * each for each in found.setting("padding")],
+        [sign * each for each in found.setting("dilation")],
+    )
+    windows = _windows(x, out, found.weight.tensor.shape[2:], stride, origin, hop)
+    tensors = {"x": found.x, "weight": found.weight} | ({"bias": found.bias} if found.bias else {})
+    layer = ImageLayer(found, found.epilogue.ops, out, windows, tensors, {"epilogue": found.epilogue})
+    if found.is_depthwise:
+        return layer if out.shape[1] == x.shape[1] and _fits_in_registers(layer) else None
+    is_plain = found.op.args["groups"] == 1 and (sign == 1 or set(stride) == {1})
+    return layer if is_plain and found.weight.tensor.numel < _MOST_SPAN // 32 else None
+
+
+def _pools(graph: Graph) -> Iterator[ImageLayer]:
+    for op in graph.of_kind("max_pool2d_with_indices"):
+        x, values = graph.operand(op, "self"), first_result(graph, op)
+        if not (x and x.type and values and values.type and has_fixed_settings(op) and _is_usable(graph, x)):
+            continue
+        if x.type.device == "cuda" and x.type.dtype in FLOAT_SIZES and len(x.type.shape) == 4:
+            given = (
+                op.args[name] or op.args["kernel_size"] for name in ("kernel_size", "stride", "padding", "dilation")
+            )
+            taps, stride, padding, hop = ((list(each) * 2)[:2] for each in given)
+            windows = _windows(x.type, values.type, taps, stride, [-each for each in padding], hop)
+            if _fits_in_registers(layer := ImageLayer(None, (op, values), values.type, windows, {"x": x})):
+                yield layer
+
+
+def _with_residual(graph: Graph, layer: ImageLayer, taken: set[str]) -> ImageLayer:
+    """It has the batch and the rank of the result, and may be broadcast along anything else."""
+    own, add = layer.ops[-1], graph.sole_user(layer.ops[-1])
+    if not (add and add.kind == "add" and add.args.get("alpha") == 1 and add.name not in taken):
+        return layer
+    other = next((graph.by_name[name] for name in add.operands if name != own.name), None)
+    if not (other and other.type and add.type and always_equal(add.type.shape, layer.core.shape)):
+        return layer
+    like, core = other.type, layer.core
+    if (len(like.shape), like.dtype, like.device) != (len(core.shape), core.dtype, core.device):
+        return layer
+    if not (always_equal(like.shape[:1], core.shape[:1]) and _is_usable(graph, other)):
+        return layer
+    last = epilogue_of(graph, add, channel_dim=1)
+    if not taken.isdisjoint(op.name for op in last.ops):
+        return layer
+    tensors, epilogues = layer.tensors | {"residual": other}, layer.epilogues | {"last": last}
+    return replace(layer, ops=(*layer.ops, *last.ops), tensors=tensors, epilogues=epilogues)
+
+
+def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
+    op, shape = graph.sole_user(layer.ops[-1]), layer.core.shape
+    if not op or math.prod(shape[2:]) < _LEAST_AREA:
+        return layer
+    if op.kind == "mean" and not op.args.get("dtype"):
+        is_global = {dim % len(shape) for dim in op.args.get("dim") or ()} == set(range(2, len(shape)))
+        return replace(layer, ops=(*layer.ops, op), settings={"statistic": "mean"}) if is_global else layer
+    if not (ops := _group_norm(graph, op, layer.ops[-1]) or _instance_norm(graph, op, layer.core)):
+        return layer
+    norm = next(each for each in ops if "norm" in each.kind)
+    after = epilogue_of(graph, ops[-1], channel_dim=1)
+    affine = {"gain": graph.operand(norm, "weight"), "shift": graph.operand(norm, "bias")}
+    eps, groups = norm.args.get("eps", norm.args.get("epsilon")), norm.args.get("group")
+    return replace(
+        layer,
+        ops=(*layer.ops, *ops[:-1], *after.ops),
+        tensors=layer.tensors | {name: each for name, each in affine.items() if each},
+        epilogues=layer.epilogues | {"normalized": after},
+        settings={"statistic": "variance", "norm": {"groups": groups or shape[1], "eps": eps, "own_gains": not groups}},
+    )
+
+
+def _after_copy(graph: Graph, op: Op) -> tuple[list[Op], Op | None]:
+    """A norm copies channels-last data first."""
+    return ([op], graph.sole_user(op)) if op.kind == "clone" else ([], op)
+
+
+def _group_norm(graph: Graph, first: Op, source: Op) -> list[Op]:
+    copy, op = _after_copy(graph, first)
+    if not (op and op.kind == "native_group_norm" and graph.operand(op, "input") in (source, *copy)):
+        return []
+    values = first_result(graph, op)
+    return [*copy, op, values] if values and op.args["C"] == source.tensor.shape[1] else []
+
+
+def _instance_norm(graph: Graph, first: Op, like: TensorType) -> list[Op]:
+    """ATen spells it as a batch norm in training, of one image that has the channels of all."""
+    copy, merged = _after_copy(graph, first)
+    if not (merged and is_reshape(graph, merged) and merged.tensor.shape[0] == 1):
+        return []
+    norm = graph.sole_user(merged)
+    if not (norm and "batch_norm" in norm.kind and norm.args.get("training") and not norm.args.get("running_mean")):
+        return []
+    values = first_result(graph, norm)
+    parted = values and graph.sole_user(values)
+    if not (values and parted and is_reshape(graph, parted) and merged.tensor.shape[2:] == like.shape[2:]):
+        return []
+    return [*copy, merged, norm, values, parted] if always_equal(parted.tensor.shape, like.shape) else []
