@@ -213,7 +213,7 @@ def _aten_batch_norm(
 ) -> tl.tensor:  # fmt: skip
     scale = tl.rsqrt(running_var + eps)
     if weight is not None:
-        scale *= weight
+        scale = scale * weight + weight * 0.0  # ATen scales the mean apart, so an infinite weight gives NaN
     x = (x - running_mean) * scale
     if bias is not None:
         x += bias

@@ -260,3 +260,21 @@ def test_one_trace_of_the_launches_serves_other_batches(hardware, device):
     expected = case(lambda *shape: torch.randn(shape, device=device), 2, 9)[1]()
     torch.manual_seed(0)
     assert_close(graph(2, 9), expected, rtol=1e-2, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [lambda y, c, gain: F.batch_norm(y, c, c * c, gain), lambda y, c, gain: F.group_norm(y, 1, gain)],
+    ids=["batch", "group"],
+)
+def test_an_infinite_gain_gives_nan_wherever_it_does_in_the_model(norm, device):
+    def function(x, weight, c, gain):
+        return norm(F.conv2d(x, weight), c, gain)
+
+    inputs = normal(device, (1, 16, 16, 16), (2, 16, 1, 1), (2,), (2,))
+    inputs[-1][0] = torch.inf
+    edited(module := trace(function, inputs), GATHERING)
+    result, nans = module(*inputs).cpu(), function(*(each.cpu() for each in inputs)).isnan()
+    assert nans.any()
+    assert result[nans].isnan().all()
+    assert result[:, 1].isfinite().all()
