@@ -24,9 +24,9 @@ import triton
 import triton.language as tl
 
 # The groups of numbers. The first is heads, queries and keys, and the others are strides.
-_SIZES, _QUERY, _KEY, _VALUE, _OUT, _BIAS, _MASK, _SPANS = map(tl.constexpr, range(8))
-# The fields of `HIDING`.
-_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _BIAS_FACTOR, _EMPTY_TOTAL = map(tl.constexpr, range(6))
+_SIZES, _QUERY, _KEY, _VALUE, _OUT, _MASK, _SPANS, _BIASES = map(tl.constexpr, range(8))
+# The fields of `HIDING`. Here and above, the last is the first of one for each bias.
+_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _BIAS_FACTORS = map(tl.constexpr, range(6))
 # The statistics of a block of keys and values.
 _KEY_NORM, _KEY_UNDO, _VALUE_UNDO, _VALUE_PEAK = map(tl.constexpr, range(4))
 _STATISTICS = tl.constexpr(4)
@@ -47,7 +47,7 @@ _SURVEYED_ROWS = tl.constexpr(8)
 _FEW_ROWS = 4  # queries that a program takes at once without tensor cores
 
 # Queries and keys of a tile, warps and stages, by the bytes of an element and the widest head that they suit.
-# A range of shapes takes the first, which fits 99 KiB of shared memory.
+# A range of shapes takes the first.
 TILES = {
     (4, 64): [(64, 64, 4, 2), (128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 3)],
     (4, 128): [(64, 32, 4, 2), (128, 32, 8, 2), (128, 64, 8, 2)],
@@ -219,6 +219,18 @@ def _copy_kernel(source: tl.tensor, copy: tl.tensor, FIXED: tl.constexpr, coded:
 
 
 @triton.jit
+def _biased(
+    scores: tl.tensor, biases: tl.tuple, sample: tl.tensor, head: tl.tensor, row: tl.tensor, column: tl.tensor,
+    FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    for index in tl.static_range(len(biases)):
+        rows = _lines(biases[index], sample, head, row, FIXED, coded, _BIASES + index)
+        entries = tl.load(rows + column, column < _number(FIXED, coded, _SIZES, 2), 0)
+        scores += entries.to(tl.float32) * HIDING[_BIAS_FACTORS + index]
+    return scores
+
+
+@triton.jit
 def _hidden(scores: tl.tensor, FILL: tl.constexpr, HIDING: tl.constexpr) -> tl.tensor:
     return tl.full(scores.shape, FILL, tl.float32) if HIDING[_OVERWRITES] else scores + FILL
 
@@ -248,7 +260,7 @@ def _place(heads: tl.tensor, tiles: tl.tensor, LONGEST_FIRST: tl.constexpr) -> t
 
 @triton.jit
 def _attention_kernel(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, bias: tl.tensor, mask: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
     spans: tl.tensor, statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
     HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr, FILL: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -257,7 +269,7 @@ def _attention_kernel(
     Without a bias, `SCALE` and `FILL` give scores in base 2. A bias could overflow there, so it keeps base e.
     """
     TWO_TERMS: tl.constexpr = query.dtype.element_ty == tl.float32
-    TO_BASE_2: tl.constexpr = 1.0 if bias is None else _LOG2_E
+    TO_BASE_2: tl.constexpr = 1.0 if biases is None else _LOG2_E
     WIDTH: tl.constexpr = HEAD[2]
     VALUE_WIDTH: tl.constexpr = HEAD[4]
     heads, rows, count = _group(FIXED, coded, _SIZES)
@@ -300,8 +312,6 @@ def _attention_kernel(
     lane = tl.arange(0, N)
     keys = _lines(key, sample, head // HEAD[0], lane, FIXED, coded, _KEY)
     values = _lines(value, sample, head // HEAD[0], lane, FIXED, coded, _VALUE)
-    if bias is not None:
-        bias_rows = _lines(bias, sample, head, row, FIXED, coded, _BIAS)
     top, total = tl.full((M,), -math.inf, tl.float32), tl.zeros((M,), tl.float32)
     mixed = tl.zeros((M, VALUE_WIDTH), tl.float32)
     for step in range(0, tl.cdiv(stop - begin, N)):
@@ -316,8 +326,8 @@ def _attention_kernel(
         else:
             bare = tl.dot(queries, _tile(these_keys, start + lane < count, 0, HEAD[1], WIDTH).T) * SCALE
         scores = bare
-        if bias is not None:
-            scores += _tile(bias_rows, row >= 0, start, count, N).to(tl.float32) * HIDING[_BIAS_FACTOR]
+        if biases is not None:
+            scores = _biased(bare, biases, sample, head, row[:, None], start + lane[None, :], FIXED, coded, HIDING)
         if (start < plain_begin) | (start + N > plain_stop):
             # With a branch or a whole tile's load in here, Triton computes the softmax once for each layout.
             column = start + lane[None, :]
@@ -348,7 +358,7 @@ def _attention_kernel(
         size, peak = tl.max(_finite(tl.abs(mixed)), 1), _largest(statistics + _VALUE_PEAK, blocks)
         safe = (bound < tl.maximum(tl.abs(top), 1.0) * _WIDEST_SCORES) & (tl.maximum(size, peak) < math.inf)
         safe &= (peak <= size * _WIDEST_VALUES) | (total == 0)
-        if bias is not None and -math.inf != FILL:  # a bias may have lowered all that the row sees as far
+        if biases is not None and -math.inf != FILL:  # a bias may have lowered all that the row sees as far
             safe &= ~may_skip | (bound + FILL + _NEGLIGIBLE < top)
         mixed = tl.where(safe[:, None], mixed, math.nan)
     element = tl.arange(0, VALUE_WIDTH)[None, :]
@@ -358,14 +368,13 @@ def _attention_kernel(
 
 @triton.jit
 def _finished(
-    scores: tl.tensor, bias: tl.tensor, seen: tl.tensor, sample: tl.tensor, head: tl.tensor, row: tl.tensor,
+    scores: tl.tensor, biases: tl.tuple, seen: tl.tensor, sample: tl.tensor, head: tl.tensor, row: tl.tensor,
     column: tl.tensor, inside: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Scaled products in base e, with the bias and the fill."""
     hidden = _hidden(scores, HIDING[_FILL], HIDING)
-    if bias is not None:
-        entries = tl.load(_lines(bias, sample, head, row, FIXED, coded, _BIAS) + column, inside, 0)
-        scores += entries.to(tl.float32) * HIDING[_BIAS_FACTOR]
+    if biases is not None:
+        scores = _biased(scores, biases, sample, head, row, column, FIXED, coded, HIDING)
     return tl.where(inside, tl.where(seen, scores, hidden), -math.inf)
 
 
@@ -382,7 +391,7 @@ def _seen(
 
 @triton.jit
 def _repair_kernel(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, bias: tl.tensor, mask: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
     FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes again, in plain fp32, each block of rows in which one was left as NaN."""
@@ -413,7 +422,7 @@ def _repair_kernel(
                 at, inside = row[:, None], line[None, :] < count
                 seen = _seen(mask, sample, head, at, line[None, :], inside, FIXED, coded, HIDING)
                 scores = _finished(
-                    scores * SCALE, bias, seen, sample, head, at, line[None, :], inside, FIXED, coded, HIDING
+                    scores * SCALE, biases, seen, sample, head, at, line[None, :], inside, FIXED, coded, HIDING
                 )
                 new_top = tl.maximum(top, tl.max(scores, 1))
                 weights, shrink = tl.exp(scores - _offset(new_top)[:, None]), tl.exp(top - _offset(new_top))
@@ -432,7 +441,7 @@ def _repair_kernel(
 
 @triton.jit
 def _few_queries_kernel(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, bias: tl.tensor, mask: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
     partials: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr, HIDING: tl.constexpr,
     SCALE: tl.constexpr, PARTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -464,7 +473,7 @@ def _few_queries_kernel(
             tl.load(values, wanted & (element < HEAD[3]), 0),
         )
         scores = tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 2, keep_dims=True) * SCALE
-        scores = _finished(scores, bias, seen, sample, head, row, line, inside, FIXED, coded, HIDING)
+        scores = _finished(scores, biases, seen, sample, head, row, line, inside, FIXED, coded, HIDING)
         new_top = tl.maximum(top, scores)
         weights, shrink = tl.exp(scores - _offset(new_top)), tl.exp(top - _offset(new_top))
         top, total, mixed = new_top, total * shrink + weights, mixed * shrink + weights * values.to(tl.float32)
@@ -501,16 +510,16 @@ def _merge_kernel(
 
 def attention(
     *tensors: torch.Tensor, operands: list[list[Any]], scale: float, causal: bool = False,
-    bias: list[Any] | None = None, mask: list[Any] | None = None, fill: float | None = None, overwrites: bool = False,
-    empty_is_nan: bool = False, by_query: bool = False, result: Sequence[list[Any]] = (), parts: int = 0,
-    varying: bool = False, tile: Sequence[int] | None = None,
+    biases: Sequence[list[Any]] = (), mask: list[Any] | None = None, fill: float | None = None,
+    overwrites: bool = False, empty_is_nan: bool = False, by_query: bool = False, result: Sequence[list[Any]] = (),
+    parts: int = 0, varying: bool = False, tile: Sequence[int] | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    """`softmax(scale * Q @ K' + bias) @ V`, for [batch, heads, length, size] operands with heads of up to 128.
+    """`softmax(scale * Q @ K' + biases) @ V`, for [batch, heads, length, size] operands with heads of up to 128.
 
     Each of `operands` is the slot of Q, K or V among the tensors, and then views to take of it. K and V may have
-    fewer heads. `bias` is a slot and a factor. `mask` is a slot, the truth value that shows a key, and whether its
-    last row serves for all. Where it or `causal` hides a key, `fill` takes the place of the bias, or of the whole score
-    if it `overwrites`. None is -inf. A row whose scores are all -inf gives zeros, unless `empty_is_nan`.
+    fewer heads. A bias is a slot and a factor. `mask` is a slot, the truth value that shows a key, and whether its
+    last row serves for all. Where it or `causal` hides a key, `fill` takes the place of the biases, or of the whole
+    score if it `overwrites`. None is -inf. A row whose scores are all -inf gives zeros, unless `empty_is_nan`.
 
     With `by_query`, each query's heads lie side by side in the result, of which the views `result` are taken.
     `parts`, a power of two, is for few queries, and shares each head's keys among that many programs. With `varying`,
@@ -521,20 +530,14 @@ def attention(
     size, value_size = int(size), int(value_size)
     head = int(heads // key_heads), size, _padded(size), value_size, _padded(value_size)
     fill = -math.inf if fill is None or fill < _LOWEST else float(fill)  # Triton would take such a number for fp64
-    hiding = (
-        causal,
-        not mask or bool(mask[1]),
-        fill,
-        overwrites,
-        float(bias[1]) if bias else 1.0,
-        float(not empty_is_nan),
-    )
+    factors = (float(factor) for _, factor in biases)
+    hiding = causal, not mask or bool(mask[1]), fill, overwrites, float(not empty_is_nan), *factors
     out = query.new_empty((samples, rows, heads, value_size) if by_query else (samples, heads, rows, value_size))
     out = out.transpose(1, 2) if by_query else out
     with torch.cuda.device_of(query):
-        added = _by_key(tensors[bias[0]], count, False, varying) if bias else None
+        added = tuple(_by_key(tensors[slot], count, False, varying) for slot, _ in biases)
         shown = _by_key(tensors[mask[0]], count, mask[2], varying) if mask else None
-        call = _Call(query, key, value, out, added, shown, head, hiding, float(scale), varying)
+        call = _Call(query, key, value, out, added or None, shown, head, hiding, float(scale), varying)
         if parts:
             call.with_few_queries(parts)
         else:
@@ -544,8 +547,8 @@ def attention(
 
 def attention_inputs(*tensors: torch.Tensor, operands: list[list[Any]], **settings: Any) -> list[torch.Tensor]:
     """As much of each tensor as `attention` reads, so that a graph need not write out the rest of a mask."""
-    bias, mask = settings.get("bias"), settings.get("mask")
-    read = {each[0] for each in (*operands, bias, mask) if each}
+    biases, mask = settings.get("biases", ()), settings.get("mask")
+    read = {each[0] for each in (*operands, *biases, mask) if each}
     needed = [tensor if slot in read else tensors[0].new_empty(1) for slot, tensor in enumerate(tensors)]
     if mask and mask[2] and needed[mask[0]].ndim > 1:
         needed[mask[0]] = needed[mask[0]][..., -1:, :].clone(memory_format=torch.contiguous_format)
@@ -556,28 +559,31 @@ class _Call:
     """The launches of one call."""
 
     def __init__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None,
-        mask: torch.Tensor | None, head: tuple[int, ...], hiding: tuple[Any, ...], scale: float, varying: bool,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor,
+        biases: tuple[torch.Tensor, ...] | None, mask: torch.Tensor | None, head: tuple[int, ...],
+        hiding: tuple[Any, ...], scale: float, varying: bool,
     ) -> None:  # fmt: skip
-        self.tensors: tuple[Any, ...] = query, key, value, out, bias, mask
+        self.tensors: tuple[Any, ...] = query, key, value, out, biases, mask
         self.head, self.hiding, self.scale, self.varying = head, hiding, scale, varying
         (self.samples, self.heads, self.rows, _), (_, self.key_heads, self.count, _) = query.shape, key.shape
 
-    def numbers(self, *tensors: torch.Tensor | None) -> tuple[Any, Any]:
+    def numbers(self, key: torch.Tensor, value: torch.Tensor, spans: torch.Tensor | None = None) -> tuple[Any, Any]:
+        query, _, _, out, biases, mask = self.tensors
+        tensors = query, key, value, out, mask, spans, *(biases or ())
         groups = (self.heads, self.rows, self.count), *map(_broadcast_strides, tensors)
         return _passed(groups, self.varying, aligned=range(_QUERY.value, _OUT.value + 1))
 
     def in_tiles(self, tile: Sequence[int] | None) -> None:
-        query, key, value, out, bias, mask = self.tensors
+        query, key, value, out, biases, mask = self.tensors
         two_terms, fill, spans, statistics = query.dtype == torch.float32, self.hiding[_FILL.value], None, None
         blocks = _cdiv(self.count, _BLOCK.value)
         if mask is not None and mask.shape[2] != 1:
             spans = query.new_empty((*mask.shape[:3], 3 + blocks), dtype=torch.int64)
-        numbers = self.numbers(*self.tensors, spans)
+        numbers = self.numbers(key, value, spans)
         if spans is not None:
             grid = (mask.shape[0] * mask.shape[1] * _cdiv(self.rows, _SURVEYED_ROWS.value),)
             _survey_kernel[grid](mask, spans, *numbers, self.hiding, bool(mask.shape[1] != 1))
-        if two_terms or (fill != -math.inf and bias is None):
+        if two_terms or (fill != -math.inf and biases is None):
             lines = self.samples, self.key_heads, blocks * _BLOCK.value
             statistics = query.new_empty(
                 self.samples * self.key_heads * blocks * _STATISTICS.value, dtype=torch.float32
@@ -590,10 +596,18 @@ class _Call:
             )
             key, value = terms if two_terms else (key, value)
 
-        unit = _LOG2_E.value if bias is None else 1.0
+        unit = _LOG2_E.value if biases is None else 1.0
         fill = fill if fill == -math.inf else max(fill * unit, _LOWEST)
-        tensors = query, key, value, out, bias, mask, spans
-        arguments = *tensors, statistics, *self.numbers(*tensors), self.head, self.hiding, self.scale * unit, fill
+        tensors = query, key, value, out, biases, mask, spans
+        arguments = (
+            *tensors,
+            statistics,
+            *self.numbers(key, value, spans),
+            self.head,
+            self.hiding,
+            self.scale * unit,
+            fill,
+        )
         kind = query.element_size(), 64 if max(self.head[2], self.head[4]) <= 64 else 128
 
         def tiles(meta: dict[str, Any]) -> tuple[int]:
@@ -610,10 +624,10 @@ class _Call:
             )
 
     def with_few_queries(self, parts: int) -> None:
-        query, _, _, out, _, _ = self.tensors
+        query, key, value, out, _, _ = self.tensors
         sharing, width = self.head[0] * self.rows, max(self.head[2], self.head[4])
         m = 1 if sharing == 1 else _FEW_ROWS
-        lines, numbers = self.samples * self.heads * self.rows, self.numbers(*self.tensors)
+        lines, numbers = self.samples * self.heads * self.rows, self.numbers(key, value)
         partials = query.new_empty((lines * parts, self.head[4] + 4), dtype=torch.float32) if parts > 1 else None
         _few_queries_kernel[self.samples * self.key_heads * _cdiv(sharing, m), parts](
             *self.tensors, partials, *numbers, self.head, self.hiding, self.scale, parts, m, 2048 // width,

@@ -40,8 +40,9 @@ _softmax_any_rows = triton.jit(_softmax_rows.fn, do_not_specialize=["count"])
 
 def wide_attention(
     *tensors: torch.Tensor, operands: list[list[Any]], scale: float, causal: bool = False,
-    bias: list[Any] | None = None, mask: list[Any] | None = None, fill: float | None = None, overwrites: bool = False,
-    by_query: bool = False, result: Sequence[list[Any]] = (), varying: bool = False, **tiles: Any,
+    biases: Sequence[list[Any]] = (), mask: list[Any] | None = None, fill: float | None = None,
+    overwrites: bool = False, by_query: bool = False, result: Sequence[list[Any]] = (), varying: bool = False,
+    **tiles: Any,
 ) -> torch.Tensor:  # fmt: skip
     """The arguments are those of `tiled_attention`, and `tiles` those of `matmul`."""
     query, key, value = (_taken(tensors[slot], views) for slot, *views in operands)
@@ -50,12 +51,12 @@ def wide_attention(
     # The heads that share keys are further rows of one product.
     products = matmul(query.reshape(samples * key_heads, -1, size), key.flatten(0, 1).mT, **tiles)
     scores = products.view(samples, heads, rows, count)
-    if bias or mask or causal:
+    if biases or mask or causal:
         bare, fill = scores * scale, -math.inf if fill is None else fill
         seen = bare.new_ones((rows, count), dtype=torch.bool).tril(0 if causal else count)
         if mask:
             seen = seen & (tensors[mask[0]] == mask[1])
-        shown = bare + tensors[bias[0]] * bias[1] if bias else bare
+        shown = sum((tensors[slot] * factor for slot, factor in biases), bare)
         scores, scale = torch.where(seen, shown, fill if overwrites else bare + fill).contiguous(), 1.0
     with torch.cuda.device_of(query):
         (_softmax_any_rows if varying else _softmax_rows)[(samples * heads * rows,)](

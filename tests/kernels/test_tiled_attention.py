@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from kernelopt.compiler.range_tape import taped_for_range
 from kernelopt.kernels import tiled_attention
 from kernelopt.verify.accuracy import FACTOR, FLOOR
 
@@ -12,7 +13,7 @@ LOWEST = torch.finfo(torch.float32).min
 
 
 def ours(q, k, v, bias=None, mask=None, scale=0.3, **options):
-    options |= {"bias": bias is not None and [3, 1.0], "mask": mask is not None and [4, True, False]}
+    options |= {"biases": [] if bias is None else [[3, 1.0]], "mask": mask is not None and [4, True, False]}
     return tiled_attention.attention(q, k, v, bias, mask, operands=[[0], [1], [2]], scale=scale, **options)
 
 
@@ -134,6 +135,22 @@ def test_ordinary_data_needs_no_repair_and_hidden_tiles_are_not_read(kind, devic
     v[:, :, 0 if kind == "left padding" else -1] = math.nan
     options.pop("bias", None)
     assert ours(q.half(), k.half(), v.half(), **options).isfinite().all()
+
+
+def test_a_size_that_is_new_to_a_range_runs_from_a_tape(device):
+    real_calls = []
+
+    def function(x, mask, length):
+        real_calls.extend([length] if type(x) is torch.Tensor else [])
+        views = [[0, ["view", [-1, length, 3, 1, 16]], ["select", 2, part], ["transpose", 1, 2]] for part in range(3)]
+        return [tiled_attention.attention(x, mask, operands=views, scale=0.3, mask=[1, True, True], varying=True)]
+
+    call = taped_for_range(function, 2, [False, True, False, True, False, False, False, True, True, False, True])
+    for length in (9, 10, 11, 70):
+        x, mask = torch.randn(2, length, 48, device=device), torch.rand(1, length, device=device) < 0.7
+        q, k, v = x[:, None].split(16, 3)
+        assert_close(call(x, mask, length)[0], written(q, k, v, mask=mask))
+    assert real_calls == [9, 10]
 
 
 @pytest.mark.gpu

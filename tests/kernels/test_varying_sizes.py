@@ -59,8 +59,8 @@ def two_term_attention(new, batch, length, parts=0):
     hidden, bias = new(rows, length) > 1, new(length, rows).T
     k[0, 0, -1] = math.nan
     out = tiled_attention.attention(
-        q, k, v, bias, hidden, operands=[[0], [1], [2]], scale=0.5, bias=[3, 1.0], mask=[4, False, False], fill=-1e9,
-        overwrites=True, parts=parts, varying=True,
+        q, k, v, bias, hidden, operands=[[0], [1], [2]], scale=0.5, biases=[[3, 1.0]], mask=[4, False, False],
+        fill=-1e9, overwrites=True, parts=parts, varying=True,
     )  # fmt: skip
     return out, lambda: (q @ k.mT * 0.5 + bias).masked_fill(hidden, -1e9).softmax(-1) @ v
 

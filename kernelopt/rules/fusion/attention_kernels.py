@@ -5,6 +5,7 @@ too, with a causal flag and grouped heads. fp32 heads too wide for a tile become
 """
 
 import ast
+import math
 from collections.abc import Callable, Iterator
 
 from kernelopt.ir.pattern import Site
@@ -56,8 +57,8 @@ def _is_usable(found: Attention) -> bool:
 
 
 def _is_varying(found: Attention) -> bool:
-    inputs = (*(each.source for each in found.operands), found.bias, found.mask)
-    return varies(*found.sizes) or not all(has_fixed_strides(found.graph, op) for op in inputs if op)
+    inputs = (*(each.source for each in found.operands), *found.tables)
+    return varies(*found.sizes) or not all(has_fixed_strides(found.graph, op) for op in inputs)
 
 
 def _width(found: Attention) -> int:
@@ -94,7 +95,7 @@ def _tiled(context: RuleContext, found: Attention) -> Match | None:
 
 
 def _vendor(context: RuleContext, found: Attention) -> Match | None:
-    if not found.is_fused or _width(found) != 2 or found.bias:
+    if not found.is_fused or _width(found) != 2 or found.biases:
         return None
     is_varying, (size, value_size), core = _is_varying(found), found.sizes[4:], found.core
     is_grouped = found.operands[1].shape[1] != found.operands[0].shape[1]
@@ -110,6 +111,7 @@ def _vendor(context: RuleContext, found: Attention) -> Match | None:
         return None
     share = _BIASED_VENDOR_SHARE if found.mask else _FLASH_SHARE if is_varying else _VENDOR_SHARE
     ms = _flops(found) * (0.6 if found.causal else 1) / (context.hardware.flops_per_ms["half"] * share)
+    ms += 2 * KERNEL_MS if found.causal and math.isfinite(found.fill) else 0  # to look for keys that are not finite
     return _site(found), _stock_ms(context, found) - ms
 
 
@@ -121,7 +123,7 @@ def _wide(context: RuleContext, found: Attention) -> Match | None:
     if scores > _SCORES_SHARE * hardware.memory_bytes:
         return None
     operands = 4 * samples * (heads * rows * size + int(found.operands[1].shape[1]) * count * (size + value_size))
-    passes = 14 if found.bias or found.mask or found.causal else 5
+    passes = 14 if found.tables or found.causal else 5
     ms = 3 * _flops(found) / (hardware.flops_per_ms["half"] * _PRODUCT_SHARE) + 9 * KERNEL_MS
     ms += hardware.memory_ms(2 * operands + passes * scores)
     block_k = 64 if (hardware.shared_memory_bytes or 0) >= _DEEP_STAGES_BYTES else 32

@@ -21,6 +21,7 @@ _FUSED = tuple(
     f"_scaled_dot_product_{name}"
     for name in ("efficient_attention", "flash_attention", "cudnn_attention", "flash_attention_for_cpu")
 )
+_MOST_BIASES = 2  # each takes a tile of shared memory for each stage
 _FLOAT16_OVERFLOW = -65520.0
 _SHARED_VIEWS = (
     "view",
@@ -48,15 +49,14 @@ class Operand:
 
 @dataclass
 class Attention:
-    """`softmax(scale * Q @ K' + factor * bias) @ V`. Where a key is hidden, `fill` stands for the bias or the score."""
+    """`softmax(scale * Q @ K' + biases) @ V`. Where a key is hidden, `fill` stands for the biases or the score."""
 
     graph: Graph
     core: Op  # the fused op, or the softmax
     scale: float
     region: list[Op]  # ends in the result
     operands: list[Operand] = field(default_factory=list)
-    bias: Op | None = None
-    factor: float = 1.0
+    biases: list[tuple[Op, float]] = field(default_factory=list)  # each with its factor
     causal: bool = False
     mask: Op | None = None  # None also where the graph proves that it hides no more than `causal` does
     shown: bool = True  # the mask's value at a key that is seen
@@ -80,6 +80,11 @@ class Attention:
     def is_square(self) -> bool:
         return always_equal(self.sizes[2:3], self.sizes[3:4])
 
+    @property
+    def tables(self) -> list[Op]:
+        """The biases and the mask."""
+        return [*(bias for bias, _ in self.biases), *([self.mask] if self.mask else [])]
+
     def site(self, **constants: Any) -> Site:
         """With the arguments that every kernel for attention takes, less those that have their defaults."""
         inputs: list[str] = []
@@ -87,7 +92,7 @@ class Attention:
             "operands": [[slot(inputs, each.source), *each.views] for each in self.operands],
             "scale": self.scale,
             "causal": self.causal,
-            "bias": self.bias and [slot(inputs, self.bias), self.factor],
+            "biases": [[slot(inputs, bias), factor] for bias, factor in self.biases],
             "mask": self.mask and [slot(inputs, self.mask), self.shown, not self.mask_by_query],
             "fill": self.fill if math.isfinite(self.fill) else None,
             "overwrites": self.overwrites,
@@ -136,15 +141,15 @@ def _from_fused(graph: Graph, op: Op) -> Attention | None:
     found.causal = found.overwrites = op.args["is_causal"]
     _take_operands(found, [Operand(part, part.tensor.shape) for part in parts])
     if bias := graph.operand(op, "attn_bias") or graph.operand(op, "attn_mask"):
-        _take_bias(found, bias, may_hide=not found.causal)
+        _take_bias(found, bias, 1.0, may_hide=not found.causal)
     _take_result(found)
     return found
 
 
 def _from_written(graph: Graph, softmax: Op, written: Written) -> Attention | None:
-    """At most one bias, and after it at most one fill."""
+    """A fill must come last."""
     kinds = [kind for kind, _, _ in written.masks]
-    if kinds not in ([], ["add"], ["fill"], ["add", "fill"]):
+    if "fill" in kinds[:-1] or kinds.count("add") > _MOST_BIASES:
         return None
     found = Attention(graph, softmax, written.scale, list(written.region))
     operands = [
@@ -153,8 +158,7 @@ def _from_written(graph: Graph, softmax: Op, written: Written) -> Attention | No
     _take_operands(found, operands)
     for kind, op, number in written.masks:
         if kind == "add":
-            found.factor = number
-            _take_bias(found, op, may_hide=len(kinds) == 1 and number == 1)
+            _take_bias(found, op, number, may_hide=len(kinds) == 1 and number == 1)
         else:
             found.overwrites = True
             _hide(found, op, False, number)
@@ -229,37 +233,31 @@ def _is_whole_slice(graph: Graph, op: Op) -> bool:
     return op.kind == "slice" and always_equal(op.tensor.shape, graph.by_name[op.operands[0]].tensor.shape)
 
 
-def _take_bias(found: Attention, op: Op, may_hide: bool) -> None:
-    graph = found.graph
-    found.bias = op = _before_layout(found, op)
-    if not (may_hide and found.is_private(op)):
-        return
-    condition, kept, other = (graph.operand(op, name) for name in ("condition", "self", "other"))
-    choices: list[tuple[Op | None, bool, Op | None, float | None, list[Op]]]
+def _take_bias(found: Attention, op: Op, factor: float, may_hide: bool) -> None:
+    op = _before_layout(found, op)
+    for mask, shown, seen, fill, makers in _choices(found.graph, op) if may_hide and found.is_private(op) else ():
+        is_zero = filled_with(seen) == 0
+        constants = [*makers, *([seen] if is_zero else [])]
+        # Gate 2 draws a floating input anew, so a constant counts only inside the region.
+        is_known = all(found.graph.sole_user(each) for each in constants)
+        if fill <= MILDEST_FILL and is_known and (is_zero or seen.tensor.dtype == op.tensor.dtype):
+            found.take(*constants, op)
+            found.biases += [] if is_zero else [(seen, factor)]
+            overflows = op.tensor.dtype == "float16" and fill <= _FLOAT16_OVERFLOW
+            _hide(found, mask, shown, -math.inf if overflows else fill)
+            return
+    found.biases.append((op, factor))
+
+
+def _choices(graph: Graph, op: Op) -> Iterator[tuple[Op, bool, Op, float, list[Op]]]:
+    """The op as a mask, its value where it shows a tensor, that tensor, the number elsewhere, and what makes that."""
+    operands = [graph.by_name[name] for name in op.operands]
     if op.target == "aten.masked_fill.Scalar" and not varies(op.args["value"]):
-        choices = [(graph.operand(op, "mask"), False, kept, float(op.args["value"]), [])]
-    elif op.target == "aten.where.self" and kept and other:
-        sides = ((True, kept, other), (False, other, kept))
-        choices = [(condition, shown, seen, filled_with(hidden), [hidden]) for shown, seen, hidden in sides]
-    else:
-        return
-    for mask, shown, seen, fill, makers in choices:
-        if (
-            mask
-            and seen
-            and fill is not None
-            and fill <= MILDEST_FILL
-            and seen.tensor.dtype in (op.tensor.dtype, "int64")
-        ):
-            is_zero = filled_with(seen) == 0
-            constants = [*makers, *([seen] if is_zero else [])]
-            # Gate 2 draws a floating input anew, so a constant counts only inside the region.
-            if all(graph.sole_user(each) for each in constants) and (is_zero or is_real(seen)):
-                found.take(*constants, op)
-                found.bias = None if is_zero else seen
-                overflows = op.tensor.dtype == "float16" and fill <= _FLOAT16_OVERFLOW
-                _hide(found, mask, shown, -math.inf if overflows else fill)
-                return
+        yield operands[1], False, operands[0], float(op.args["value"]), []
+    elif op.target == "aten.where.self":
+        for shown, (seen, hidden) in ((True, operands[1:]), (False, operands[:0:-1])):
+            if (fill := filled_with(hidden)) is not None:
+                yield operands[0], shown, seen, fill, [hidden]
 
 
 def _before_layout(found: Attention, op: Op) -> Op:
@@ -305,17 +303,15 @@ def _take_result(found: Attention) -> None:
 def _is_whole(found: Attention) -> bool:
     """Whether the operands agree as the kernels need, and the region gives none of its own inputs."""
     query, key, value = (each.shape for each in found.operands)
-    inputs = [*(each.source for each in found.operands), found.bias, found.mask]
+    inputs = {op.name for op in (*(each.source for each in found.operands), *found.tables)}
     return (
         found.scale > 0
         and not varies(query[3], value[3])
         and always_equal(key[:3], value[:3])
         and always_equal(query[:1], key[:1])
         and (always_equal(query[1:2], key[1:2]) or (not varies(query[1], key[1]) and query[1] % key[1] == 0))
-        and all(
-            op.name not in {each.name for each in found.region} and len(op.tensor.shape) <= 4 for op in inputs[3:] if op
-        )
-        and not {op.name for op in inputs[:3] if op} & {op.name for op in found.region}
+        and all(len(op.tensor.shape) <= 4 for op in found.tables)
+        and inputs.isdisjoint(op.name for op in found.region)
     )
 
 

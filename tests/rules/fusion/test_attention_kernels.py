@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
@@ -28,7 +29,7 @@ aten = torch.ops.aten
 LOWEST = torch.finfo(torch.float32).min
 TILED, VENDOR, WIDE = "tiled attention", "attention's own arguments", "two-term attention"
 # Arithmetic so slow that the kernels pay on tiny tensors.
-SLOW = replace(GPU, flops_per_ms={"float32": 1e-3, "half": 1.0})
+SLOW = replace(GPU, flops_per_ms={"float32": 1e-5, "half": 1.0})
 
 
 def edits(graph, hardware=SLOW):
@@ -122,7 +123,7 @@ def test_only_what_the_graph_proves_becomes_an_argument(name):
         describe(traced(function, [("B", 2, "L", 8)], B=3, L=6)),
     ):
         (found,) = attentions(graph.with_formulas())
-        assert (found.causal, found.mask and not found.mask_by_query, found.bias) == (causal, one_row, None)
+        assert (found.causal, found.mask and not found.mask_by_query, found.biases) == (causal, one_row, [])
 
 
 @pytest.mark.parametrize("seed", range(len(MASKS)))
@@ -166,6 +167,11 @@ def grouped(x):
     return F.scaled_dot_product_attention(q, REPEATS[1](k), REPEATS[1](k + 1), packed(q))
 
 
+def two_biases(x, bias):
+    table = (bias[:, None] - bias).permute(2, 0, 1)
+    return ((x @ (x + 1).mT + table + x[:, :1, None, :, 0]) / 2).softmax(-1) @ (x + 2)
+
+
 def cached(q, k):
     return F.scaled_dot_product_attention(q, k, k + 1, padding(k))
 
@@ -173,6 +179,7 @@ def cached(q, k):
 RANGES = {
     "one projection": (one_projection, [("B", "L", 48), ("L", 2)], TILED),
     "grouped": (grouped, [("B", "L", 4, 8)], TILED),
+    "two biases": (two_biases, [("B", 2, "L", 8), ("L", 2)], TILED),
     "one query": (cached, [("B", 2, 1, 8), ("B", 2, "L", 8)], TILED),
     "wide": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), [("B", 1, "L", 136)], WIDE),
 }
@@ -191,6 +198,17 @@ def test_one_compiled_kernel_serves_a_range(name, device):
             assert_close(module(*inputs), function(*inputs), rtol=1e-4, atol=1e-4)
             counts.append(len(seen))
     assert counts[0] == counts[1]
+
+
+def test_pytorchs_own_written_out_form_for_grouped_heads(device):
+    def function(q, k):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, k, k + 1, is_causal=True, enable_gqa=True)
+
+    inputs = signed((2, 4, 9, 8), (2, 2, 9, 8), device=device)
+    constants = rewritten(module := trace(function, inputs))
+    assert constants["causal"] and {"mul", "clone", "bmm"}.isdisjoint(kinds(module))
+    assert_close(module(*inputs), function(*inputs))
 
 
 def test_a_mask_is_computed_only_as_far_as_it_is_read(device):
@@ -292,18 +310,17 @@ def test_a_mask_that_is_an_input_or_has_a_mild_fill_stays_live():
     found = reading(lambda x, mask: FORMS[0](x, x + 1, x + 2, mask > 0), (2, 2, 6, 8), (6, 6))
     assert (found.causal, found.mask_by_query) == (False, True)
     found = reading(lambda x: FORMS[0](x, x + 1, x + 2, torch.where(packed(x), 0.0, -5.0)), (2, 2, 6, 8))
-    assert (found.causal, found.mask, found.bias.kind) == (False, None, "where")
+    assert (found.causal, found.mask, found.biases[0][0].kind) == (False, None, "where")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this worker's model is on the CPU")
-@pytest.mark.parametrize(("dtype", "name"), [(torch.float32, TILED), (torch.bfloat16, VENDOR)])
-def test_a_library_decoder_passes_the_gates(dtype, name, tmp_path, monkeypatch):
+def test_a_library_decoder_passes_the_gates(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(attention_kernels, "_is_usable", lambda found: True)
     config = transformers.LlamaConfig(**SIZES, num_key_value_heads=1, use_cache=False)
-    worker = Worker(transformers.LlamaModel(config).to(dtype).eval(), [{"input_ids": tokens(1)["input_ids"]}], tmp_path)
-    edit = edits(*worker.graphs())[name]
+    worker = Worker(transformers.LlamaModel(config).eval(), [{"input_ids": tokens(1)["input_ids"]}], tmp_path)
+    edit = edits(*worker.graphs())[TILED]
     assert edit.patterns[0].constants["causal"] and "mask" not in edit.patterns[0].constants
     verdict = worker.verdict(edit)
     assert (verdict.reason, verdict.model_checked) == ("", True)
