@@ -2,6 +2,7 @@
 
 `_aten_relu` stands for `aten.relu`, and takes that op's arguments by their schema names, with `x` for the first.
 To make another op fusible, add its function here. NaNs and infinities give what they give in torch.
+Groups of products also take the functions named `_tile_`, and prefer them.
 
 An edit gets the functions that it uses appended to its kernel's file, whose imports must cover theirs.
 """
@@ -45,6 +46,24 @@ def _per_channel(operands: tl.tuple, index: tl.constexpr, channel: tl.tensor) ->
 @triton.jit
 def _shared(operands: tl.tuple, index: tl.constexpr, channel: tl.tensor) -> tl.tensor:
     return tl.load(operands[index]).to(tl.float32)
+
+
+@triton.jit
+def _tile_epilogue(y: tl.tensor, z: tl.tensor, operands: tl.tuple, at: tl.tuple) -> tl.tensor:
+    """`z` is the second product of a gate. `at` is the tile's rows and columns, and how many of each the result has."""
+    return y
+
+
+@triton.jit
+def _by_column(operands: tl.tuple, index: tl.constexpr, at: tl.tuple, HALF: tl.constexpr) -> tl.tensor:
+    _, column, _, n = at
+    return tl.load(operands[index] + HALF * n + column, mask=column < n).to(tl.float32)
+
+
+@triton.jit
+def _by_element(operands: tl.tuple, index: tl.constexpr, at: tl.tuple) -> tl.tensor:
+    row, column, m, n = at
+    return tl.load(operands[index] + row * n + column, mask=(row < m) & (column < n)).to(tl.float32)
 
 
 @triton.jit
@@ -204,6 +223,26 @@ def _aten_gelu(x: tl.tensor, approximate: tl.constexpr) -> tl.tensor:
     else:
         share = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
     return x * share
+
+
+@triton.jit
+def _tile_gelu(x: tl.tensor, approximate: tl.constexpr) -> tl.tensor:
+    if approximate == "tanh":
+        y = _aten_gelu(x, approximate)
+    else:
+        # A fit of log2 of the normal tail, in half of erf's instructions, during which tensor cores idle. The tail
+        # is off by under 5e-8, and by under 5e-4 of itself up to 6. From there the fit goes on falling.
+        a = tl.abs(x)
+        high = -3.68287874e-4 + a * (-8.47660049e-5 + a * (1.7418015e-5 + a * -9.97181814e-7))
+        tail = tl.exp2(a * (-1.15110922 + a * (-0.459162563 + a * (-0.052663587 + a * (7.33949477e-3 + a * high)))) - 1)
+        y = x * tl.where(x > 0, 1 - tail, tail)
+    return y
+
+
+@triton.jit
+def _tile_pow(x: tl.tensor, exponent: tl.constexpr) -> tl.tensor:
+    """For an exponent of 2 or 3."""
+    return x * x if exponent == 2 else x * x * x
 
 
 @triton.jit

@@ -40,7 +40,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     for canonical in context.canonical:
         for product in canonical.products:
             if product.is_plain and product.op.tensor.is_gpu_float32:
-                site, saved = _site(canonical.graph, product, hardware)
+                site, saved = lone_site(canonical.graph, product, hardware)
                 if saved > 0:
                     sites.append(site)
                     saving += saved
@@ -59,7 +59,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         yield Proposal(fused, "tensor_cores", f"{evidence}, and pointwise ops read their results back", saving + saved)
 
 
-def _site(graph: Graph, product: Product, hardware: Hardware) -> tuple[Site, float]:
+def lone_site(graph: Graph, product: Product, hardware: Hardware) -> tuple[Site, float]:
     """The best way to run one product, and the milliseconds that it saves."""
     out = product.op.tensor
     # Three stages, as deep in K as shared memory allows.

@@ -4,7 +4,7 @@ import ast
 import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from kernelopt.rules.proposal import kernel_source
 _MAX_STEPS = 16
 # Arguments that change no value at inference.
 _IGNORED = frozenset({"memory_format", "momentum", "exponential_average_factor", "training"})
+_KERNELS = "kernelopt.kernels."
 _SYNONYMS = {"self": "x", "input": "x", "epsilon": "eps"}
 _INFINITIES = {"inf": math.inf, "-inf": -math.inf}
 
@@ -46,22 +47,39 @@ def epilogue_of(graph: Graph, source: Op, channel_dim: int) -> Epilogue:
 
 def compose(kernel: str, entry: str, epilogues: Sequence[Epilogue]) -> tuple[str, list[str]]:
     """The source of a kernel family with these epilogues and an entry appended, and the name of each epilogue."""
+    return with_bodies(kernel, "_epilogue", [epilogue.body for epilogue in epilogues], entry)
+
+
+def with_bodies(
+    kernel: str, template: str, bodies: Sequence[Sequence[ast.stmt]], *entries: str
+) -> tuple[str, list[str]]:
+    """As `compose`, for epilogues with the parameters of `template`. A body's last step gives its result."""
     library = _library()
     functions: dict[str, ast.FunctionDef] = {}
     names = []
-    for epilogue in epilogues:
-        function = copy.deepcopy(library["_epilogue"])
-        if epilogue.body:
-            function.body = [*epilogue.body, ast.Return(ast.Name(f"y{len(epilogue.body)}"))]
+    for body in bodies:
+        function = copy.deepcopy(library[template])
+        if body:
+            function.body = [*body, ast.Return(ast.Name(f"y{len(body)}"))]
         key = ast.dump(function)
         function.name = f"_epilogue_{len(functions)}"
         names.append(functions.setdefault(key, function).name)
-    needed = [library[entry], *functions.values()]
+    needed = [*(library[entry] for entry in entries), *functions.values()]
     for function in needed:
         called = dict.fromkeys(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
         needed.extend(library[name] for name in called if name in library and library[name] not in needed)
     texts = [ast.unparse(ast.fix_missing_locations(function)) for function in reversed(needed)]
-    return "\n\n\n".join([kernel_source(kernel).rstrip(), *texts]) + "\n", names
+    return "\n\n\n".join([_whole_source(kernel), *texts]) + "\n", names
+
+
+def _whole_source(kernel: str) -> str:
+    """A kernel's file, with the text of each kernel file that it imports from in place of that import."""
+    source = kernel_source(kernel).rstrip()
+    lines = source.splitlines()
+    for node in reversed(ast.parse(source).body):
+        if isinstance(node, ast.ImportFrom) and (module := node.module or "").startswith(_KERNELS):
+            lines[node.lineno - 1 : node.end_lineno] = [_whole_source(module.removeprefix(_KERNELS)), "", ""]
+    return "\n".join(lines)
 
 
 @functools.cache
@@ -70,33 +88,51 @@ def _library() -> dict[str, ast.FunctionDef]:
     return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
 
 
-def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, channel_dim: int) -> Epilogue | None:
-    like, is_norm = epilogue.ops[0].tensor, "batch_norm" in op.kind
-    function = _library().get("_aten_batch_norm" if is_norm else f"_aten_{op.kind.lstrip('_')}")
-    result = first_result(graph, op) if is_norm else op
-    if not (function and result and result.type and op.target.startswith("aten.")) or op.args.get("training"):
+def call_of(
+    op: Op, names: Sequence[str], values: Mapping[str, str], load: Callable[[str], ast.expr | None]
+) -> ast.Call | None:
+    """The op as a call of the first of `names` that `epilogue_ops` has, if that takes its arguments.
+
+    `values` are the variables that hold other ops' values, and `load` gives the expression for any further op's.
+    """
+    function = next(filter(None, map(_library().get, names)), None)
+    if not (function and op.target.startswith("aten.")) or op.args.get("training"):
         return None
     arguments = {_SYNONYMS.get(name, name): value for name, value in op.args.items() if name not in _IGNORED}
     parameters = [parameter.arg for parameter in function.args.args]
-    if (result.type.shape, result.type.dtype) != (like.shape, like.dtype) or set(arguments) != set(parameters):
+    if set(arguments) != set(parameters):
         return None
-    operands = list(epilogue.operands)
     passed: list[ast.expr] = []
     for value in map(arguments.get, parameters):
         if not isinstance(value, dict):
-            if (constant := _constant(value)) is None:
-                return None
-            passed.append(constant)
-        elif value["ref"] in values:
-            passed.append(ast.Name(values[value["ref"]]))
+            expression: ast.expr | None = _constant(value)
         else:
-            operand = graph.by_name[value["ref"]]
-            if (loader := _loader(operand.type, like, channel_dim, is_norm)) is None:
-                return None
-            operands += [] if operand in operands else [operand]
-            index = ast.Constant(operands.index(operand))
-            passed.append(ast.Call(ast.Name(loader), [ast.Name("operands"), index, ast.Name("channel")], []))
-    step = ast.Assign([ast.Name(f"y{len(epilogue.body) + 1}")], ast.Call(ast.Name(function.name), passed, []))
+            expression = ast.Name(values[value["ref"]]) if value["ref"] in values else load(value["ref"])
+        if expression is None:
+            return None
+        passed.append(expression)
+    return ast.Call(ast.Name(function.name), passed, [])
+
+
+def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, channel_dim: int) -> Epilogue | None:
+    like, is_norm = epilogue.ops[0].tensor, "batch_norm" in op.kind
+    result = first_result(graph, op) if is_norm else op
+    if not (result and result.type) or (result.type.shape, result.type.dtype) != (like.shape, like.dtype):
+        return None
+    operands = list(epilogue.operands)
+
+    def load(name: str) -> ast.expr | None:
+        operand = graph.by_name[name]
+        if (loader := _loader(operand.type, like, channel_dim, is_norm)) is None:
+            return None
+        operands.extend([] if operand in operands else [operand])
+        index = ast.Constant(operands.index(operand))
+        return ast.Call(ast.Name(loader), [ast.Name("operands"), index, ast.Name("channel")], [])
+
+    call = call_of(op, ["_aten_batch_norm" if is_norm else f"_aten_{op.kind.lstrip('_')}"], values, load)
+    if call is None:
+        return None
+    step = ast.Assign([ast.Name(f"y{len(epilogue.body) + 1}")], call)
     return Epilogue((*epilogue.ops, op, *[result] * is_norm), tuple(operands), (*epilogue.body, step))
 
 

@@ -1,0 +1,228 @@
+"""Products that one launch can compute: up to three that share an input, or the two of a gate, with their epilogues."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.sizes import varies
+from kernelopt.rules.fusion.size_range import always_equal
+from kernelopt.rules.matching.canonical import CanonicalGraph
+from kernelopt.rules.matching.epilogue import with_bodies
+from kernelopt.rules.matching.layers import Product
+from kernelopt.rules.matching.own_calls import is_contiguous
+from kernelopt.rules.matching.tile_epilogue import Source, TileEpilogue, biased, tile_epilogue
+from kernelopt.rules.matching.views import is_reshape, permutation
+
+_MOST_PARTS = 3  # as in the kernels
+_FEWEST_ROWS = 64  # below that a product is bound by reading its weight, and wants another kernel
+_NARROW = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A product `rows @ weight + bias`, with the weight and bias as they are before any cast."""
+
+    product: Product
+    rows: tuple[Op, ...]  # its left operand, and back from there through reshapes and casts
+    weight: Op
+    transposed: bool  # the weight is [N, K]
+    bias: Op | None
+    ops: tuple[Op, ...]  # the casts and transposes of the weight and bias, and the product
+
+    @property
+    def width(self) -> int:
+        return self.product.op.tensor.shape[1]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One result of a group. That of a gate comes from two members, or from the two halves of one."""
+
+    members: tuple[Member, ...]
+    views: tuple[Op, ...]  # between the products and the epilogue
+    epilogue: TileEpilogue
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parts whose products all read `x`, through the reshapes and casts in `path`."""
+
+    graph: Graph
+    x: Op
+    path: tuple[Op, ...]
+    parts: tuple[Part, ...]
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for part in self.parts for member in part.members]
+
+    @property
+    def ops(self) -> list[Op]:
+        own = (op for part in self.parts for op in (*part.views, *part.epilogue.ops))
+        return [*self.path, *(op for member in self.members for op in member.ops), *own]
+
+    @property
+    def reads(self) -> list[Op]:
+        """`x`, the weights, and the operands of the epilogues, all of which the last part's lists."""
+        operands = self.parts[-1].epilogue.operands
+        return [self.x, *(member.weight for member in self.members), *(op for op, _ in operands)]
+
+    def site(self, epilogues: Sequence[str], **constants: Any) -> Site:
+        """`epilogues` are the names of the parts' functions."""
+        operands, ends = self.parts[-1].epilogue.operands, [part.epilogue for part in self.parts]
+        constants |= {
+            "transposed": [member.transposed for member in self.members],
+            "gated": self.parts[0].gated,
+            "epilogues": list(epilogues),
+            "shapes": [[end.result.tensor.shape[dim] for dim in end.order] for end in ends],
+            "orders": [list(end.order) for end in ends],
+            "operand_orders": [list(order) for _, order in operands],
+        }
+        names = (tuple(op.name for op in ops) for ops in (self.ops, self.reads, [end.result for end in ends]))
+        return Site(self.graph.fingerprint, next(names), next(names), next(names), constants)
+
+
+def composed(kernel: str, groups: Sequence[Group]) -> tuple[str, list[list[str]]]:
+    """The source of a kernel file with the groups' epilogues appended, and for each group their names."""
+    source, names = with_bodies(kernel, "_tile_epilogue", [part.epilogue.body for g in groups for part in g.parts])
+    remaining = iter(names)
+    return source, [list(itertools.islice(remaining, len(group.parts))) for group in groups]
+
+
+def groups_of(canonical: CanonicalGraph, is_wanted: Callable[[Product], bool]) -> Iterator[Group]:
+    """Every wanted product of a matrix of rows and a weight of fixed size is in one group, if need be alone."""
+    graph, sharing = canonical.graph, defaultdict[Any, list[Member]](list)
+    for product in canonical.products:
+        if (member := _member(graph, product)) and is_wanted(product):
+            # A weight that is computed late may depend on another member's result.
+            is_early = all(_is_given(graph, op) for op in (member.weight, member.bias) if op)
+            key = member.rows[-1].name, product.a.tensor.shape, product.a.tensor.dtype, product.b.tensor.strides[0] == 1
+            sharing[key if is_early else product.op.name].append(member)
+    for members in sharing.values():
+        plain = list(members)
+        for pair in (*itertools.combinations(members, 2), *zip(members)):
+            if all(member in plain for member in pair) and (gate := _gate(graph, pair)):
+                plain = [member for member in plain if member not in pair]
+                yield _group(graph, [gate])
+        for start in range(0, len(plain), _MOST_PARTS):
+            yield _group(graph, _plain_parts(graph, plain[start : start + _MOST_PARTS]))
+
+
+def before_cast(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
+    """The fp32 tensor of which `op` is a 16-bit copy for one reader, and that cast. Or else `op`, and none."""
+    source = graph.operand(op, "self") if op.kind == "_to_copy" and graph.sole_user(op) else None
+    if source and source.tensor.dtype == "float32" and op.tensor.dtype in _NARROW:
+        old, new = source.tensor, op.tensor
+        if (old.strides, old.device) == (new.strides, new.device):
+            return source, [op]
+    return op, []
+
+
+def weight_of(graph: Graph, product: Product) -> tuple[Op, bool, list[Op]]:
+    """The right operand before any transpose and cast for this product alone, whether it is transposed, and those."""
+    weight, transposed, ops = product.b, False, list[Op]()
+    while True:
+        if graph.sole_user(weight) and permutation(weight) == [1, 0]:
+            weight, transposed, passed = graph.by_name[weight.operands[0]], not transposed, [weight]
+        else:
+            weight, passed = before_cast(graph, weight)
+        if not passed:
+            return weight, transposed, ops
+        ops += passed
+
+
+def _member(graph: Graph, product: Product) -> Member | None:
+    a, b = product.a.tensor, product.b.tensor
+    if not product.is_plain or len(a.shape) != 2 or varies(*b.shape) or a.shape[0] < _FEWEST_ROWS:
+        return None
+    if not is_contiguous(a) or b.strides not in ((b.shape[1], 1), (1, b.shape[0])) or product.a is product.b:
+        return None
+    if product.bias and product.bias.tensor.shape != b.shape[1:]:
+        return None
+    weight, transposed, ops = weight_of(graph, product)
+    bias, cast = before_cast(graph, product.bias) if product.bias else (None, [])
+    rows = [product.a]
+    while (is_reshape(graph, rows[-1]) and graph.sole_user(rows[-1])) or before_cast(graph, rows[-1])[1]:
+        if not is_contiguous((source := graph.by_name[rows[-1].operands[0]]).tensor):
+            break
+        rows.append(source)
+    return Member(product, tuple(rows), weight, transposed, bias, (*ops, *cast, product.op))
+
+
+def _is_given(graph: Graph, op: Op) -> bool:
+    """Whether the op is an input of the graph, or a view or cast of one."""
+    while (op.is_view or op.kind == "_to_copy") and op.operands:
+        op = graph.by_name[op.operands[0]]
+    return op.target in ("input", "weight")
+
+
+def _group(graph: Graph, parts: Sequence[Part]) -> Group:
+    """The reshapes and casts of an input stay outside if all members share them: Inductor fuses them into its maker."""
+    members = [member for part in parts for member in part.members]
+    if len(members) == 1:
+        return Group(graph, members[0].product.a, (), tuple(parts))
+    path = tuple(op for member in members for op in member.rows[:-1])
+    return Group(graph, members[0].rows[-1], path, tuple(parts))
+
+
+def _views(graph: Graph, op: Op) -> list[Op]:
+    """The op, and the reshapes that alone read it and keep its columns."""
+    path = [op]
+    while (user := graph.sole_user(path[-1])) and is_reshape(graph, user) and is_contiguous(user.tensor):
+        if not always_equal(user.tensor.shape[-1:], op.tensor.shape[-1:]):
+            break
+        path.append(user)
+    return path
+
+
+def _plain_parts(graph: Graph, members: Sequence[Member]) -> list[Part]:
+    before = graph.places[members[0].product.op.name] if len(members) > 1 else None
+    parts: list[Part] = []
+    for member in members:
+        path, operands = _views(graph, member.product.op), parts[-1].epilogue.operands if parts else []
+        if epilogue := tile_epilogue(graph, [Source(path[-1], member.bias)], operands, before):
+            parts.append(Part((member,), tuple(path[1:]), epilogue))
+        else:
+            parts.append(Part((member,), (), biased([Source(path[0], member.bias)], operands)))
+    return parts
+
+
+def _gate(graph: Graph, members: Sequence[Member]) -> Part | None:
+    paths = [_views(graph, member.product.op) for member in members]
+    views = [op for path in paths for op in path[1:]]
+    if len(members) == 2:
+        sources = [Source(path[-1], member.bias) for path, member in zip(paths, members, strict=True)]
+    elif cuts := _halves(graph, paths[0][-1]):
+        sources = [Source(op, members[0].bias, half) for half, op in enumerate(cuts[-2:])]
+        views += cuts
+    else:
+        return None
+    epilogue = always_equal(*(source.op.tensor.shape for source in sources)) and tile_epilogue(graph, sources)
+    return Part(tuple(members), tuple(views), epilogue, gated=True) if epilogue else None
+
+
+def _halves(graph: Graph, op: Op) -> list[Op]:
+    """The ops that alone read `op` and cut its columns in two, which end in the first half and the second."""
+    rank, width, users = len(op.tensor.shape), op.tensor.shape[-1], graph.users(op)
+    if width % 2 or not all(user.kind in ("split", "split_with_sizes", "slice") for user in users):
+        return []
+    if any(user.args["dim"] % rank != rank - 1 for user in users):
+        return []
+    if len(users) == 1 and users[0].kind != "slice":
+        cuts, halves = users, sorted(graph.users(users[0]), key=lambda item: item.args["1"])
+        is_cut = [item.args["1"] for item in halves] == [0, 1]
+    elif all(user.kind == "slice" and not user.operands[1:] and not varies(*user.args.values()) for user in users):
+        cuts, halves = [], sorted(users, key=lambda user: _columns(user, width).start)
+        is_cut = [_columns(user, width) for user in halves] == [range(width // 2), range(width // 2, width)]
+    else:
+        return []
+    return [*cuts, *halves] if is_cut and all(half.tensor.shape[-1] == width // 2 for half in halves) else []
+
+
+def _columns(cut: Op, width: int) -> range:
+    return range(width)[cut.args["start"] : cut.args["end"] : cut.args["step"]]
