@@ -44,6 +44,7 @@ _MOST_SCALING = tl.constexpr(60)
 _LINES_A_TILE = tl.constexpr(128)  # of the weights; those of a gate alternate, so that a thread holds both factors
 _STORED_COLUMNS = tl.constexpr(32)
 _SIDE = tl.constexpr(64)  # of a block that is repaired
+_BLOCKS_A_PROGRAM = tl.constexpr(8)  # at most, in a column of such blocks
 _SPLIT_ELEMENTS = 4096  # that a program holds at a time, and so the longest line that can be normed
 _STRIDED_LINES = 16  # where K is the slow axis, a program needs neighbouring lines for its reads to coalesce
 
@@ -314,31 +315,35 @@ def _repair_part(
     SECOND_N: tl.constexpr, SECOND_K: tl.constexpr,
     DEPTH: tl.constexpr, PADDED: tl.constexpr, BLOCK_K: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64) * _SIDE + tl.arange(0, _SIDE), span * SPAN + tl.arange(0, SPAN)
+    first, step = tl.program_id(0).to(tl.int64) * _SIDE, tl.num_programs(0).to(tl.int64) * _SIDE
+    own = tl.arange(0, _BLOCKS_A_PROGRAM * _SIDE)
+    rows, columns = first + own // _SIDE * step + own % _SIDE, span * SPAN + tl.arange(0, SPAN)
     # Nearly always, the statistics alone clear the whole span.
-    suspect = _is_doubtful(0.0, x_table, row, m, table, columns, N, PITCH, DEPTH)
+    suspect = _is_doubtful(0.0, x_table, rows, m, table, columns, N, PITCH, DEPTH)
     if second is not None:
-        suspect |= _is_doubtful(0.0, x_table, row, m, table + N, columns, N, PITCH, DEPTH)
+        suspect |= _is_doubtful(0.0, x_table, rows, m, table + N, columns, N, PITCH, DEPTH)
     if suspect:
-        for left in range(span * SPAN, tl.minimum(span * SPAN + SPAN, N), _SIDE):
-            column = (left + tl.arange(0, _SIDE)).to(tl.int64)
-            tile_n = tl.cast(left if second is None else 2 * left, tl.int64) // _LINES_A_TILE
-            least = tl.load(smallest + tile_n * m + row, mask=row < m, other=0.0)
-            doubtful = _is_doubtful(least, x_table, row, m, table, column, N, PITCH, DEPTH)
-            if second is not None:
-                doubtful |= _is_doubtful(least, x_table, row, m, table + N, column, N, PITCH, DEPTH)
-            if doubtful:
-                y = _exact_block(
-                    x, x_terms, x_table, row, m, weight, column, N, STRIDE_N, STRIDE_K, DEPTH, PADDED, BLOCK_K
-                )
-                z = y
+        for top in range(first, m, step):
+            row = (top + tl.arange(0, _SIDE)).to(tl.int64)
+            for left in range(span * SPAN, tl.minimum(span * SPAN + SPAN, N), _SIDE):
+                column = (left + tl.arange(0, _SIDE)).to(tl.int64)
+                tile_n = tl.cast(left if second is None else 2 * left, tl.int64) // _LINES_A_TILE
+                least = tl.load(smallest + tile_n * m + row, mask=row < m, other=0.0)
+                doubtful = _is_doubtful(least, x_table, row, m, table, column, N, PITCH, DEPTH)
                 if second is not None:
-                    z = _exact_block(
-                        x, x_terms, x_table, row, m, second, column, N, SECOND_N, SECOND_K, DEPTH, PADDED, BLOCK_K
+                    doubtful |= _is_doubtful(least, x_table, row, m, table + N, column, N, PITCH, DEPTH)
+                if doubtful:
+                    y = _exact_block(
+                        x, x_terms, x_table, row, m, weight, column, N, STRIDE_N, STRIDE_K, DEPTH, PADDED, BLOCK_K
                     )
-                result = epilogue(y, z, operands, (row[:, None], column[None, :], m, N))
-                mask = (row < m)[:, None] & (column < N)[None, :]
-                tl.store(out + row[:, None] * N + column[None, :], result, mask=mask)
+                    z = y
+                    if second is not None:
+                        z = _exact_block(
+                            x, x_terms, x_table, row, m, second, column, N, SECOND_N, SECOND_K, DEPTH, PADDED, BLOCK_K
+                        )
+                    result = epilogue(y, z, operands, (row[:, None], column[None, :], m, N))
+                    mask = (row < m)[:, None] & (column < N)[None, :]
+                    tl.store(out + row[:, None] * N + column[None, :], result, mask=mask)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -349,7 +354,7 @@ def _repair_all_kernel(
     STARTS: tl.constexpr, STRIDES: tl.constexpr, GATED: tl.constexpr,
     DEPTH: tl.constexpr, PADDED: tl.constexpr, BLOCK_K: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program looks after `_SIDE` rows and SPAN columns of one result."""
+    """A program looks after SPAN columns of one result. Programs take turns over its blocks of rows."""
     span = tl.program_id(1)
     for index in tl.static_range(len(outs)):
         if (span >= 0) & (span * SPAN < STARTS[index + 1] - STARTS[index]):
@@ -432,7 +437,9 @@ def split_products(
         x_table, described(terms, _LINES_A_TILE.value), table, *results, gated, padded, block_k, tma, **chosen,
     )  # fmt: skip
     span = 1024 if max(widths) <= 8192 else 4096  # or very wide results would take long to be found sound
-    _repair_all_kernel[(_blocks(m, _SIDE.value), sum(_blocks(width, span) for width in widths))](
+    # Few programs are soonest done where nothing needs repair, but enough must remain to fill the GPU where all does.
+    programs = _blocks(m, _SIDE.value * _BLOCKS_A_PROGRAM.value) + multiprocessors
+    _repair_all_kernel[(programs, sum(_blocks(width, span) for width in widths))](
         made.get("normed", x), x_terms, x_table, tuple(weights), table, *results,
         strides, gated, depth, padded, block_k, span, num_warps=4,
     )  # fmt: skip

@@ -243,10 +243,10 @@ def test_fp32_data_too_wide_for_the_split_keeps_its_accuracy_element_by_element(
     assert ((module(*inputs) - rows @ w.double()).abs() <= 1e-6 * (rows.abs() @ w.double().abs())).all()
 
 
-def test_fp32_lines_longer_than_a_chunk_and_results_wider_than_a_span(device):
-    for shapes in ([(64, 300), (300, 20)], [(64, 2), (2, 1030)]):
+def test_fp32_repairs_reach_the_end_of_long_lines_wide_results_and_many_rows(device):
+    for shapes in ([(64, 300), (300, 20)], [(64, 2), (2, 1030)], [(330, 2), (2, 3)]):
         a, b = signed(shapes, torch.float32, device)
-        b[-1, -1] = torch.inf
+        (a if len(a) > 64 else b)[-1, -1] = torch.inf
         module = trace(torch.mm, [a, b])
         edited(two_term_groups, module)
         assert_as_accurate(module, torch.mm, [a, b])
