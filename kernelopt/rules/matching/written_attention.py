@@ -23,7 +23,9 @@ class Written(NamedTuple):
     @property
     def batch(self) -> list[int]:
         """The samples and the heads."""
-        return [math.prod(self.shape[:-3]), math.prod(self.shape[-3:-2])]
+        *samples, heads = self.shape[:-2] or (1,)
+        # A product with 1 would be another formula than the size itself.
+        return [samples[0] if len(samples) == 1 else math.prod(samples), heads]
 
 
 def written_attention(graph: Graph, softmax: Op) -> Written | None:

@@ -190,7 +190,7 @@ def test_one_compiled_kernel_serves_a_range(name, device):
     function, shapes, edit = RANGES[name]
     module, counts = traced(function, shapes, device, B=3, L=8), []
     constants = rewritten(module, edit)
-    assert ("parts" in constants) == (name == "one query")
+    assert ("parts" in constants) == (name == "one query") and "reshape" not in str(constants)
     assert name != "one projection" or {operand[0] for operand in constants["operands"]} == {0}
     with variants() as seen:
         for sizes in ({"B": 2, "L": 5}, {"B": 3, "L": 16}):
