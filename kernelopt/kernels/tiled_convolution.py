@@ -399,6 +399,8 @@ def _layout(
     # Each block of columns loads the rows again, which costs as much as 32 more columns.
     block_n = min(widths, key=lambda width: _count(outputs, width) * (width + 32))
     is_small = _count(math.prod(sizes), 128) * _count(outputs, block_n) < multiprocessors
+    if 2 * _count(math.prod(sizes), 64) * _count(outputs, block_n) <= multiprocessors:  # half of them would idle
+        block_n = min(block_n, 64)
     depths = (64, 32, 16) if shifted or itemsize == 2 else (32, 16)
     block_k = next(k for k in depths if _padded(inputs, k) <= 1.125 * _padded(inputs, 16))
     is_shallow = taps == terms == 1 and inputs <= _MOST_SHALLOW and reads_last

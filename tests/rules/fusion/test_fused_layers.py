@@ -1,4 +1,6 @@
+import ast
 import random
+from collections import Counter
 
 import msgspec
 import pytest
@@ -13,6 +15,7 @@ from kernelopt.compiler.hand_over import handed_over
 from kernelopt.compiler.instrumented import InstrumentedBackend
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.rules.fusion import fused_layers
+from kernelopt.rules.proposal import kernel_source
 from kernelopt.verify.static import objection
 from tests.compiler import traced_cases
 from tests.kernels.variants import variants
@@ -278,3 +281,11 @@ def test_an_infinite_gain_gives_nan_wherever_it_does_in_the_model(norm, device):
     assert nans.any()
     assert result[nans].isnan().all()
     assert result[:, 1].isfinite().all()
+
+
+def test_the_files_that_the_edit_joins_share_no_name():
+    files = ("epilogue_ops", "implicit_gemm", *fused_layers._FILES)
+    nodes = [node for name in files for node in ast.parse(kernel_source(name)).body]
+    names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
