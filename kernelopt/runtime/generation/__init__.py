@@ -1,0 +1,1 @@
+"""Text generation round a delivered decode step. Only this package needs transformers."""
