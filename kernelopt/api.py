@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from kernelopt.result import Result
 from kernelopt.runtime.handle import uncompiled
 from kernelopt.runtime.loading import delivered_module
 from kernelopt.runtime.results import tensors_inside
+from kernelopt.settings import Settings
 from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.store.run import RunDirectory
 from kernelopt.unnamed import unnamed_file
@@ -80,9 +81,6 @@ def optimize(
     With `out`, the run is kept there, and the same call goes on with it after an interruption.
     """
     began = time.time()
-    with our_packages():
-        from kernelopt import runs
-
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"optimize() takes a torch.nn.Module, not a {type(model).__name__}.")
     if example_kwargs is not None:
@@ -94,6 +92,18 @@ def optimize(
     cases = [example_inputs] if cases is None else cases
     tensors = [*model.parameters(), *tensors_inside(cases)]
     home = tensors[0].device.type if tensors else None
+    chosen = settings_for(home, config, settings)
+    with searched(model, cases, input_domains or {}, dynamic_shapes, out, chosen, progress, began) as (run, result):
+        manifest, recipe = read_artifact(run.artifact)
+    if progress:
+        show_verdict(result, run if out else None)
+    if home != chosen.device:
+        model = copied_to(model, chosen.device)
+    return Optimization(delivered_module(model, manifest, recipe, strict=False), result, recipe, manifest.interface)
+
+
+def settings_for(home: str | None, config: str | Path | None, settings: dict[str, Any]) -> Settings:
+    """The keywords as settings, for a model on the kind of device `home`."""
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = settings["device"].type
     if isinstance(dtype := settings.get("autocast"), torch.dtype):
@@ -102,22 +112,29 @@ def optimize(
         "cuda" if "cuda" in (settings.get("device"), home) else "cpu"
     )
     chosen = resolve(config, **settings)
-    chosen = chosen if chosen.device else resolve(config, **settings | {"device": home})
+    settings["device"] = chosen.device or home
+    return resolve(config, **settings)
+
+
+@contextlib.contextmanager
+def searched(
+    model: torch.nn.Module, cases: Sequence[Any], domains: Mapping[int | str, Domain], dynamic_shapes: Any,
+    out: str | Path | None, settings: Settings, progress: bool, began: float,
+) -> Iterator[tuple[RunDirectory, Result]]:  # fmt: skip
+    """A finished run. Without `out`, its folder ends with the block."""
+    with our_packages():
+        from kernelopt import runs
+
     with contextlib.ExitStack() as stack:
-        workload = pack(model, cases, input_domains or {}, stack.enter_context(unnamed_file()), dynamic_shapes)
+        workload = pack(model, cases, domains, stack.enter_context(unnamed_file()), dynamic_shapes)
         folder = out or stack.enter_context(
             tempfile.TemporaryDirectory(prefix="kernelopt-", ignore_cleanup_errors=True)
         )
         run = RunDirectory(Path(folder).absolute())
         workload = _with_first_weights(workload, run)
-        listener = stack.enter_context(Progress(shown=progress))
-        result = runs.optimize(run, workload, chosen, True, listener, temporary=not out, began=began)
-        manifest, recipe = read_artifact(run.artifact)
-    if progress:
-        show_verdict(result, run if out else None)
-    if home != chosen.device:
-        model = copied_to(model, chosen.device)
-    return Optimization(delivered_module(model, manifest, recipe, strict=False), result, recipe, manifest.interface)
+        with Progress(shown=progress) as listener:
+            result = runs.optimize(run, workload, settings, True, listener, temporary=not out, began=began)
+        yield run, result
 
 
 def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorkload:
@@ -129,6 +146,6 @@ def _with_first_weights(workload: LiveWorkload, run: RunDirectory) -> LiveWorklo
         f"{run.path} was started with other weights. What it has verified, on those and on redrawn ones, "
         "is not checked again. For a verdict on these weights, choose another `out`.",
         KernelOptWarning,
-        stacklevel=3,
+        stacklevel=5,
     )
     return msgspec.structs.replace(workload, weights=first.weights)

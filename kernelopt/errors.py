@@ -94,3 +94,14 @@ def search_dependencies() -> Iterator[None]:
             f"The package {error.name} is not installed. Only kernelopt.load works after `pip install --no-deps`: "
             "install KernelOpt with its dependencies."
         ) from None
+
+
+@contextlib.contextmanager
+def generation_dependencies() -> Iterator[None]:
+    """Round the imports of generation, which alone needs transformers."""
+    try:
+        yield
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "transformers":
+            raise
+        raise InputError("Generation needs transformers 5.17 or newer. Install KernelOpt's generation extra.") from None

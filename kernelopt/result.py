@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from kernelopt.ir.generation import Generation
 from kernelopt.ir.interface import Autocast, Dimension
 from kernelopt.ir.recipe import Mode, Origin
 from kernelopt.record import FORMAT_VERSION, Record
@@ -100,3 +101,4 @@ class Result(Record, frozen=True, kw_only=True):
     dimensions: tuple[Dimension, ...] = ()  # of the range of shapes; `cases` are then the sizes that were timed
     autocast: Autocast | None = None
     least_elements: int = 0  # a call whose varying tensors have fewer elements runs the stock mode
+    generation: Generation | None = None  # times and speedups are then those of whole `generate()` calls

@@ -99,6 +99,7 @@ class Settings(Record, frozen=True):
     autocast: Autocast | None = None
     rules: bool = True
     freeze_weights: bool = False
+    steps: Annotated[int, Meta(ge=1, le=4096)] = 1  # calls in a row that gate 3 checks, on inputs that they change
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     budget_minutes: Positive | None = None
     budget_usd: Positive | None = None

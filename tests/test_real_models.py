@@ -48,8 +48,8 @@ def own_process_state(monkeypatch):
 
 
 class Worker:
-    def __init__(self, model, cases, folder):
-        workload, settings = pack(model, cases, {}, folder / "model.pt"), resolve(effort="quick")
+    def __init__(self, model, cases, folder, domains=None):
+        workload, settings = pack(model, cases, domains or {}, folder / "model.pt"), resolve(effort="quick")
         prepared = asyncio.run(calibration.prepare(Client(self.perform, "test"), workload, settings))
         self.setup = Setup(workload, settings, CPU, prepared.facts, prepared.trials)
 

@@ -49,6 +49,7 @@ class Program:
     kernels: dict[str, Any] = field(default_factory=dict)  # Inductor's, by hash
     weights: list[int] = field(default_factory=list)  # positions among the compiled function's arguments
     written: list[int] = field(default_factory=list)  # positions among the graph's inputs
+    state: list[int] = field(default_factory=list)  # the same tensors, among the compiled function's arguments
     extend: freezing.Extend | None = None  # makes the compiled function's arguments, with frozen values
     marks: list[module_marks.Mark] = field(default_factory=list)  # for each node of the graph that Inductor is given
     is_guarded: bool = False  # all its tensors are checked before it runs
@@ -117,7 +118,7 @@ class Backend:
             return captured.forward
         self.programs.append(program)
         if self.recipe.wants_cuda_graph:
-            compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights)
+            compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights, program.state)
         return functools.partial(self._run, program, compiled, captured)
 
     def _run(self, program: Program, compiled: Callable[..., Any], captured: GraphModule, *arguments: Any) -> Any:
@@ -158,14 +159,14 @@ class Backend:
         else:
             if any(capture.is_random(node) for node in aten.graph.nodes):
                 options["fallback_random"] = True  # draw the numbers that eager would
-            program.written = capture.written_inputs(aten)
+            program.state = program.written = capture.written_inputs(aten)
             aten = flags.without_autocast(self._edit_graph)(program, aten, options)
             if self.frozen and self.is_stock and mode != "eager" and not is_symbolic(inputs):
                 program.weights = []
                 return flags.without_autocast(freezing.frozen_by_inductor(aten, options))
             if self.frozen and (extend := freezing.fold(aten)):
                 program.extend = flags.without_autocast(extend)
-                inputs = program.extend(inputs)
+                inputs, program.state = program.extend(inputs), capture.written_inputs(aten)
                 placeholders = enumerate(aten.graph.find_nodes(op="placeholder"))
                 program.weights = [index for index, node in placeholders if node.meta.get("weight")]
             module = aten if program.edits or program.extend else captured

@@ -10,7 +10,7 @@ from kernelopt.agents.profiler import mappable
 from kernelopt.errors import InputError, StorageError
 from kernelopt.report import html_charts, html_comparison, html_search
 from kernelopt.report.html_subjects import read_subjects
-from kernelopt.report.terminal import DEGENERATE, by_size, missing_text, range_text, small_calls_text
+from kernelopt.report.terminal import DEGENERATE, by_size, generation_lines, missing_text, range_text, small_calls_text
 from kernelopt.report.time_spent import duration, time_spent
 from kernelopt.store.files import write_bytes
 from kernelopt.verify.gates import GATE_NAMES
@@ -49,6 +49,7 @@ def _templates() -> jinja2.Environment:
         "dollars": _dollars,
         "thousands": "{:,}".format,
         "missing": missing_text,
+        "generation_lines": generation_lines,
         "shape_range": range_text,
         "small_calls": small_calls_text,
         "by_size": by_size,

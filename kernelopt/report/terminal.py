@@ -70,6 +70,20 @@ def _size_lines(result: Result) -> list[str]:
     ]
 
 
+def generation_lines(result: Result) -> list[str]:
+    """For each batch, our loop beside the fastest stock mode."""
+    lines = []
+    for each in result.generation.timed if result.generation else ():
+        stock, ours = each.stock[result.baseline_mode], each.ours
+        lines.append(
+            f"batch {each.batch}, {each.prompt_tokens} tokens in and {each.new_tokens} out: "
+            f"first token {stock.first_token_ms:.3g} -> {ours.first_token_ms:.3g} ms, "
+            f"then {stock.token_ms:.3g} -> {ours.token_ms:.3g} ms a token, "
+            f"{each.roofline_share:.0%} of the memory roofline"
+        )
+    return lines
+
+
 def by_size(cases: Iterable[CaseResult]) -> list[CaseResult]:
     """Cases of fixed shapes keep their order."""
     return sorted(cases, key=lambda case: math.prod(case.sizes.values()))
@@ -110,7 +124,7 @@ def show_result(console: Console, result: Result, run: Path | None) -> None:
     if won:
         figure = f"{result.speedup:.2f}x{interval_text(result.speedup_interval)}"
         claim = f"{figure} against {stock}"
-    elif result.edits:
+    elif result.edits or (result.generation and not result.generation.serving.stock_mode):
         claim = f"{result.speedup:.2f}x against {result.baseline_mode}, which is no proven gain"
     else:
         claim = f"no gain over {stock}, which is what the artifact runs"
@@ -127,6 +141,7 @@ def show_result(console: Console, result: Result, run: Path | None) -> None:
             ("Autocast", result.autocast and f"{result.autocast}, for the stock modes too"),
             ("Time", f"{times} on {result.device}{mean}"),
             *_listed("By size" if result.edits else "Timed at", _size_lines(result)),
+            *_listed("generate()", generation_lines(result)),
             ("Small calls", small_calls_text(result)),
             ("Against", ", ".join(against) if len(against) > 1 else None),
             ("Not timed", missing_text(result.missing_modes)),

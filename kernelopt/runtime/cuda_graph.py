@@ -5,6 +5,7 @@ Only code with no Python of the model's in it is recorded: one of Dynamo's graph
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from kernelopt.runtime.results import copier
 _STATELESS_NAMESPACES = ("aten", "prims", "higher_order")
 # In a range each size has a recording, with copies of its inputs and results. A larger call seldom waits for the host.
 _MOST_BYTES_A_SIZE = 8 * 2**20
+_MOST_STATES = 512  # recordings for other written inputs; a caller may bring new ones every time
 
 
 class Unrecordable(Exception):
@@ -136,7 +138,7 @@ class CudaGraphs:
         self.failure = ""  # why the last function that was not recorded could not be
 
     def around_graph(
-        self, function: Callable[..., Any], captured: GraphModule, weights: Sequence[int]
+        self, function: Callable[..., Any], captured: GraphModule, weights: Sequence[int], written: Sequence[int]
     ) -> Callable[..., Any]:
         """As `around`, for what was compiled from one of Dynamo's graphs."""
         for node in captured.graph.nodes:
@@ -149,13 +151,18 @@ class CudaGraphs:
             if any(torch.is_tensor(v) and not v.is_cuda for v in pytree.tree_leaves(node.meta.get("example_value"))):
                 self.failure = "a CUDA graph needs every tensor on the GPU"
                 return function
-        return self.around(function, weights)
+        return self.around(function, weights, written)
 
-    def around(self, function: Callable[..., Any], weights: Sequence[int]) -> Callable[..., Any]:
+    def around(
+        self, function: Callable[..., Any], weights: Sequence[int], written: Sequence[int] = ()
+    ) -> Callable[..., Any]:
         """`function` returns a sequence, and gets tensors whose layouts follow from the integers beside them.
 
         Those at the positions `weights` are read where they lie. One that moves causes a new recording.
+        So are those that it writes to, such as a cache.
         """
+        state, weights = set(written).difference(weights), sorted({*weights, *written})
+        made = itertools.count()
         recordings: dict[Any, _Recording | None] = {}
         recordable, sizes = True, list[int]()
 
@@ -167,7 +174,11 @@ class CudaGraphs:
                 sizes = [index for index, x in enumerate(arguments) if type(x) is int]
             key = (flags.numerical(), *[arguments[at] for at in sizes], *[arguments[at].data_ptr() for at in weights])
             if recording := recordings.get(key):
+                if written:
+                    torch.autograd.graph.increment_version([arguments[at] for at in written])
                 return recording(arguments)
+            if state and next(made) >= _MOST_STATES:
+                return function(*arguments)
             if key in recordings or (sizes and len(recordings) >= 2 * MOST_RECORDED_SIZES):
                 return function(*arguments)
             if sizes and not self._allows_sizes:
@@ -189,6 +200,11 @@ class CudaGraphs:
                     raise Unrecordable("forward() leaves one of torch's settings changed")
                 if len({x.device for x in (*arguments, *results) if torch.is_tensor(x)}) > 1:
                     raise Unrecordable("a CUDA graph needs every tensor on one GPU")
+                storages = {
+                    x.untyped_storage() for at, x in enumerate(arguments) if at not in weights and torch.is_tensor(x)
+                }
+                if any(arguments[at].untyped_storage() in storages for at in state):
+                    raise Unrecordable("forward() writes to memory that another of its inputs shares")
                 recording = _Recording(function, arguments, weights, generator.get_offset() != offset)
             except Exception as error:
                 recordable, self.failure = False, describe(error, 300)

@@ -78,6 +78,8 @@ def export(
     forward = forward_of(module, "export")
     if not isinstance(path, str | os.PathLike) or Path(path).suffix != ".pt2" or Path(path).is_dir():
         raise InputError(f"export() takes the path of a file that ends in .pt2, not {path!r}.")
+    if hasattr(forward, "serving"):
+        raise InputError("A module for generation cannot be exported: its loop is Python. Ship its artifact.")
     if forward.model.training:
         raise InputError("export() needs the model in eval mode. Call .eval() first.")
     path = Path(path)

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernelopt.runtime.outer_trace import is_traced, traced_module_call
 
+Methods = tuple[tuple[str, Any], ...]
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_TABLES = operator.itemgetter(*_HOOKS)
 _GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
@@ -32,6 +33,7 @@ class _Handle:
     __deepcopy__ = None  # a parametrized class has one, which would not copy the slots
     _kernelopt_model: torch.nn.Module
     _kernelopt_forward: Callable[..., Any]
+    _kernelopt_methods: "Methods"
     forward = _OwnForward()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +76,7 @@ class _Handle:
         return self._kernelopt_model
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return second_handle, (self._kernelopt_model, self.forward)
+        return second_handle, (self._kernelopt_model, self.forward, self._kernelopt_methods)
 
     def _replicate_for_data_parallel(self) -> torch.nn.Module:
         return self._kernelopt_model._replicate_for_data_parallel()
@@ -85,18 +87,21 @@ def _hook_on(model: torch.nn.Module, hook: Callable[..., Any], handle: Any, *res
 
 
 @functools.lru_cache
-def _handle_class(kind: Any) -> type:
+def _handle_class(kind: Any, methods: Methods) -> type:
     """Slots come before the shared `__dict__`, and so hold what is the handle's alone."""
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     if kind.__call__ is torch.nn.Module.__call__:  # which would run what `model.compile()` made
         names["__call__"] = _Handle._call_impl
     slots = ("_kernelopt_model", "_kernelopt_forward")
-    return type(kind)(kind.__name__, (_Handle, kind), {**names, "__slots__": slots})
+    return type(kind)(
+        kind.__name__, (_Handle, kind), {**names, **dict(methods), "_kernelopt_methods": methods, "__slots__": slots}
+    )
 
 
-def second_handle(model: torch.nn.Module, forward: Callable[..., Any]) -> torch.nn.Module:
+def second_handle(model: torch.nn.Module, forward: Callable[..., Any], methods: Methods = ()) -> torch.nn.Module:
+    """`methods` are others of its own, by name."""
     kind: Any = type(model)
-    handle: Any = object.__new__(_handle_class(kind))
+    handle: Any = object.__new__(_handle_class(kind, methods))
     own = {"__dict__": vars(model), "_kernelopt_model": model, "forward": forward}
     for name, value in own.items():
         object.__setattr__(handle, name, value)

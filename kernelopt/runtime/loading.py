@@ -1,5 +1,6 @@
 """`kernelopt.load`: from an artifact and a model to the delivered module."""
 
+import functools
 import os
 import warnings
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from kernelopt.compiler import flags
-from kernelopt.errors import InputError, KernelOptWarning
+from kernelopt.errors import InputError, KernelOptWarning, generation_dependencies
 from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.device import device_name
 from kernelopt.runtime.handle import uncompiled
@@ -55,6 +56,18 @@ def load(
 def delivered_module(
     model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool, on_miss: OnMiss = "compile"
 ) -> torch.nn.Module:
+    if not manifest.generation:
+        return replaying_module(model, manifest, recipe, strict, on_miss)
+    with generation_dependencies():
+        from kernelopt.runtime.generation.serving import generating_module
+    step = functools.partial(replaying_module, manifest=manifest, recipe=recipe, strict=strict)
+    return generating_module(model, step, manifest.generation, on_miss)
+
+
+def replaying_module(
+    model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool, on_miss: OnMiss = "compile"
+) -> torch.nn.Module:
+    """The module whose `forward` replays the recipe."""
     cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
     expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
     verified = manifest.flags | (flags.TF32_MATMULS if manifest.precision == "tf32" else {})

@@ -42,6 +42,9 @@ def warmup(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
     random generators are left as they were, but hooks on its layers see those calls.
     """
     forward = forward_of(module, "warmup")
+    if warm_up := getattr(forward, "warm_up", None):  # a module for generation
+        warm_up(module.generate)
+        return
     model, interface = forward.model, forward.terms.interface or Interface()
     if model.training:
         raise InputError("warmup() needs the model in eval mode. Call .eval() first.")

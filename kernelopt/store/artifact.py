@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kernelopt.errors import ChangedArtifact, InputError
+from kernelopt.ir.generation import Serving
 from kernelopt.ir.interface import Interface
 from kernelopt.ir.recipe import Edit, Mode, Precision, Recipe
 from kernelopt.record import FORMAT_VERSION, Record, digest
@@ -43,6 +44,7 @@ class Manifest(Record, frozen=True):
     configurations: dict[str, Any] | None = None  # what timing chose when it was verified
     interface: Interface | None = None  # format 1 has none
     least_elements: int = 0
+    generation: Serving | None = None  # the edits are then those of a decode step
     files: dict[str, str] = {}  # noqa: RUF012 (the hash of each)
     checksum: str = ""  # of the other fields as they are stored, whichever there are
 
@@ -87,6 +89,7 @@ def write_artifact(
         configurations=recipe.configurations,
         interface=interface,
         least_elements=recipe.least_elements,
+        generation=result.generation.serving if result.generation else None,
         files={name: _hash(text.encode()) for name, text in texts.items()},
     )
     _check_vacant(folder, manifest.files)

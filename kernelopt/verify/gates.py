@@ -153,7 +153,7 @@ class _Run:
         draws = self.setup.trials.draws
         if isinstance(self.examination.spec, p.Foreign):
             draws = tuple(map(_without_default_ignored_label, draws))
-        command = p.CheckModel(draws, self.examination.baseline, self.examination.known)
+        command = p.CheckModel(draws, self.examination.baseline, self.examination.known, self.setup.settings.steps)
         passed = await candidate.ask(command, p.Passed)
         dropped = (*self.setup.trials.dropped, *passed.dropped)
         if reason := why_unverifiable(self.setup):

@@ -67,6 +67,7 @@ class Facts(Record, frozen=True):
     flags: dict[str, str] = {}  # noqa: RUF012 (those of torch's that are not at their defaults)
     interface: Interface = Interface()
     changes_containers: bool = False  # it adds to a dict or a list among its inputs, or takes from one
+    steps: int = 1  # the calls that one observation makes, on the same inputs
 
 
 class Trials(Record, frozen=True):
@@ -239,6 +240,7 @@ class CheckModel(Tagged, frozen=True):
     draws: tuple[Draw, ...]
     baseline: Mode
     known: KnownErrors
+    steps: int = 1  # in a row, on one more draw
 
 
 class TimeRound(Tagged, frozen=True):

@@ -33,6 +33,7 @@ from kernelopt.verify.worker.recurrent_layers import check_recurrent_edit
 from kernelopt.verify.worker.reference import Undefined, restored
 from kernelopt.verify.worker.regions import check_regions
 from kernelopt.verify.worker.self_test import self_test
+from kernelopt.verify.worker.steps import check_steps
 from kernelopt.verify.worker.tensors import Rejected, prefixed
 from kernelopt.workers import protocol as p
 from kernelopt.workers.link import Link
@@ -149,7 +150,11 @@ class Session:
         if self.load.paper:
             return paper.check(self.judge, self.candidate, _AS_GIVEN, whole_model=True)
         self.judge.known |= command.known
-        return self.judge.check(self.candidate, command.draws, command.baseline)
+        passed = self.judge.check(self.candidate, command.draws, command.baseline)
+        if command.steps == 1:
+            return passed
+        ratio = check_steps(self.judge, self.candidate, command.steps, command.baseline)
+        return msgspec.structs.replace(passed, error_ratio=max(passed.error_ratio, ratio))
 
     @handle.register
     def _time_round(self, command: p.TimeRound) -> p.Reply:

@@ -71,6 +71,7 @@ class Verified:
             cases=(CaseResult(self.signature, 2.0, 1.0, 2.0),),
             edits_by_case=(tuple(range(len(edits))),),
             flags={},
+            generation=None,
         )
         write_artifact(folder, result, Recipe("eager", edits, {}, least), interface=self.interface)
         return folder

@@ -8,6 +8,8 @@ import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import StaticLayer
 
+_LONGEST_EXAMPLE = 128  # tokens
+
 
 def cache_argument(decoder: Any) -> str:
     """What this release of transformers calls the cache."""
@@ -68,15 +70,16 @@ def step_inputs(rows: int, length: int, like: Sequence[torch.Tensor]) -> list[to
 
 
 def example_inputs(decoder: Any, rows: int, length: int, filled: int) -> list[torch.Tensor]:
-    """A step's inputs after seeded prompts of `filled` tokens, which are padded on the left by up to a quarter."""
+    """A step's inputs after seeded prompts of `filled` tokens, padded on the left. A long one's cache is repeated."""
+    real = min(filled, _LONGEST_EXAMPLE)
     generator, device = torch.Generator().manual_seed(0), decoder.device
     tokens = torch.randint(decoder.get_input_embeddings().num_embeddings, (rows, length), generator=generator)
-    mask = torch.arange(length) >= torch.randint(1, filled // 4 + 2, (rows, 1), generator=generator)
+    mask = torch.arange(length) >= torch.randint(1, real // 4 + 2, (rows, 1), generator=generator)
     last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(decoder.forward).parameters else {}
-    _, held = prefill(decoder, tokens[:, :filled].to(device), attention_mask=mask[:, :filled].to(device), **last)
+    _, held = prefill(decoder, tokens[:, :real].to(device), attention_mask=mask[:, :real].to(device), **last)
     inputs = step_inputs(rows, length, held)
     for target, values in zip(inputs, (tokens, mask, torch.tensor(filled)), strict=False):
         target.copy_(values)
     for target, values in zip(inputs[3:], held, strict=True):
-        target[:, :, :filled] = values
+        target[:, :, :filled] = values[:, :, torch.arange(filled) % real]
     return inputs

@@ -67,6 +67,8 @@ def observe(run: Runner, model: torch.nn.Module, inputs: Inputs, facts: Facts, s
 
         reset()
         parts = leaves(run(inputs, reset))
+        for step in range(2, facts.steps + 1):
+            parts |= leaves(run(inputs, lambda: None), f"output of call {step}")
         tensors = tensors_in(inputs)
         parts |= {
             f"input {index} after the call": tensors[index] for index in facts.changed_inputs if index < len(tensors)

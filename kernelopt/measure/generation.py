@@ -1,0 +1,93 @@
+"""Gate 4 for generation: timing `generate()` itself, through our loop and in each stock mode, in turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelopt.compiler.internals import synchronize
+from kernelopt.compiler.tracing import room_to_compile
+from kernelopt.errors import describe
+from kernelopt.ir.generation import Pace, Timed
+from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode
+from kernelopt.measure import speed
+from kernelopt.runtime.generation.stock import stock_generate
+
+TIMED_TOKENS = 128  # of the prompt, and as many new ones
+_WARM_RUNS = 2  # a stock CUDA graph is recorded in the second
+
+Generate = Callable[..., Any]
+Runs = list[list[tuple[float, float]]]  # by round and then by batch, the time for all new tokens and for one
+
+
+class Comparison(NamedTuple):
+    timed: tuple[Timed, ...]
+    speeds: dict[Mode, speed.Speed]  # of our loop, against each mode
+    missing: dict[Mode, str]
+
+    @property
+    def best(self) -> Mode:
+        return min(self.speeds, key=lambda mode: self.speeds[mode].baseline_ms)
+
+
+def compare(
+    model: Any, ours: Generate, prompts: Sequence[Mapping[str, torch.Tensor]], new_tokens: int, modes: Sequence[Mode],
+    rounds: int, floors_ms: Sequence[float],
+) -> Comparison:  # fmt: skip
+    """Greedily, with one prompt for each batch. A mode that fails is named, but eager is always timed."""
+
+    def run(generate: Generate) -> list[tuple[float, float]]:
+        return [(milliseconds(generate, each, new_tokens), milliseconds(generate, each, 1)) for each in prompts]
+
+    sides: dict[Any, Generate] = {None: ours}
+    missing: dict[Mode, str] = {}
+    for _ in range(_WARM_RUNS):
+        run(ours)
+    for mode in dict.fromkeys(("eager", *modes)):
+        if mode in WITHOUT_CUDA_GRAPHS and model.device.type != "cuda":
+            continue
+        try:
+            generate = stock_generate(model, mode)
+            with room_to_compile():
+                for _ in range(1 if mode == "eager" else _WARM_RUNS):
+                    run(generate)
+            sides[mode] = generate
+        except Exception as error:
+            if mode == "eager":
+                raise
+            missing[mode] = describe(error, 300)
+    runs: dict[Any, Runs] = {side: [] for side in sides}
+    for _ in range(rounds):
+        for side, generate in sides.items():
+            runs[side].append(run(generate))
+    totals = {side: [[total for total, _ in each] for each in own] for side, own in runs.items()}
+    timed = []
+    for case, (prompt, floor) in enumerate(zip(prompts, floors_ms, strict=True)):
+        paces = {side: _pace([each[case] for each in own], new_tokens) for side, own in runs.items()}
+        batch, length = prompt["input_ids"].shape
+        timed.append(Timed(batch, length, new_tokens, paces.pop(None), paces, floor))
+    speeds = {mode: speed.compare(totals[mode], totals[None]) for mode in sides if mode}
+    return Comparison(tuple(timed), speeds, missing)
+
+
+def milliseconds(generate: Generate, prompt: Mapping[str, torch.Tensor], count: int) -> float:
+    synchronize()
+    began = time.perf_counter()
+    generate(**prompt, do_sample=False, num_beams=1, min_new_tokens=count, max_new_tokens=count, pad_token_id=0)
+    synchronize()
+    return (time.perf_counter() - began) * 1000
+
+
+def _pace(runs: Sequence[tuple[float, float]], new_tokens: int) -> Pace:
+    total, first = map(statistics.median, zip(*runs, strict=True))
+    return Pace(total, first, max(total - first, 1e-6) / (new_tokens - 1))
+
+
+def floor_ms(model: Any, cache: Sequence[torch.Tensor], filled: float, bytes_per_ms: float) -> float:
+    """Of an embedding table a step reads one row, unless the output head is the same table."""
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+    tables -= {id(getattr(model.get_output_embeddings(), "weight", None))}
+    weights = sum(each.nbytes for each in model.parameters() if id(each) not in tables)
+    return float(weights + sum(each.nbytes * filled / each.shape[2] for each in cache)) / bytes_per_ms

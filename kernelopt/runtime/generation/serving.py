@@ -1,0 +1,161 @@
+"""The module that a user generates with: a second handle on the model, whose `generate()` runs the verified step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GENERATION_MODES_MAPPING
+
+from kernelopt.errors import InputError
+from kernelopt.ir.generation import Serving
+from kernelopt.runtime.generation.buffers import BufferPool
+from kernelopt.runtime.generation.loop import Request, decode
+from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
+from kernelopt.runtime.generation.stock import options_for
+from kernelopt.runtime.handle import model_behind, second_handle
+from kernelopt.runtime.stock_forward import UNCOUNTED, OnMiss, StockForward, own_forward
+from kernelopt.runtime.verified_calls import Terms, VerifiedCalls
+
+_LOOP = "_sample"  # the method in which transformers runs greedy and sampled generation
+_OTHER_LOOPS = {name for name in GENERATION_MODES_MAPPING.values() if name != _LOOP and hasattr(GenerationMixin, name)}
+_OWN_STEPS = (_LOOP, "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_FOR_THE_PROMPT = ("attention_mask", "position_ids", "logits_to_keep")
+_CHOICES = ("cache_implementation", "compile_config", "generation_config", "past_key_values", "cache", "use_cache")
+
+
+def decode_step(model: Any) -> DecodeStep:
+    """Raises InputError for a model that does not generate in the usual way."""
+    name = type(model).__name__
+    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
+        raise InputError(f"Generation needs a decoder-only model of transformers with generate(), not a {name}.")
+    if own := [each for each in _OWN_STEPS if getattr(type(model), each) is not getattr(GenerationMixin, each)]:
+        raise InputError(f"{name} has its own {own[0]}(), which the decode step would leave out. Optimize its forward.")
+    return DecodeStep(model)
+
+
+class Generator(StockForward):
+    """The handle's `forward`, which is the model's own, and the keeper of all that `generate()` needs.
+
+    Its statistics count calls of `generate()`.
+    """
+
+    def __init__(self, model: Any, step: torch.nn.Module, serving: Serving, on_miss: OnMiss) -> None:
+        super().__init__(model, "eager", Terms(), on_miss)
+        self.step, self.serving, self._pool = step, serving, BufferPool(serving.max_length)
+        self._verified = VerifiedCalls(step.forward.__wrapped__, step.forward.terms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.model, self.step, self.serving, self.on_miss)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return own_forward(self.model)(*args, **kwargs)
+
+    def warm_up(self, generate: Callable[..., Any]) -> None:
+        token = UNCOUNTED.set(True)
+        try:
+            for rows in self.serving.batches:
+                prompt = torch.zeros(rows, 1, dtype=torch.long, device=self.model.device)
+                count = min(4, self.serving.max_length - 1)
+                plain = {"do_sample": False, "num_beams": 1, "min_new_tokens": count, "max_new_tokens": count}
+                for mode in (torch.no_grad, torch.inference_mode):
+                    with mode():
+                        generate(prompt, attention_mask=torch.ones_like(prompt), **plain)
+        finally:
+            UNCOUNTED.reset(token)
+
+    def in_stock_mode(self, *args: Any, **kwargs: Any) -> Any:
+        """A fallback's `generate()`. A caller's own choice of cache or compiling stands."""
+        assert self.serving.stock_mode
+        self._count(None)
+        is_plain = len(args) < 2 and kwargs.keys().isdisjoint((*_CHOICES, "assistant_model", "num_beams"))
+        return self.model.generate(*args, **(options_for(self.serving.stock_mode) if is_plain else {}), **kwargs)
+
+    def other_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        self._count(f"{name.strip('_').replace('_', ' ')} is not served")
+        return getattr(self.model, name)(*args, **kwargs)
+
+    def sample(self, tokens: torch.Tensor, **given: Any) -> Any:
+        """In place of transformers' loop, with its arguments."""
+        inputs = {name: value for name, value in given.items() if value is not None}
+        processors, criteria, config = map(inputs.pop, ("logits_processor", "stopping_criteria", "generation_config"))
+        streamer, mask = inputs.pop("streamer", None), inputs.get("attention_mask", torch.ones_like(tokens))
+        self._count(miss := self._why_not(tokens, mask, config, inputs))
+        if miss:
+            return getattr(self.model, _LOOP)(tokens, **given)
+        request = Request(tokens, mask.bool(), processors, criteria, config, streamer)
+        logits, cache = prefill(self.model, tokens, **{name: inputs[name] for name in inputs.keys() & _FOR_THE_PROMPT})
+        rows = min(each for each in self.serving.batches if each >= len(tokens))
+        decode(request, logits, cache, self.step, rows, self._pool)
+        self.statistics.compiled = self.step.forward.statistics.compiled
+        return self._in_detail(request) if config.return_dict_in_generate else request.tokens
+
+    def _why_not(self, tokens: torch.Tensor, mask: torch.Tensor, config: Any, inputs: dict[str, Any]) -> str | None:
+        model, serving, step = self.model, self.serving, self.step.forward
+        cache_name = cache_argument(model)
+        cache, like = inputs.get(cache_name), step.terms.interface.examples[0].tensors[-1].like
+        unserved = inputs.keys() - {*_FOR_THE_PROMPT, cache_name, "use_cache", "synced_gpus", "tokenizer"}
+        unserved |= {name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)}
+        unserved |= {"prefill_chunk_size"} if config.prefill_chunk_size else set()
+        unserved |= {"synced_gpus"} if inputs.get("synced_gpus") else set()
+        if unserved:
+            return f"{min(unserved)} is not served"
+        if model.training:
+            return "the model is in training mode (call .eval())"
+        if (
+            config.cache_implementation not in (None, "dynamic", "static")
+            or not config.use_cache
+            or config.is_assistant
+        ):
+            return "only a plain cache is served"
+        if getattr(cache, "_is_user_defined", False):
+            return "a cache of the caller's is not served"
+        if len(tokens) > serving.batches[-1]:
+            return f"the batch is over the verified {serving.batches[-1]}"
+        if config.max_length is None or config.max_length > serving.max_length:
+            return f"the text may grow beyond the verified {serving.max_length} tokens"
+        if {tokens.device, mask.device} != {model.device} or model.device.type != like.device:
+            return f"the model and the tokens are not all on one {like.device} device"
+        if model.dtype != getattr(torch, like.dtype):
+            return f"it was verified in {like.dtype}"
+        if why := self._verified.other_mode({like.device}):
+            return why
+        positions = inputs.get("position_ids")
+        is_usual = mask.shape == tokens.shape and (positions is None or positions.ndim == 2)
+        if not is_usual or (positions is not None and not (positions[:, -1] == mask.bool().sum(1) - 1).all()):
+            return "the positions do not count the unpadded tokens (pad on the left)"
+        return None
+
+    def _in_detail(self, request: Request) -> Any:
+        cache = DynamicCache(config=self.model.config)
+        for layer, pair in enumerate(zip(request.cache[::2], request.cache[1::2], strict=True)):
+            cache.update(*pair, layer)
+        kept = {"scores": tuple(request.scores) or None, "logits": tuple(request.logits) or None}
+        return GenerateDecoderOnlyOutput(sequences=request.tokens, **kept, **{cache_argument(self.model): cache})
+
+
+def _sample(handle: Any, tokens: torch.Tensor, **given: Any) -> Any:
+    return handle.forward.sample(tokens, **given)
+
+
+def _other_loop(name: str, handle: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers looks its loops up on the class, and passes the module."""
+    return handle.forward.other_loop(name, *args, **kwargs)
+
+
+def _in_stock_mode(handle: Any, *args: Any, **kwargs: Any) -> Any:
+    return handle.forward.in_stock_mode(*args, **kwargs)
+
+
+_SERVED = ((_LOOP, _sample), *((name, functools.partial(_other_loop, name)) for name in _OTHER_LOOPS))
+
+
+def generating_module(
+    model: Any, deliver: Callable[[torch.nn.Module], torch.nn.Module], serving: Serving, on_miss: OnMiss
+) -> torch.nn.Module:
+    """`deliver` makes the optimized module of a decode step."""
+    model = model_behind(model)
+    generator = Generator(model, deliver(decode_step(model)), serving, on_miss)
+    return second_handle(model, generator, (("generate", _in_stock_mode),) if serving.stock_mode else _SERVED)

@@ -1,0 +1,171 @@
+"""`generate()` on a delivered module gives what the model's own gives."""
+
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import kernelopt
+from kernelopt.ir.recipe import Recipe
+from kernelopt.runtime.generation.step import cache_argument
+from tests.compiler.replay import setting
+from tests.generation.decoders import CONFIGS, decoder, prompts, served
+
+
+def both(model, fast, inputs, **options):
+    results = []
+    for side in (model, fast):
+        torch.manual_seed(1)
+        results.append(side.generate(**inputs, **{"max_new_tokens": 16} | options))
+    return results
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_requests_of_any_batch_give_the_models_tokens_one_after_another(name, device):
+    fast = served(model := decoder(name).to(device))
+    for rows, length in ((3, 12), (1, 7), (4, 5), (2, 3), (1, 1)):
+        assert_close(*both(model, fast, prompts(rows, length, device)))
+    assert kernelopt.stats(fast)["optimized"] == 5
+    assert kernelopt.stats(fast.forward.step)["optimized"] > 30
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "temperature": 0.7, "top_k": 9, "top_p": 0.9},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 5},
+        {"eos_token_id": list(range(10, 20))},
+        {"stopping_criteria": hf.StoppingCriteriaList([lambda tokens, scores: tokens[:, -1] > 40])},
+        {"max_new_tokens": 1},
+        {"max_new_tokens": 25, "min_new_tokens": 25},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_options_of_generate_mean_the_same(options, device):
+    fast = served(model := decoder().to(device))
+    assert_close(*both(model, fast, prompts(2, device=device), **options))
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_detailed_result_has_the_scores_and_a_cache_that_goes_on(count, device):
+    fast, inputs = served(model := decoder().to(device)), prompts(3, device=device)
+    options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "min_new_tokens": count}
+    theirs, ours = both(model, fast, inputs, max_new_tokens=count, **options)
+    for field in ("sequences", "scores", "logits"):
+        assert_close(ours[field], theirs[field], atol=1e-4, rtol=1e-4)
+    shown = torch.cat([inputs["attention_mask"], torch.ones(3, count - 1, device=device)], 1)[:, None, :, None]
+    keys = [each[cache_argument(model)].layers[1].keys * shown for each in (ours, theirs)]
+    assert_close(*keys, atol=1e-4, rtol=1e-4)
+
+
+def test_a_streamer_gets_the_prompt_each_token_and_the_end(device):
+    fast, inputs, streamers = (
+        served(model := decoder().to(device)),
+        prompts(1, device=device),
+        (mock.Mock(), mock.Mock()),
+    )
+    for side, streamer in zip((model, fast), streamers, strict=True):
+        side.generate(**inputs, max_new_tokens=6, streamer=streamer)
+    theirs, ours = (
+        [(name, [x.tolist() for x in args]) for name, args, _ in each.mock_calls if name in ("put", "end")]
+        for each in streamers
+    )
+    assert ours == theirs
+    assert len(ours) > 3
+
+
+def test_threads_do_not_share_a_cache(device):
+    fast, requests = served(model := decoder().to(device)), [prompts(2, device=device) for _ in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        texts = list(pool.map(lambda inputs: fast.generate(**inputs, max_new_tokens=12), requests))
+    assert_close(texts, [model.generate(**inputs, max_new_tokens=12) for inputs in requests])
+
+
+def test_an_earlier_requests_nan_does_not_reach_the_next():
+    fast = served(model := decoder())
+    with torch.no_grad():
+        model.get_input_embeddings().weight[47] = torch.nan
+    fast.generate(torch.full((1, 20), 47), max_new_tokens=4)
+    assert_close(*both(model, fast, {"input_ids": torch.tensor([[5, 6]])}, suppress_tokens=[47]))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model, inputs: {"num_beams": 2}, "beam search"),
+        (lambda model, inputs: {"max_new_tokens": 26}, "beyond the verified 32"),
+        (lambda model, inputs: inputs.update(prompts(5)), "batch is over"),
+        (lambda model, inputs: {"output_hidden_states": True, "use_cache": True}, "output_hidden_states"),
+        (lambda model, inputs: {"use_cache": False}, "plain cache"),
+        (lambda model, inputs: inputs.update(attention_mask=inputs["attention_mask"].flip(1)), "pad on the left"),
+        (lambda model, inputs: model.double() and None, "verified in float32"),
+    ],
+)
+def test_what_is_not_served_runs_the_models_own_loop_and_is_counted(change, reason):
+    fast, inputs = served(model := decoder(), on_miss="eager"), prompts(2)
+    options = change(model, inputs) or {}
+    with pytest.warns(kernelopt.KernelOptWarning, match=reason):
+        assert_close(*both(model, fast, inputs, **options))
+    counts = kernelopt.stats(fast)
+    assert (counts["optimized"], counts["missed"]) == (0, 1)
+
+
+def test_a_callers_cache_is_a_miss_that_may_raise():
+    fast = served(model := decoder())
+    with pytest.raises(kernelopt.UnverifiedCall, match="cache of the caller's"):
+        fast.generate(**prompts(1), max_new_tokens=2, **{cache_argument(model): hf.DynamicCache()})
+
+
+def test_a_copy_generates_through_its_own_step_and_forward_is_the_models():
+    fast, inputs = served(model := decoder()), prompts(2)
+    assert_close(*both(model, twin := copy.deepcopy(fast), inputs))
+    assert kernelopt.stats(twin)["optimized"] == 1
+    assert_close(fast(**inputs).logits, model(**inputs).logits)
+
+
+def test_a_traced_step_is_compiled_by_warmup_and_follows_new_weights(device):
+    model, recipe = decoder(num_hidden_layers=1).to(device), Recipe("eager", (setting("cuda_graph"),))
+    kernelopt.warmup(fast := served(model, (2,), recipe=recipe))
+    assert fast.forward.step.forward.backend.cuda_graphs.any_recorded == (device == "cuda")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (2, 1):
+            model.load_state_dict(decoder(num_hidden_layers=1).state_dict())
+            assert_close(*both(model, fast, prompts(rows, device=device)))
+    assert kernelopt.stats(fast)["optimized"] == 2
+
+
+def test_a_fallback_generates_as_the_model():
+    fast = served(model := decoder(), stock_mode="eager")
+    assert_close(*both(model, fast, prompts(2)))
+    assert kernelopt.stats(fast.forward.step)["optimized"] == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (lambda: torch.nn.Linear(2, 2), {}, "decoder-only"),
+        (decoder, {"batch": (4, 2)}, "batch must be"),
+        (decoder, {"max_length": 10**6}, "max_length must be from 8"),
+        (lambda: decoder().train(), {}, "eval mode"),
+        (decoder, {"autocast": "bf16"}, "without autocast"),
+    ],
+)
+def test_wrong_arguments_are_named(make, settings, message):
+    with pytest.raises(kernelopt.InputError, match=message):
+        kernelopt.optimize_generation(make(), **settings)
+
+
+def test_without_transformers_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    for name in [
+        name for name in sys.modules if name.startswith("kernelopt") and "generation" in name and ".ir." not in name
+    ]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(kernelopt.InputError, match="generation extra"):
+        kernelopt.optimize_generation(torch.nn.Identity())
