@@ -153,9 +153,8 @@ def test_a_forward_that_syncs_is_not_recorded_yet_right(x):
     assert later.forward.edits_that_ran() == {EDIT.id}, later.forward.graph_failure
 
 
-def test_a_forward_that_writes_its_input_is_not_recorded_yet_right():
-    module, x = graphed(Function(lambda x: x.add_(1) * 2)), torch.zeros(2, device="cuda")
-    assert [module(x).tolist() for _ in range(3)] == [[2, 2], [4, 4], [6, 6]]
-    assert x.tolist() == [3, 3]
-    assert module.forward.edits_that_ran() == set()
-    assert "writes to its inputs" in module.forward.graph_failure
+def test_a_forward_that_writes_its_input_is_recorded_for_each_such_tensor():
+    module, (x, y) = graphed(Function(lambda x: x.add_(1) * 2)), (torch.zeros(2, device="cuda") for _ in range(2))
+    assert [module(each).tolist() for each in (x, x, y, x, y)] == [[2, 2], [4, 4], [2, 2], [6, 6], [4, 4]]
+    assert (x.tolist(), y.tolist()) == ([3, 3], [2, 2])
+    assert module.forward.edits_that_ran() == {EDIT.id}, module.forward.graph_failure

@@ -75,8 +75,10 @@ def example_inputs(decoder: Any, rows: int, length: int, filled: int) -> list[to
     generator, device = torch.Generator().manual_seed(0), decoder.device
     tokens = torch.randint(decoder.get_input_embeddings().num_embeddings, (rows, length), generator=generator)
     mask = torch.arange(length) >= torch.randint(1, real // 4 + 2, (rows, 1), generator=generator)
-    last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(decoder.forward).parameters else {}
-    _, held = prefill(decoder, tokens[:, :real].to(device), attention_mask=mask[:, :real].to(device), **last)
+    shown, taken = mask[:, :real].to(device), inspect.signature(decoder.forward).parameters
+    optional = {"logits_to_keep": 1, "position_ids": (shown.cumsum(1) - 1).clamp(min=0)}
+    given = {name: value for name, value in optional.items() if name in taken}
+    _, held = prefill(decoder, tokens[:, :real].to(device), attention_mask=shown, **given)
     inputs = step_inputs(rows, length, held)
     for target, values in zip(inputs, (tokens, mask, torch.tensor(filled)), strict=False):
         target.copy_(values)
