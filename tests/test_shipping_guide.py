@@ -1,5 +1,6 @@
-"""The code of docs/shipping.md, run as it stands."""
+"""The code of docs/shipping.md, against eager alone, which spares minutes of compiling."""
 
+import functools
 import re
 import sys
 import types
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import kernelopt
+
 GUIDE = Path(__file__).parents[1] / "docs" / "shipping.md"
 
 
@@ -15,6 +18,7 @@ def test_the_guide_ends_in_a_warm_optimized_module(tmp_path, monkeypatch, compil
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(compile_cache / "inductor"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(kernelopt, "optimize", functools.partial(kernelopt.optimize, timing={"modes": ["eager"]}))
     monkeypatch.setitem(sys.modules, "guide", guide := types.ModuleType("guide"))
     with pytest.warns(UserWarning, match="rows is outside the verified range"):
         for block in re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL):

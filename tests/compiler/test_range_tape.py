@@ -48,7 +48,9 @@ def test_a_new_size_runs_from_a_tape_with_the_same_bits(tma, device):
     weight = torch.randn(24, 40, device=device).T
     for rows in (37, 35, 19, 41, 33, 21):
         a = torch.randn(rows, 40, device=device)
-        assert torch.equal(call(a, weight, rows), product(a, weight, rows))
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # as a compiled graph calls it
+            taped = call(a, weight, rows)
+        assert torch.equal(taped, product(a, weight, rows))
     assert reached.call_count == 2
 
 
