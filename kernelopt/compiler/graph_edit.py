@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from kernelopt.compiler.capture import has_effect, tensor_type, trace
 from kernelopt.compiler.edit_source import load_source, uses_triton
+from kernelopt.compiler.in_place import WRITERS
 from kernelopt.compiler.launch_tape import taped
 from kernelopt.compiler.range_tape import numbers_of, taped_for_range
 from kernelopt.compiler.symbols import SizeNodes, is_size, name_of, root_sizes
@@ -33,14 +34,18 @@ class EditError(Exception):
 
 def replacement(edit: GraphEdit, site: Site, sizes: Sequence[Any] = ()) -> Callable[..., tuple[Any, ...]]:
     """`sizes` are the values of those that vary at the site."""
-    constants = evaluated(site.constants, _named(sizes))
-    entry = functools.partial(getattr(load_source(edit.source), edit.entry), **constants)
+    entry, writes = _entry(edit, site, sizes), site.constants.get("writes", ())
 
     def call(*inputs: Any) -> tuple[Any, ...]:
-        result = entry(*inputs)
-        return tuple(result) if isinstance(result, tuple | list) else (result,)
+        own = [x.clone() if place in writes else x for place, x in enumerate(inputs)]
+        result = entry(*own)
+        return (*(result if isinstance(result, tuple | list) else [result]), *(own[place] for place in writes))
 
     return call
+
+
+def _entry(edit: GraphEdit, site: Site, sizes: Sequence[Any]) -> Callable[..., Any]:
+    return functools.partial(getattr(load_source(edit.source), edit.entry), **evaluated(site.constants, _named(sizes)))
 
 
 def _named(sizes: Sequence[Any]) -> dict[str, Any]:
@@ -55,7 +60,7 @@ def sizes_at(module: GraphModule, site: Site, nodes: Mapping[str, Node]) -> list
 
 def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> set[str]:
     """Replaces the sites, and gives the names of the opaque ops that took their place. Equal sites are traced once."""
-    bodies: dict[str, tuple[GraphModule, str | None]] = {}
+    bodies: dict[str, tuple[GraphModule, list[str]]] = {}
     nodes = {node.name: node for node in module.graph.nodes}
     for site in sites:
         inputs, region, outputs = locate(module, site, nodes)
@@ -74,7 +79,7 @@ def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> s
     root_sizes(module)
     module.graph.eliminate_dead_code(has_effect)
     module.recompile()
-    return {f"kernelopt.{name}" for _, name in bodies.values() if name}
+    return {f"kernelopt.{name}" for _, names in bodies.values() for name in names}
 
 
 def _in_terms_of(sizes: Sequence[torch.SymInt], like: TensorType) -> TensorType:
@@ -91,24 +96,33 @@ def _shape(like: TensorType, sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 def _traced_replacement(
     edit: GraphEdit, site: Site, inputs: Sequence[torch.Tensor], sizes: Sequence[Any], wanted: tuple[TensorType, ...]
-) -> tuple[GraphModule, str | None]:
-    """It takes the inputs, and then the sizes."""
-    arity, name = len(inputs), None
+) -> tuple[GraphModule, list[str]]:
+    """It takes the inputs, and then the sizes. With it come the names of its opaque ops."""
+    arity, names = len(inputs), []
 
     def function(*values: Any) -> Sequence[torch.Tensor]:
         return _conform(replacement(edit, site, values[arity:])(*values[:arity]), wanted, values[arity:])
 
+    def in_place(*values: Any) -> Sequence[torch.Tensor]:
+        return _conform([_entry(edit, site, values[arity:])(*values[:arity])], wanted[:1], values[arity:])
+
     call: Callable[..., Any] = function
     if uses_triton(edit.source):
-        name = f"edit_{digest(edit.source, edit.entry, site.constants, wanted, arity, len(sizes))}"
-        call = _opaque(function, name, inputs, sizes, wanted, edit.origin == "rule")
+        names.append(f"edit_{digest(edit.source, edit.entry, site.constants, wanted, arity, len(sizes))}")
+        call = _opaque(function, names[0], inputs, sizes, wanted, edit.origin == "rule")
+        if writes := site.constants.get("writes"):
+            names.append(f"edit_{digest(names[0], writes)}")
+            WRITERS[call] = (
+                _opaque(in_place, names[1], inputs, sizes, wanted[:1], edit.origin == "rule", writes),
+                writes,
+            )
     # A rule's `ENTRY_inputs` cuts the inputs to what its kernels read. It is traced, so the rest is never computed.
     cut = getattr(load_source(edit.source), f"{edit.entry}_inputs", None) if edit.origin == "rule" else None
     needed = functools.partial(cut, **evaluated(site.constants, _named(sizes))) if cut else lambda *tensors: tensors
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
     body = trace(lambda *values: tuple(call(*needed(*values[:arity]), *values[arity:])), [*inputs, *sizes])
     _copy_views_of_inputs(body)
-    return body, name
+    return body, names
 
 
 def _replace(
@@ -194,11 +208,12 @@ def in_order(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
 
 def _opaque(
     function: Callable[..., Any], name: str, inputs: Sequence[torch.Tensor], sizes: Sequence[Any],
-    wanted: Sequence[TensorType], is_ours: bool,
+    wanted: Sequence[TensorType], is_ours: bool, writes: Sequence[int] = (),
 ) -> Callable[..., Any]:  # fmt: skip
     """Register the function of tensors and then sizes as an op that the compiler calls but never looks into.
 
     Only our own kernels are known to keep no state on the host, and so only they run from a tape.
+    An op that `writes` to some inputs gives a tensor, since the compiler cannot functionalize one that gives a list.
     """
     arity = len(inputs)
 
@@ -217,16 +232,23 @@ def _opaque(
         return tensors[arity:]
 
     if not hasattr(torch.ops.kernelopt, name):
-        arguments = [*(f"Tensor input{n}" for n in range(arity)), *(f"SymInt size{n}" for n in range(len(sizes)))]
-        _LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
+        arguments = [f"Tensor(a{n}!) input{n}" if n in writes else f"Tensor input{n}" for n in range(arity)]
+        arguments += [f"SymInt size{n}" for n in range(len(sizes))]
+        returns = "Tensor" if writes else "Tensor[]"
+        _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {returns}", tags=[torch.Tag.needs_exact_strides])
         call: Callable[..., Any] = run
         if is_ours:
             varies = [bool(name_of(number)) for number in numbers_of([*inputs, *sizes])]
             call = taped_for_range(run, arity, varies) if sizes else taped(run)
+        call = _first_of(call) if writes else call
         _LIBRARY.impl(name, TAPED.setdefault(name, call) if is_ours else call, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"kernelopt::{name}", fake, lib=_LIBRARY)
+        torch.library.register_fake(f"kernelopt::{name}", _first_of(fake) if writes else fake, lib=_LIBRARY)
         BODIES[getattr(torch.ops.kernelopt, name).default] = function
     return getattr(torch.ops.kernelopt, name).default
+
+
+def _first_of(function: Callable[..., Sequence[torch.Tensor]]) -> Callable[..., torch.Tensor]:
+    return lambda *values: function(*values)[0]
 
 
 def _copy_views_of_inputs(body: GraphModule) -> None:

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from tests.kernels import product_cases
+from tests.kernels import product_cases, step_cases
 from tests.kernels.test_varying_sizes import CASES, attention
 
 H100 = SimpleNamespace(
@@ -38,3 +38,4 @@ if __name__ == "__main__":
     for case in (*CASES, functools.partial(attention, varying=False)):
         case(lambda *shape: torch.zeros(shape), 3, 5)
     product_cases.launch_all()
+    step_cases.launch_all()

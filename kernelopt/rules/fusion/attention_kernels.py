@@ -18,7 +18,6 @@ from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 _WIDEST_TILED_HEAD, _WIDEST_FLASH_HEAD = 128, 256
 _HEAD_ALIGNMENT = 8  # elements; flash attention refuses other sizes, and over a range ours would compile again
-_UNREACHABLE, _CUDNN_FILL = -1e30, -65504  # the second is what PyTorch makes of a boolean mask for cuDNN
 _TILE = 64
 _TILE_START = 96  # what starting and ending a tile of queries costs, in keys
 _FEW_ROWS = 4  # as in the kernel
@@ -98,7 +97,7 @@ def _tiled(context: RuleContext, found: Attention) -> Match | None:
 def _vendor(context: RuleContext, found: Attention) -> Match | None:
     if not found.is_fused or _width(found) != 2 or found.biases:
         return None
-    if found.causal and not (found.fill <= _UNREACHABLE or found.fill == _CUDNN_FILL):
+    if found.causal and not found.fill_is_final:
         return None  # a score could make up for the fill, which a causal flag cannot tell
     is_varying, (size, value_size), core = _is_varying(found), found.sizes[4:], found.core
     is_grouped = found.operands[1].shape[1] != found.operands[0].shape[1]

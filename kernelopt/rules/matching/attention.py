@@ -23,6 +23,7 @@ _FUSED = tuple(
 )
 _MOST_BIASES = 2  # each takes a tile of shared memory for each stage
 _FLOAT16_OVERFLOW = -65520.0
+UNREACHABLE, _CUDNN_FILL = -1e30, -65504  # the second is what PyTorch makes of a boolean mask for cuDNN
 _SHARED_VIEWS = (
     "view",
     "_unsafe_view",
@@ -79,6 +80,11 @@ class Attention:
     @property
     def is_square(self) -> bool:
         return always_equal(self.sizes[2:3], self.sizes[3:4])
+
+    @property
+    def fill_is_final(self) -> bool:
+        """Whether no score makes up for the fill, or it stands for a boolean mask."""
+        return self.fill <= UNREACHABLE or (self.is_fused and self.fill == _CUDNN_FILL)
 
     @property
     def tables(self) -> list[Op]:

@@ -94,11 +94,17 @@ def composed(kernel: str, groups: Sequence[Group]) -> tuple[str, list[list[str]]
     return source, [list(itertools.islice(remaining, len(group.parts))) for group in groups]
 
 
-def groups_of(canonical: CanonicalGraph, is_wanted: Callable[[Product], bool]) -> Iterator[Group]:
-    """Every wanted product of a matrix of rows and a weight of fixed size is in one group, if need be alone."""
+def groups_of(
+    canonical: CanonicalGraph, is_wanted: Callable[[Product], bool], few_rows: bool = False
+) -> Iterator[Group]:
+    """Every wanted product of a matrix of rows and a weight of fixed size is in one group, if need be alone.
+
+    With `few_rows`, launches count for more than passes, so an epilogue takes all that it can.
+    """
     graph, sharing = canonical.graph, defaultdict[Any, list[Member]](list)
     for product in canonical.products:
-        if (member := _member(graph, product)) and is_wanted(product):
+        is_tall = product.a.tensor.shape[0] >= _FEWEST_ROWS
+        if is_tall != few_rows and (member := _member(graph, product)) and is_wanted(product):
             # A weight that is computed late may depend on another member's result.
             is_early = all(_is_given(graph, op) for op in (member.weight, member.bias) if op)
             key = member.rows[-1].name, product.a.tensor.shape, product.a.tensor.dtype, product.b.tensor.strides[0] == 1
@@ -110,7 +116,7 @@ def groups_of(canonical: CanonicalGraph, is_wanted: Callable[[Product], bool]) -
                 plain = [member for member in plain if member not in pair]
                 yield _group(graph, [gate])
         for start in range(0, len(plain), _MOST_PARTS):
-            yield _group(graph, _plain_parts(graph, plain[start : start + _MOST_PARTS]))
+            yield _group(graph, _plain_parts(graph, plain[start : start + _MOST_PARTS], few_rows))
 
 
 def before_cast(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
@@ -138,7 +144,7 @@ def weight_of(graph: Graph, product: Product) -> tuple[Op, bool, list[Op]]:
 
 def _member(graph: Graph, product: Product) -> Member | None:
     a, b = product.a.tensor, product.b.tensor
-    if not product.is_plain or len(a.shape) != 2 or varies(*b.shape) or a.shape[0] < _FEWEST_ROWS:
+    if not product.is_plain or len(a.shape) != 2 or varies(*b.shape):
         return None
     if not is_contiguous(a) or b.strides not in ((b.shape[1], 1), (1, b.shape[0])) or product.a is product.b:
         return None
@@ -180,12 +186,13 @@ def _views(graph: Graph, op: Op) -> list[Op]:
     return path
 
 
-def _plain_parts(graph: Graph, members: Sequence[Member]) -> list[Part]:
-    before = graph.places[members[0].product.op.name] if len(members) > 1 else None
+def _plain_parts(graph: Graph, members: Sequence[Member], is_greedy: bool) -> list[Part]:
+    """Where two greedy epilogues would meet, as in a sum of two products, the later product takes the op."""
+    before = graph.places[members[0].product.op.name] if len(members) > 1 or is_greedy else None
     parts: list[Part] = []
     for member in members:
         path, operands = _views(graph, member.product.op), parts[-1].epilogue.operands if parts else []
-        if epilogue := tile_epilogue(graph, [Source(path[-1], member.bias)], operands, before):
+        if epilogue := tile_epilogue(graph, [Source(path[-1], member.bias)], operands, before, is_greedy):
             parts.append(Part((member,), tuple(path[1:]), epilogue))
         else:
             parts.append(Part((member,), (), biased([Source(path[0], member.bias)], operands)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
-from kernelopt.rules.matching.own_calls import is_contiguous
+from kernelopt.rules.matching.own_calls import FLOAT_SIZES, is_contiguous
 from kernelopt.rules.matching.views import first_result
 
 _FP32_EPS = 2.0**-23  # what `rms_norm` takes where it is given none
@@ -48,6 +48,40 @@ def row_norm(graph: Graph, result: Op) -> RowNorm | None:
     if is_sum and all(fits(term, like.shape) for term in terms):
         return replace(norm, ops=(norm.x, *norm.ops), x=terms[0], residual=terms[1], total=norm.x)
     return norm
+
+
+def norm_through_casts(graph: Graph, result: Op) -> RowNorm | None:
+    """The norm that ends in `result`, with any casts round it and before its gain. It takes in no residual."""
+    top, casts = _before_casts(graph, result)
+    norm = _called(graph, top) or _written_out(graph, top)
+    for scaled, gain in () if norm else _factors(graph, top):
+        core, inner = _before_casts(graph, scaled)
+        if (bare := _called(graph, core) or _written_out(graph, core)) and not (bare.gain or bare.shift):
+            norm = replace(bare, ops=(*bare.ops, *inner, top), gain=gain)
+    if not norm or not isinstance(norm.eps, float | int) or varies(norm.eps):
+        return None
+    ops = (*norm.ops, *casts)
+    x, widening = _before_casts(graph, norm.x)
+    if all(user in (*ops, *widening) for op in widening for user in graph.users(op)):
+        norm, ops = replace(norm, x=x), (*widening, *ops)
+    shape, device = result.tensor.shape, result.tensor.device
+    tensors = [(norm.x, shape), *((op, shape[-1:]) for op in (norm.gain, norm.shift) if op)]
+    fits = all(
+        always_equal(op.tensor.shape, own) and op.tensor.dtype in FLOAT_SIZES and op.tensor.device == device
+        for op, own in tensors
+    )
+    is_private = all(user in ops for op in ops if op is not result for user in graph.users(op))
+    return replace(norm, result=result, ops=ops) if fits and is_private else None
+
+
+def _before_casts(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
+    casts = []
+    while op.kind == "_to_copy" and (source := graph.by_name[op.operands[0]]).tensor.device == op.tensor.device:
+        if not {source.tensor.dtype, op.tensor.dtype} <= FLOAT_SIZES.keys():
+            break
+        casts.append(op)
+        op = source
+    return op, casts
 
 
 def _called(graph: Graph, result: Op) -> RowNorm | None:

@@ -10,7 +10,7 @@ from kernelopt.rules.matching.views import FLOAT_WIDTHS
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
 KERNEL_MS = 0.002  # the least that one more kernel adds on the device
-_LEAST_SHARE = 0.02
+LEAST_SHARE = 0.02  # of the call, which a proposal must promise
 
 Match = tuple[Site, float]  # with the milliseconds that it saves
 
@@ -72,7 +72,7 @@ def offer(
             sites.append(site)
             saving += saved
             claimed |= claims
-    if sites and saving >= _LEAST_SHARE * context.ms:
+    if sites and saving >= LEAST_SHARE * context.ms:
         module, function = entry.split(".")
         edit = context.edit(name, kernel_source(module), function, sites)
         yield Proposal(edit, direction, f"{evidence} (sites: {len(sites)})", saving)

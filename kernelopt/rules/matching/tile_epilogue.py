@@ -63,12 +63,13 @@ def biased(sources: Sequence[Source], operands: Sequence[tuple[Op, Order]] = ())
 
 
 def tile_epilogue(
-    graph: Graph, sources: Sequence[Source], operands: Sequence[tuple[Op, Order]] = (), before: int | None = None
-) -> TileEpilogue | None:
+    graph: Graph, sources: Sequence[Source], operands: Sequence[tuple[Op, Order]] = (), before: int | None = None,
+    is_greedy: bool = False,
+) -> TileEpilogue | None:  # fmt: skip
     """The longest one that reads all sources and spares a pass, with no operand computed at or after `before`.
 
     A gate always spares one. After one product, Inductor does pointwise ops at no cost in a kernel of its own that
-    reads them. So there the epilogue ends in a value that must be stored.
+    reads them. So there the epilogue ends in a value that must be stored, unless it `is_greedy`.
     """
     grown, best, dtype = biased(sources, operands), None, sources[0].op.tensor.dtype
     start, inside = len(grown.body), [source.op for source in sources]
@@ -84,7 +85,8 @@ def tile_epilogue(
         grown.result = op
         is_whole = all(user in inside for inner in inside[:-1] for user in graph.users(inner))
         is_storable = op.type.dtype == dtype and _is_row_major(op.type, grown.order) and op.kind not in _MOVES
-        if is_whole and is_storable and len(grown.body) > start and (len(sources) > 1 or must_be_stored(graph, op)):
+        may_end = is_whole and is_storable and len(grown.body) > start
+        if may_end and (is_greedy or len(sources) > 1 or must_be_stored(graph, op)):
             best = grown.copied()
     return best
 
