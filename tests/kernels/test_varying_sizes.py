@@ -140,7 +140,15 @@ def test_tritons_compiler_accepts_them(tmp_path):
     command, root = [sys.executable, "-m", "tests.kernels.front_end"], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert {"_product_kernel", "_bias_kernel", "_depthwise_kernel", "_scan_kernel"} <= set(done.stdout.split())
+    wanted = {
+        "_product_kernel",
+        "_bias_kernel",
+        "_depthwise_kernel",
+        "_scan_kernel",
+        "_few_rows_kernel",
+        "_step_kernel",
+    }
+    assert wanted <= set(done.stdout.split())
 
 
 def test_k_is_split_only_while_the_tiles_are_few(device):
