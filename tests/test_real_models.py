@@ -21,6 +21,7 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.roofline import Hardware
 from kernelopt.result import Result
 from kernelopt.rules.catalog import proposals
+from kernelopt.runtime.generation.step import cache_argument
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
 from kernelopt.store.artifact import read_artifact, write_artifact
@@ -214,12 +215,43 @@ def test_a_notebooks_block_inside_a_library_container_is_captured(name, tmp_path
     assert [op.kind for op in graph.ops] == ["input", "sin", "mul", "add", "output"]
 
 
-def test_a_filled_cache_is_refused_as_an_input(tmp_path):
+def test_a_growing_cache_is_refused_as_an_input(tmp_path):
     model, (batch,) = llama()
     with torch.no_grad():
         cache = model(**batch).past_key_values
-    with pytest.raises(kernelopt.InputError, match="inside the DynamicCache"):
-        pack(model, [{"input_ids": batch["input_ids"], "past_key_values": cache}], {}, tmp_path / "model.pt")
+    inputs = {"input_ids": batch["input_ids"], cache_argument(model): cache}
+    with pytest.raises(kernelopt.InputError, match=r"replaces DynamicCache.layers\[0\].keys of an input"):
+        Worker(model, [inputs], tmp_path)
+
+
+@dataclasses.dataclass
+class History:
+    rows: torch.Tensor
+    at: torch.Tensor
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, history):
+        history.rows.index_copy_(0, history.at, super().forward(x))
+        history.at.copy_((history.at + 1) % len(history.rows))
+        return history.rows.sum(0) + x[0]
+
+
+@torch.no_grad()
+def test_an_object_that_holds_a_cache_is_gated_and_delivered(tmp_path):
+    def inputs():
+        return torch.arange(8.0)[None], History(torch.eye(6, 8), torch.tensor([2]))
+
+    worker = Worker(model := Remembering(8, 8).eval(), [inputs()], tmp_path)
+    assert worker.setup.facts.changed_inputs == (1, 2)
+    (graph,) = worker.graphs()
+    edit = edit_of("lambda a, b: b + a", pattern_of(graph, graph.of_kind("add")[-1].name))
+    assert worker.verdict(edit).reason == ""
+    assert worker.verdict(edit_of("lambda a, b: b - a", *edit.patterns)).failed_gate == 2
+    fast = optimized_module(model, Recipe("eager", (edit,)), worker.setup.facts.signatures, True)
+    ours, theirs = inputs(), inputs()
+    assert_close([fast(*ours) for _ in range(8)], [model(*theirs) for _ in range(8)])
+    assert kernelopt.stats(fast)["optimized"] == 8
 
 
 def test_generate_goes_through_our_forward_and_gives_the_same_tokens():

@@ -46,6 +46,19 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [tensor for data in _data_in(value) if (tensor := as_tensor(data)) is not None]
 
 
+def attributes_of(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> dict[str, Any]:
+    """By path, the plain values and the ids of the tensors inside those objects that hold tensors."""
+    found: dict[str, Any] = {}
+    for keys, leaf in pytree.tree_flatten_with_path(value)[0]:
+        own = path + pytree.keystr(keys) if path else type(leaf).__name__
+        if path and isinstance(leaf, torch.Tensor | bool | int | float | str | None):
+            found[own] = id(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf)
+        elif id(leaf) not in outer and not isinstance(leaf, torch.Tensor | Mapping) and tensors_in(leaf):
+            for name, field in fields_of(leaf).items():
+                found |= attributes_of(field, f"{own}.{name}", (*outer, id(leaf)))
+    return found
+
+
 def converted(value: Any, convert: Callable[[int, torch.Tensor], torch.Tensor]) -> Any:
     """The same structure round other tensors. `convert` is told each one's place in `tensors_in(value)`."""
     found = [(data, tensor) for data in _data_in(value) if (tensor := as_tensor(data)) is not None]

@@ -17,6 +17,7 @@ from kernelopt.runtime.examples import mapped
 from kernelopt.runtime.results import tensors_inside
 from kernelopt.runtime.signature import leaves_of, signature_of
 from kernelopt.workload import pickling
+from kernelopt.workload.arguments import tensors_in
 from kernelopt.workload.identity import structure_of, values_of
 from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.shape_range import interface_of
@@ -50,7 +51,7 @@ def pack(
         raise InputError("The model has lazy layers with no weights yet. Call it once first.")
     cases = mapped([_arguments(model, case) for case in cases], torch.Tensor.detach)
     for leaf in (leaf for case in cases for leaf in leaves_of(*case)[0]):
-        if not torch.is_tensor(leaf) and tensors_inside(leaf):
+        if len(tensors_inside(leaf)) > len(tensors_in(leaf)):
             kind = type(leaf).__name__
             raise InputError(
                 f"The tensors inside the {kind} input cannot be varied. Pass them in a tuple, list or dict."

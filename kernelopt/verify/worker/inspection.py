@@ -19,7 +19,7 @@ from kernelopt.verify.worker.reference import restored
 from kernelopt.verify.worker.special_values import SpecialValues
 from kernelopt.verify.worker.tensors import address, checksum, leaves, magnitude
 from kernelopt.workers.protocol import Facts
-from kernelopt.workload.arguments import as_tensor, tensors_in, unshared
+from kernelopt.workload.arguments import as_tensor, attributes_of, tensors_in, unshared
 from kernelopt.workload.draws import Edge, check_domains, edges_of, input_tensors, is_exact
 from kernelopt.workload.problem import Inputs, KernelModule, Problem, blamed, host_random_state
 from kernelopt.workload.shape_range import case_at, fixed_interface, interface_of
@@ -66,12 +66,17 @@ def inspect(problem: Problem) -> Facts:
         stamps = [_stamp(tensor) for tensor in tensors]
         generators = generator_states(device), host_random_state()
         special = SpecialValues({name: tensor for name, tensor, _ in input_tensors(inputs, {}) if is_exact(tensor)})
-        args, kwargs = mapped(inputs)
+        (args, kwargs), attributes = mapped(inputs), attributes_of(inputs)
         with restored(model, tuple(before)):
             with blamed(entry), observed, special:
                 result = list(filter(torch.is_tensor, leaves(model(*args, **kwargs)).values()))
                 synchronize()
             after = _stamps(model)
+        if replaced := dict(attributes.items() - attributes_of(inputs).items()):
+            raise InputError(
+                f"{entry} replaces {min(replaced)} of an input, so no two calls are alike. "
+                "Keep such state in tensors of a fixed shape, and write to them in place, as a static cache does."
+            )
         changes_containers |= example_of(args, kwargs) != example_of(*inputs)
         returns_inputs |= not set(map(address, result)).isdisjoint(map(address, tensors))
         edges += edges_of(inputs, problem.domains, special.found)
