@@ -23,7 +23,7 @@ from kernelopt.compiler.launch_tape import _launches_through
 from kernelopt.compiler.symbols import example_of
 
 _CARRIED = ("num_warps", "num_stages")
-_DISPENSABLE = ("maxnreg", "launch_pdl")  # they change no result, and Inductor does not pass them on
+_DISPENSABLE = ("maxnreg",)  # changes no result, and Inductor does not pass it on
 _DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}  # Triton's own
 
 

@@ -203,7 +203,7 @@ def tiles_for(rows: int, depth: int, element_size: int, k_major: bool, gated: bo
     """The columns, depth of a block, warps and stages that are worth timing. The first suits any GPU."""
     padded, weights = _power_of_two(depth), 1 + gated
     if rows > 1:
-        # Bytes of a line in each block. The stages of each tile fit in 100 KB.
+        # The second number is the bytes of a line in each block.
         tiles = ((16, 512 // weights, 5), (32, 512 // weights, 4), (64, 256 // weights, 4), (16, 1024 // weights, 4))
         least = 16 * _SHARES.value
         return tuple((n, max(min(line // element_size, padded), least), 4, stages) for n, line, stages in tiles)

@@ -12,19 +12,27 @@ from kernelopt.rules.matching.layers import Product
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, is_contiguous
 from kernelopt.rules.matching.product_groups import Group, composed, groups_of
 from kernelopt.rules.matching.row_norm import RowNorm, norm_through_casts
-from kernelopt.rules.matching.savings import KERNEL_MS, LEAST_SHARE, launch_ms, pass_ms
+from kernelopt.rules.matching.savings import (
+    KERNEL_MS,
+    LEAST_SHARE,
+    has_dependent_launch,
+    launch_ms,
+    measured_ms,
+    pass_ms,
+)
 from kernelopt.rules.matching.views import is_reshape
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _MOST_ROWS = 16
 _DEPTHS = range(16, 32769)  # a longer one needs its sum shared among programs
 _FEWEST_COLUMNS = 16
-_READING_GAIN = 0.1  # of the time to read the weights; assumed, not measured
+# Both are assumed, not measured.
+_BUS_SHARE = 0.9  # of the measured bandwidth, at which the kernel reads weights
+_READING_GAIN = 0.1  # of the time to read the weights, where no vendor call was timed
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
-    capability = context.hardware.capability or (0, 0)
-    if capability < (8, 0):
+    if (context.hardware.capability or (0, 0)) < (8, 0):
         return
     is_wanted = functools.partial(_is_wanted, context.hardware.kind)
     groups = [group for canonical in context.canonical for group in groups_of(canonical, is_wanted, few_rows=True)]
@@ -44,7 +52,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     for (group, norm, path), epilogues in zip(found, names, strict=True):
         early = late.isdisjoint((each.weight.tensor.shape, each.weight.tensor.dtype) for each in group.members)
         dtype = group.members[0].product.op.tensor.dtype
-        site = group.site(epilogues, dtype=dtype, norm=None, early=early, dependent=capability >= (9, 0))
+        site = group.site(epilogues, dtype=dtype, norm=None, early=early, dependent=has_dependent_launch(context))
         sites.append(_with_norm(site, norm, path) if norm else site)
     evidence = f"{len(sites)} groups of products have few rows, and are bound by launches and by reading their weights"
     yield Proposal(context.edit("products of few rows", source, "few_rows", sites), "fusion", evidence, saving)
@@ -82,7 +90,8 @@ def _is_settled(graph: Graph, weight: Op, x: Op) -> bool:
     """Whether the kernel before the product cannot be writing the weight. The call's first follows the caller's."""
     weight, x = _base(graph, weight), _base(graph, x)
     is_written = any(user.kind.endswith("_") for user in graph.users(weight))
-    return weight.target == "weight" and not is_written and bool(x.operands)
+    follows_a_kernel = bool(x.operands) and x.kind != "clone"  # which Inductor may drop
+    return weight.target == "weight" and not is_written and follows_a_kernel
 
 
 def _base(graph: Graph, op: Op) -> Op:
@@ -95,4 +104,6 @@ def _saving(context: RuleContext, group: Group, norm: RowNorm | None) -> float:
     members = group.members
     launches = len(members) - 1 + bool(norm) + any(part.epilogue.ops for part in group.parts)
     reading = pass_ms(context, *(member.weight for member in members))
-    return launches * launch_ms(context) + min(_READING_GAIN * reading, len(members) * KERNEL_MS)
+    measured = sum(measured_ms(context, member.product.a, member.product.b) for member in members)
+    faster = measured - reading / _BUS_SHARE - KERNEL_MS if measured else _READING_GAIN * reading
+    return launches * launch_ms(context) + max(faster, 0) + KERNEL_MS * has_dependent_launch(context)

@@ -13,7 +13,7 @@ from kernelopt.rules.matching.epilogue import with_bodies
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
 from kernelopt.rules.matching.rotary import rotary
 from kernelopt.rules.matching.row_norm import norm_through_casts
-from kernelopt.rules.matching.savings import Match, launch_ms, measured_ms, pass_ms
+from kernelopt.rules.matching.savings import Match, has_dependent_launch, launch_ms, measured_ms, pass_ms
 from kernelopt.rules.matching.views import is_real, is_rearrangement, permutation, slot
 from kernelopt.rules.proposal import Proposal, RuleContext
 
@@ -100,7 +100,7 @@ def _match(context: RuleContext, found: Attention) -> Match | None:
         "scale": found.scale,
         "shape": list(result.tensor.shape),
         "multiprocessors": context.hardware.multiprocessors,
-        "dependent": (context.hardware.capability or (0, 0)) >= (9, 0),
+        "dependent": has_dependent_launch(context),
     }
     names = tuple(dict.fromkeys(op.name for op in found.region))
     if not set(inputs).isdisjoint(names):

@@ -56,6 +56,11 @@ def launch_ms(context: RuleContext) -> float:
     return KERNEL_MS + (max(context.ms - context.dispatch.ms, 0) / len(calls) if calls else 0)
 
 
+def has_dependent_launch(context: RuleContext) -> bool:
+    """Whether a kernel can start while the one before it ends."""
+    return (context.hardware.capability or (0, 0)) >= (9, 0)
+
+
 def best_first(matches: Iterable[Match | None]) -> list[Match]:
     """The matches by falling saving, so that of those which share an op, `offer` takes the best."""
     return sorted(filter(None, matches), key=lambda match: -match[1])

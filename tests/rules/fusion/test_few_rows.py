@@ -1,14 +1,17 @@
 """The rule for products of few rows. The interpreter cannot multiply bf16, so fp16 stands for it."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.graph_edit import apply_edit
+from kernelopt.kernels import dependent_launch
 from kernelopt.rules.fusion import few_rows
 from kernelopt.verify.static import objection
 from tests.kernels.step_cases import edit_for, layer, layer_shapes, rms
@@ -118,6 +121,14 @@ def test_only_weights_that_no_kernel_can_be_writing_are_loaded_before_the_wait(f
         node.meta["weight"] = True
     graph = describe(module)
     assert [site.constants["early"] for site in edit_for(few_rows, [graph]).sites_in(graph)] == early
+
+
+def test_a_traced_launch_overlaps_nothing(monkeypatch):
+    """Torch cannot read the instructions for that, and would take every weight for written."""
+    monkeypatch.setattr(dependent_launch, "triton", mock.Mock(**{"knobs.runtime.interpret": False}))
+    seen = [dependent_launch._overlapping(True)]
+    make_fx(lambda: seen.append(dependent_launch._overlapping(True)))()
+    assert seen == [{"DEPENDENT": True, "launch_pdl": True}, {"DEPENDENT": False}]
 
 
 @pytest.mark.gpu

@@ -184,11 +184,13 @@ def test_where_a_pattern_meets_a_cache_that_others_read_it_writes_to_a_copy(devi
     assert_close([module(*ours), *ours], [function(*inputs), *inputs])
 
 
-def test_the_edit_passes_the_gates(device, tmp_path, monkeypatch):
+def test_the_edit_passes_the_gates_and_gate_2_sees_its_writes(device, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     worker = Worker(Function(step), [tuple(step_inputs(1, 1, 2, 12, 8, device=device))], tmp_path)
-    verdict = worker.verdict(edit_for(step_attention, worker.graphs()))
+    verdict = worker.verdict(edit := edit_for(step_attention, worker.graphs()))
     assert (verdict.reason, verdict.model_checked) == ("", True)
+    misplaced = edit.source.replace("tl.store(keys + at *", "tl.store(keys + (at + 1) *")
+    assert worker.verdict(replace(edit, source=misplaced)).failed_gate == 2
 
 
 @torch.no_grad()
@@ -203,7 +205,7 @@ def check_decoder(model, inputs, mode, tolerance):
     return work[work.index("edit") :]
 
 
-@pytest.mark.parametrize(("family", "rows"), [("Qwen3", 2), ("GPT2", 1)])
+@pytest.mark.parametrize(("family", "rows"), [("Qwen3", 1), pytest.param("GPT2", 2, marks=pytest.mark.gpu)])
 def test_a_decoders_layer_is_five_launches(device, family, rows):
     assert check_decoder(*decoder_step(family, rows, device=device), "eager", 1e-5)[:7] == [*["edit"] * 6, "add"]
 
