@@ -65,6 +65,9 @@ def _at_example(value: Any) -> Any:
 def _trace_launch(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     if warmup:
         raise EditError("it looks at a compiled kernel before it launches it")
+    # Torch cannot read the instructions for a dependent launch, and would take every operand for written.
+    if kwargs.get("DEPENDENT") and kwargs.pop("launch_pdl", False):
+        kwargs["DEPENDENT"] = False
     signature = inspect.signature(kernel.fn)
     given = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
     options = _DEFAULTS | {name: value for name, value in given.items() if value is not None}

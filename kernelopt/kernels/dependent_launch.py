@@ -8,7 +8,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 @triton.jit
@@ -26,8 +25,8 @@ def _prefetch(pointers: tl.tensor) -> None:
 
 
 def _overlapping(dependent: bool) -> dict[str, Any]:
-    """Launch arguments. It takes compute capability 9.0, and neither the interpreter nor an exported graph has it."""
-    is_on = dependent and not triton.knobs.runtime.interpret and get_proxy_mode() is None
+    """Launch arguments. It takes compute capability 9.0, and the interpreter has no such thing."""
+    is_on = dependent and not triton.knobs.runtime.interpret
     return {"DEPENDENT": True, "launch_pdl": True} if is_on else {"DEPENDENT": False}
 
 

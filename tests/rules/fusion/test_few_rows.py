@@ -1,17 +1,19 @@
 """The rule for products of few rows. The interpreter cannot multiply bf16, so fp16 stands for it."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
-from kernelopt.compiler.graph_edit import apply_edit
-from kernelopt.kernels import dependent_launch
+from kernelopt.compiler.configurations import Configurations
+from kernelopt.compiler.edit_source import load_source
+from kernelopt.compiler.graph_edit import apply_edit, replacement
+from kernelopt.compiler.traced_launch import launches_traced
 from kernelopt.rules.fusion import few_rows
 from kernelopt.verify.static import objection
 from tests.kernels.step_cases import edit_for, layer, layer_shapes, rms
@@ -123,12 +125,13 @@ def test_only_weights_that_no_kernel_can_be_writing_are_loaded_before_the_wait(f
     assert [site.constants["early"] for site in edit_for(few_rows, [graph]).sites_in(graph)] == early
 
 
-def test_a_traced_launch_overlaps_nothing(monkeypatch):
-    """Torch cannot read the instructions for that, and would take every weight for written."""
-    monkeypatch.setattr(dependent_launch, "triton", mock.Mock(**{"knobs.runtime.interpret": False}))
-    seen = [dependent_launch._overlapping(True)]
-    make_fx(lambda: seen.append(dependent_launch._overlapping(True)))()
-    assert seen == [{"DEPENDENT": True, "launch_pdl": True}, {"DEPENDENT": False}]
+def test_a_traced_launch_overlaps_nothing(device, monkeypatch):
+    inputs = signed([(1, 16), (16, 16)], torch.float32, device)
+    edit = edit_for(few_rows, [graph := describe(trace(torch.mm, inputs))])
+    monkeypatch.setattr(load_source(edit.source), "_overlapping", lambda _: {"DEPENDENT": True, "launch_pdl": True})
+    with launches_traced(Configurations({})):
+        traced_call = make_fx(replacement(edit, *edit.sites_in(graph)), tracing_mode="fake")(*inputs)
+    assert_close(traced_call(*inputs)[0], torch.mm(*inputs))
 
 
 @pytest.mark.gpu
