@@ -14,6 +14,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from kernelopt.compiler.overlap_guard import overlap_test
 from kernelopt.compiler.symbols import is_symbolic
 
 NO_SHORTCUTS = {"skip_tensor_guards_with_matching_dict_tags": False, "use_recursive_dict_tags_for_guards": False}
@@ -39,7 +40,12 @@ def guarding(backend: Callable[..., Any], is_top: Callable[[types.CodeType], boo
         # Dynamo skips no tensor of which it reads a size.
         places = [place for place, fake in enumerate(fakes) if is_plain and _is_static(fake)]
         is_whole = is_top(InstructionTranslator.current_tx().f_code) and not graph.compile_subgraph_reason.graph_break
-        compiled = backend(graph, inputs)
+        if overlaps := overlap_test(fakes):
+            compiled = _unless_overlapping(
+                None if overlaps(inputs) else backend(graph, inputs), graph, overlaps, is_whole
+            )
+        else:
+            compiled = backend(graph, inputs)
         if config.use_recursive_dict_tags_for_guards and is_whole and len(places) > 1:
             return _checking(compiled, operator.itemgetter(*places))
         for name, value in NO_SHORTCUTS.items():
@@ -47,6 +53,21 @@ def guarding(backend: Callable[..., Any], is_top: Callable[[types.CodeType], boo
         return compiled
 
     return compile_guarded
+
+
+def _unless_overlapping(
+    compiled: Callable[..., Any] | None, graph: torch.fx.GraphModule, overlaps: Callable[..., bool], is_whole: bool
+) -> Callable[..., Any]:
+    """Inputs that overlap run the graph as it was captured. Nothing is compiled for them: it would fit no others."""
+
+    def run(*arguments: Any) -> Any:
+        if overlaps(arguments) or not (compiled or is_whole):
+            return graph.forward(*arguments)
+        if not compiled:
+            raise Outdated
+        return compiled(*arguments)
+
+    return run
 
 
 def _is_static(fake: Any) -> bool:

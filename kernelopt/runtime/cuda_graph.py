@@ -200,11 +200,6 @@ class CudaGraphs:
                     raise Unrecordable("forward() leaves one of torch's settings changed")
                 if len({x.device for x in (*arguments, *results) if torch.is_tensor(x)}) > 1:
                     raise Unrecordable("a CUDA graph needs every tensor on one GPU")
-                storages = {
-                    x.untyped_storage() for at, x in enumerate(arguments) if at not in weights and torch.is_tensor(x)
-                }
-                if any(arguments[at].untyped_storage() in storages for at in state):
-                    raise Unrecordable("forward() writes to memory that another of its inputs shares")
                 recording = _Recording(function, arguments, weights, generator.get_offset() != offset)
             except Exception as error:
                 recordable, self.failure = False, describe(error, 300)

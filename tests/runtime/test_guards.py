@@ -382,3 +382,17 @@ def test_threads_that_start_together_each_get_their_own_answer(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(serve, inputs)) == [0] * 4
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("on_miss", ["compile", "eager"], ids=["a fallback", "our backend"])
+@pytest.mark.parametrize("starts", [(4, 8, 4, 0), (8, 4)], ids=["overlapping first", "apart first"])
+def test_written_inputs_may_overlap(starts, on_miss, mode):
+    model = Function(lambda k, v: k.add_(1).sin() + v.mul_(2))
+    module = optimized_module(model, Recipe("default"), [signature_of((torch.ones(8),) * 2, {})], on_miss=on_miss)
+    with mode():
+        for start in starts:
+            ours, theirs = torch.arange(16.0), torch.arange(16.0)
+            assert_close(module(ours[:8], ours[start : start + 8]), model(theirs[:8], theirs[start : start + 8]))
+            assert_close(ours, theirs)
+    assert module.forward.statistics.compiled == 1
