@@ -193,6 +193,12 @@ def _sentence_encoder(path: Path) -> str:
     return markdown(header, [(each["device"], each["outcome"], *map(str, counts), f"{each['largest_difference']:.1e}")])
 
 
+def _greedy_text(path: Path) -> str:
+    fields = ("model", "device", "prompts", "new_tokens", "equal_in_turn", "equal_from_two_threads")
+    rows = ([str(each[field]) for field in fields] for each in map(json.loads, path.read_text().splitlines()))
+    return markdown(("Model", "Device", "Prompts", "New tokens", "Equal, in turn", "Equal, from two threads"), rows)
+
+
 def _model_new(path: Path) -> str:
     rows = (
         (
@@ -248,6 +254,7 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
         "[An LLM's kernels](#model-written-kernels)",
     ),
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
+    "greedy_text": (_greedy_text, "greedy_text.jsonl", "[Generation](#generation)"),
     "model_new": (_model_new, "kernelbench_export.jsonl", "[Exported files](#files-for-kernelbenchs-harness)"),
     "host_time": (_host_time, "host_time.json", "[The host's time](#the-hosts-time)"),
     "recurrent": (_recurrent, "recurrent.txt", "[Recurrent layers](#recurrent-layers)"),

@@ -27,11 +27,11 @@ from kernelopt.settings import Settings
 from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.store.files import write_json
 from kernelopt.store.snapshot import Snapshot
+from kernelopt.verify.decode_step import check_like_the_model
 
 STEPS = 64  # in a row, over which gate 3 holds the logits and the cache
 _LEAST_LENGTH = 8
 _POSITION = 2  # its place among the step's inputs
-_UNLIKE = 0.1  # of the logits' spread: far above any rounding, and below any other computation
 
 
 def optimize_generation(
@@ -93,7 +93,7 @@ def _cases(step: DecodeStep, serving: Serving) -> list[list[torch.Tensor]]:
     short = min(TIMED_TOKENS, length // 2)
     try:
         cases = [example_inputs(decoder, rows, length, short) for rows in serving.batches]
-        _check_like_the_model(step, [each.clone() for each in cases[0]])
+        check_like_the_model(step, length)
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -103,18 +103,6 @@ def _cases(step: DecodeStep, serving: Serving) -> list[list[torch.Tensor]]:
     if length - STEPS > short + STEPS:
         cases.append(example_inputs(decoder, serving.batches[0], length, length - STEPS))
     return cases
-
-
-def _check_like_the_model(step: DecodeStep, inputs: list[torch.Tensor]) -> None:
-    """The gates take the step for the truth, so it must do what the model does on a whole padded text."""
-    tokens, mask, position, *_ = inputs
-    end = int(position) + 2
-    stepped = [step(*inputs) for _ in range(2)][-1].float()
-    prompt = {"input_ids": tokens[:, :end], "attention_mask": mask[:, :end].long()}
-    options = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
-    whole = step.decoder.generate(**prompt, **options, return_dict_in_generate=True, output_logits=True).logits[0]
-    if not (stepped - whole).std() <= _UNLIKE * whole.std():
-        raise InputError(f"{type(step.decoder).__name__} gives other logits over a static cache than in generate().")
 
 
 def _timed(

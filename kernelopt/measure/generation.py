@@ -13,7 +13,7 @@ from kernelopt.errors import describe
 from kernelopt.ir.generation import Pace, Timed
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode
 from kernelopt.measure import speed
-from kernelopt.runtime.generation.stock import stock_generate
+from kernelopt.runtime.generation.stock import GREEDY, stock_generate
 
 TIMED_TOKENS = 128  # of the prompt, and as many new ones
 _WARM_RUNS = 2  # a stock CUDA graph is recorded in the second
@@ -75,7 +75,7 @@ def compare(
 def milliseconds(generate: Generate, prompt: Mapping[str, torch.Tensor], count: int) -> float:
     synchronize()
     began = time.perf_counter()
-    generate(**prompt, do_sample=False, num_beams=1, min_new_tokens=count, max_new_tokens=count, pad_token_id=0)
+    generate(**prompt, **GREEDY, min_new_tokens=count, max_new_tokens=count)
     synchronize()
     return (time.perf_counter() - began) * 1000
 

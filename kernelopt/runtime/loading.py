@@ -60,7 +60,7 @@ def delivered_module(
         return replaying_module(model, manifest, recipe, strict, on_miss)
     with generation_dependencies():
         from kernelopt.runtime.generation.serving import generating_module
-    step = functools.partial(replaying_module, manifest=manifest, recipe=recipe, strict=strict)
+    step = functools.partial(replaying_module, manifest=manifest, recipe=recipe, strict=strict, on_miss=on_miss)
     return generating_module(model, step, manifest.generation, on_miss)
 
 

@@ -1,6 +1,7 @@
 """`generate()` on a delivered module gives what the model's own gives."""
 
 import copy
+import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -12,7 +13,9 @@ from torch.testing import assert_close
 
 import kernelopt
 from kernelopt.ir.recipe import Recipe
-from kernelopt.runtime.generation.step import cache_argument
+from kernelopt.runtime.generation.step import DecodeStep, cache_argument
+from kernelopt.runtime.generation.stock import takes_static_cache
+from kernelopt.verify.decode_step import check_like_the_model
 from tests.compiler.replay import setting
 from tests.generation.decoders import CONFIGS, decoder, prompts, served
 
@@ -105,6 +108,14 @@ def test_an_earlier_requests_nan_does_not_reach_the_next():
         (lambda model, inputs: {"use_cache": False}, "plain cache"),
         (lambda model, inputs: inputs.update(attention_mask=inputs["attention_mask"].flip(1)), "pad on the left"),
         (lambda model, inputs: model.double() and None, "verified in float32"),
+        (lambda model, inputs: model.model.norm.train() and None, "training mode"),
+        (lambda model, inputs: model.lm_head.register_forward_hook(lambda _, x, y: y - y.mean(0)) and None, "a hook"),
+        (
+            lambda model, inputs: setattr(
+                model, NAME := "prepare_inputs_for_generation", functools.partial(getattr(model, NAME))
+            ),
+            "its own prepare",
+        ),
     ],
 )
 def test_what_is_not_served_runs_the_models_own_loop_and_is_counted(change, reason):
@@ -138,6 +149,44 @@ def test_a_traced_step_is_compiled_by_warmup_and_follows_new_weights(device):
             model.load_state_dict(decoder(num_hidden_layers=1).state_dict())
             assert_close(*both(model, fast, prompts(rows, device=device)))
     assert kernelopt.stats(fast)["optimized"] == 2
+
+
+def test_spare_rows_do_not_lengthen_the_text_for_a_rotary_embedding():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "original_max_position_embeddings": 16}
+    model = decoder(rope_parameters={"rope_type": "longrope", "rope_theta": 100.0, "factor": 2.0, **factors})
+    inputs = {"input_ids": torch.randint(3, 48, (2, 12)), "attention_mask": (torch.arange(12) >= 5).long().repeat(2, 1)}
+    assert_close(*both(model, served(model, (4,)), inputs, max_new_tokens=9))
+
+
+def test_another_forward_on_the_module_gets_the_models_own_loop():
+    fast = served(model := decoder())
+    fast.forward = functools.wraps(model.forward)(functools.partial(model.forward))
+    assert_close(*both(model, fast, prompts(2)))
+
+
+def test_warmup_ignores_the_models_own_ways_to_sample_and_stop():
+    fast = served(model := decoder(), (1,))
+    model.generation_config.update(do_sample=True, num_return_sequences=2, stop_strings=["a"])
+    kernelopt.warmup(fast)
+    assert any(fast.forward._pool._free.values())
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 2}, {"num_beams": 2}, {"use_cache": False}])
+def test_a_fallback_gives_a_static_cache_only_to_plain_calls(options):
+    assert takes_static_cache(model := decoder(), (), {**prompts(1), "do_sample": True, "max_new_tokens": 3})
+    assert not takes_static_cache(model, (), prompts(1) | options)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_step_is_found_to_be_like_its_model(name):
+    check_like_the_model(DecodeStep(decoder(name)), 32)
+
+
+@torch.no_grad()
+def test_a_window_that_only_the_models_own_cache_keeps_is_refused():
+    with pytest.raises(kernelopt.InputError, match="After 28 tokens"):
+        check_like_the_model(DecodeStep(decoder(sliding_window=22)), 32)
 
 
 def test_a_fallback_generates_as_the_model():

@@ -28,7 +28,8 @@ class Buffers:
             torch._foreach_zero_([each[:, :, : self.used] for each in self.cache])
         torch._foreach_copy_([each[:rows, :, :length] for each in self.cache], list(cache))
         self.tokens.zero_()
-        self.mask.fill_(True)[:rows, :length] = mask
+        self.mask.fill_(True)[:, :length] = mask[0]  # a spare row has the first one's positions
+        self.mask[:rows, :length] = mask
         self.position.fill_(length)
         self.used = length
 

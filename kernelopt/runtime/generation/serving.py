@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from transformers import DynamicCache, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.utils import GENERATION_MODES_MAPPING
@@ -14,7 +15,7 @@ from kernelopt.ir.generation import Serving
 from kernelopt.runtime.generation.buffers import BufferPool
 from kernelopt.runtime.generation.loop import Request, decode
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
-from kernelopt.runtime.generation.stock import options_for
+from kernelopt.runtime.generation.stock import GREEDY, options_for, takes_static_cache
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.stock_forward import UNCOUNTED, OnMiss, StockForward, own_forward
 from kernelopt.runtime.verified_calls import Terms, VerifiedCalls
@@ -23,7 +24,6 @@ _LOOP = "_sample"  # the method in which transformers runs greedy and sampled ge
 _OTHER_LOOPS = {name for name in GENERATION_MODES_MAPPING.values() if name != _LOOP and hasattr(GenerationMixin, name)}
 _OWN_STEPS = (_LOOP, "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _FOR_THE_PROMPT = ("attention_mask", "position_ids", "logits_to_keep")
-_CHOICES = ("cache_implementation", "compile_config", "generation_config", "past_key_values", "cache", "use_cache")
 
 
 def decode_step(model: Any) -> DecodeStep:
@@ -31,9 +31,22 @@ def decode_step(model: Any) -> DecodeStep:
     name = type(model).__name__
     if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
         raise InputError(f"Generation needs a decoder-only model of transformers with generate(), not a {name}.")
-    if own := [each for each in _OWN_STEPS if getattr(type(model), each) is not getattr(GenerationMixin, each)]:
-        raise InputError(f"{name} has its own {own[0]}(), which the decode step would leave out. Optimize its forward.")
+    if own := _own_step(model):
+        raise InputError(f"{name} has its own {own}(), which the decode step would leave out. Optimize its forward.")
     return DecodeStep(model)
+
+
+def _own_step(model: Any) -> str | None:
+    """A method of transformers' loop that the model, or its class, has replaced."""
+    usual = {name: getattr(GenerationMixin, name) for name in _OWN_STEPS}
+    return next((name for name in usual if getattr(getattr(model, name), "__func__", None) is not usual[name]), None)
+
+
+def _has_hooks(model: Any) -> bool:
+    """They would see spare rows, a whole static cache, and on a GPU a step too many. transformers' own see none."""
+    tables = [table for each in model.modules() for table in (each._forward_hooks, each._forward_pre_hooks)]
+    hooks = (hook for table in (*tables, _global_forward_hooks, _global_forward_pre_hooks) for hook in table.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
 
 
 class Generator(StockForward):
@@ -59,7 +72,7 @@ class Generator(StockForward):
             for rows in self.serving.batches:
                 prompt = torch.zeros(rows, 1, dtype=torch.long, device=self.model.device)
                 count = min(4, self.serving.max_length - 1)
-                plain = {"do_sample": False, "num_beams": 1, "min_new_tokens": count, "max_new_tokens": count}
+                plain = GREEDY | {"min_new_tokens": count, "max_new_tokens": count}
                 for mode in (torch.no_grad, torch.inference_mode):
                     with mode():
                         generate(prompt, attention_mask=torch.ones_like(prompt), **plain)
@@ -70,7 +83,7 @@ class Generator(StockForward):
         """A fallback's `generate()`. A caller's own choice of cache or compiling stands."""
         assert self.serving.stock_mode
         self._count(None)
-        is_plain = len(args) < 2 and kwargs.keys().isdisjoint((*_CHOICES, "assistant_model", "num_beams"))
+        is_plain = takes_static_cache(self.model, args, kwargs)
         return self.model.generate(*args, **(options_for(self.serving.stock_mode) if is_plain else {}), **kwargs)
 
     def other_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -102,8 +115,12 @@ class Generator(StockForward):
         unserved |= {"synced_gpus"} if inputs.get("synced_gpus") else set()
         if unserved:
             return f"{min(unserved)} is not served"
-        if model.training:
+        if any(each.training for each in model.modules()):
             return "the model is in training mode (call .eval())"
+        if own := _own_step(model):
+            return f"the model has its own {own}()"
+        if _has_hooks(model):
+            return "the model has a hook"
         if (
             config.cache_implementation not in (None, "dynamic", "static")
             or not config.use_cache
@@ -136,20 +153,16 @@ class Generator(StockForward):
         return GenerateDecoderOnlyOutput(sequences=request.tokens, **kept, **{cache_argument(self.model): cache})
 
 
-def _sample(handle: Any, tokens: torch.Tensor, **given: Any) -> Any:
-    return handle.forward.sample(tokens, **given)
+def _method(handle: Any, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of the handle, by the generator's. Where the user has set another `forward`, it is the model's own."""
+    if isinstance(handle.forward, Generator):
+        return getattr(handle.forward, method)(*([name] if method == "other_loop" else []), *args, **kwargs)
+    return getattr(handle.__class__, name)(handle, *args, **kwargs)
 
 
-def _other_loop(name: str, handle: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers looks its loops up on the class, and passes the module."""
-    return handle.forward.other_loop(name, *args, **kwargs)
-
-
-def _in_stock_mode(handle: Any, *args: Any, **kwargs: Any) -> Any:
-    return handle.forward.in_stock_mode(*args, **kwargs)
-
-
-_SERVED = ((_LOOP, _sample), *((name, functools.partial(_other_loop, name)) for name in _OTHER_LOOPS))
+_LOOPS = {_LOOP: "sample"} | dict.fromkeys(_OTHER_LOOPS, "other_loop")
+_SERVED = tuple((name, functools.partialmethod(_method, name, method)) for name, method in _LOOPS.items())
+_FALLBACK = (("generate", functools.partialmethod(_method, "generate", "in_stock_mode")),)
 
 
 def generating_module(
@@ -158,4 +171,4 @@ def generating_module(
     """`deliver` makes the optimized module of a decode step."""
     model = model_behind(model)
     generator = Generator(model, deliver(decode_step(model)), serving, on_miss)
-    return second_handle(model, generator, (("generate", _in_stock_mode),) if serving.stock_mode else _SERVED)
+    return second_handle(model, generator, _FALLBACK if serving.stock_mode else _SERVED)

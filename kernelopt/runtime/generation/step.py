@@ -61,6 +61,13 @@ def prefill(decoder: Any, tokens: torch.Tensor, **inputs: Any) -> tuple[torch.Te
     return logits, [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
+def prompt_inputs(decoder: Any, mask: torch.Tensor) -> dict[str, Any]:
+    """What `generate()` would give the model beside a prompt with this mask."""
+    optional = {"logits_to_keep": 1, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    taken = inspect.signature(decoder.forward).parameters
+    return {"attention_mask": mask} | {name: value for name, value in optional.items() if name in taken}
+
+
 def step_inputs(rows: int, length: int, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Zeros, for a cache of the same heads and types as `like`."""
     device = like[0].device
@@ -75,10 +82,7 @@ def example_inputs(decoder: Any, rows: int, length: int, filled: int) -> list[to
     generator, device = torch.Generator().manual_seed(0), decoder.device
     tokens = torch.randint(decoder.get_input_embeddings().num_embeddings, (rows, length), generator=generator)
     mask = torch.arange(length) >= torch.randint(1, real // 4 + 2, (rows, 1), generator=generator)
-    shown, taken = mask[:, :real].to(device), inspect.signature(decoder.forward).parameters
-    optional = {"logits_to_keep": 1, "position_ids": (shown.cumsum(1) - 1).clamp(min=0)}
-    given = {name: value for name, value in optional.items() if name in taken}
-    _, held = prefill(decoder, tokens[:, :real].to(device), attention_mask=shown, **given)
+    _, held = prefill(decoder, tokens[:, :real].to(device), **prompt_inputs(decoder, mask[:, :real].to(device)))
     inputs = step_inputs(rows, length, held)
     for target, values in zip(inputs, (tokens, mask, torch.tensor(filled)), strict=False):
         target.copy_(values)

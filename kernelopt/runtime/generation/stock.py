@@ -8,6 +8,26 @@ from transformers import CompileConfig
 
 from kernelopt.ir.recipe import Mode
 
+_BESIDE_THE_CONFIGURATION = {
+    "inputs",
+    "input_ids",
+    "attention_mask",
+    "logits_processor",
+    "stopping_criteria",
+    "streamer",
+    "tokenizer",
+}
+# Greedy generation, whatever the model's own configuration asks for.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "stop_strings": None, "pad_token_id": 0}
+
+
+def takes_static_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `generate()` is a plain one that leaves the cache and the compiling to us."""
+    config = copy.deepcopy(model.generation_config)
+    others = config.update(**kwargs).keys() - _BESIDE_THE_CONFIGURATION
+    chooses = config.cache_implementation or config.compile_config or config.use_cache is False
+    return len(args) < 2 and not (others or chooses) and config.get_generation_mode() in ("greedy_search", "sample")
+
 
 def options_for(mode: Mode) -> dict[str, Any]:
     """What a user passes to `generate()` for this mode."""

@@ -1,0 +1,55 @@
+"""The check that a decode step does what the model's own `generate()` does. The gates then take it for the truth."""
+
+from typing import Any
+
+import torch
+
+from kernelopt.errors import InputError
+from kernelopt.runtime.generation.buffers import Buffers
+from kernelopt.runtime.generation.step import DecodeStep, prefill, prompt_inputs
+from kernelopt.runtime.generation.stock import GREEDY
+
+_STEPS = 3
+_UNLIKE = {
+    2: 0.1,
+    4: 1e-3,
+    8: 1e-3,
+}  # by the model's bytes a number, the share of the logits' spread above any rounding
+
+
+def check_like_the_model(step: DecodeStep, max_length: int) -> None:
+    """After the shortest prompt, a padded one and the longest, since a window may count from either end of a cache."""
+    decoder: Any = step.decoder
+    generator = torch.Generator().manual_seed(0)
+    text = torch.randint(decoder.get_input_embeddings().num_embeddings, (1, max_length), generator=generator)
+    for length, padding in ((1, 0), (max_length // 2, max_length // 4), (max_length - _STEPS - 1, 0)):
+        tokens = text[:, : length + _STEPS + 1].to(decoder.device)
+        mask = (torch.arange(length, device=decoder.device) >= padding)[None]
+        ours, theirs = _stepped(step, tokens, mask, max_length), _generated(decoder, tokens, mask)
+        if not (ours - theirs).std() <= _UNLIKE[decoder.dtype.itemsize] * theirs.std():
+            raise InputError(
+                f"After {length} tokens, {type(decoder).__name__} gives other logits over a static cache of "
+                f"{max_length} than in generate(). If it attends to a window, keep max_length within that."
+            )
+
+
+def _stepped(step: DecodeStep, tokens: torch.Tensor, mask: torch.Tensor, max_length: int) -> torch.Tensor:
+    _, cache = prefill(step.decoder, tokens[:, : mask.shape[1]], **prompt_inputs(step.decoder, mask))
+    buffers = Buffers(1, max_length, cache)
+    buffers.fill(mask, cache)
+    buffers.tokens[:, : tokens.shape[1]] = tokens
+    return torch.stack([step(*buffers.inputs) for _ in range(_STEPS)]).float()
+
+
+def _generated(decoder: Any, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    def forced(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, so_far.shape[1], None], 0.0)
+
+    options = {
+        "max_new_tokens": _STEPS + 1,
+        "eos_token_id": None,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    prompt = {"input_ids": tokens[:, : mask.shape[1]], "attention_mask": mask.long()}
+    return torch.stack(decoder.generate(**prompt, **GREEDY, **options, logits_processor=[forced]).logits[1:])
