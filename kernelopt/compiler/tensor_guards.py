@@ -35,19 +35,15 @@ def guarding(backend: Callable[..., Any], is_top: Callable[[types.CodeType], boo
 
     def compile_guarded(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         config, graph.meta[_GUARDED] = torch._dynamo.config, True
-        fakes = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
-        is_plain = all(fake.layout == torch.strided and not fake.is_nested for fake in filter(torch.is_tensor, fakes))
-        # Dynamo skips no tensor of which it reads a size.
-        places = [place for place, fake in enumerate(fakes) if is_plain and _is_static(fake)]
         is_whole = is_top(InstructionTranslator.current_tx().f_code) and not graph.compile_subgraph_reason.graph_break
-        if overlaps := overlap_test(fakes):
+        if overlaps := overlap_test(fakes_of(graph)):
             compiled = _unless_overlapping(
                 None if overlaps(inputs) else backend(graph, inputs), graph, overlaps, is_whole
             )
         else:
             compiled = backend(graph, inputs)
-        if config.use_recursive_dict_tags_for_guards and is_whole and len(places) > 1:
-            return _checking(compiled, operator.itemgetter(*places))
+        if is_whole and (checked := checking_tensors(compiled, graph)):
+            return checked
         for name, value in NO_SHORTCUTS.items():
             setattr(config, name, value)
         return compiled
@@ -74,8 +70,19 @@ def _is_static(fake: Any) -> bool:
     return torch.is_tensor(fake) and not is_symbolic((*fake.shape, *fake.stride()))
 
 
-def _checking(compiled: Callable[..., Any], tensors_of: Callable[..., Any]) -> Callable[..., Any]:
-    guards = None
+def fakes_of(graph: torch.fx.GraphModule) -> list[Any]:
+    return [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def checking_tensors(compiled: Callable[..., Any], graph: torch.fx.GraphModule) -> Callable[..., Any] | None:
+    """The function, raising Outdated for a tensor that has changed. None where Dynamo skips no module, or it cannot."""
+    fakes = fakes_of(graph)
+    is_plain = all(fake.layout == torch.strided and not fake.is_nested for fake in filter(torch.is_tensor, fakes))
+    # Dynamo skips no tensor of which it reads a size.
+    places = [place for place, fake in enumerate(fakes) if is_plain and _is_static(fake)]
+    if not torch._dynamo.config.use_recursive_dict_tags_for_guards or len(places) < 2:
+        return None
+    tensors_of, guards = operator.itemgetter(*places), None
 
     def run(*arguments: Any) -> Any:
         nonlocal guards

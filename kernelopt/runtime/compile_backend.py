@@ -11,7 +11,7 @@ import os
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
@@ -22,8 +22,10 @@ from torch.fx import GraphModule
 
 from kernelopt.compiler import capture, flags
 from kernelopt.compiler.backend import Backend
+from kernelopt.compiler.overlap_guard import overlap_test
 from kernelopt.compiler.size_guards import mark
 from kernelopt.compiler.symbols import name_of
+from kernelopt.compiler.tensor_guards import Outdated, checking_tensors, fakes_of
 from kernelopt.errors import InputError, KernelOptWarning, describe
 from kernelopt.ir.interface import Interface, TensorInput
 from kernelopt.runtime.examples import Call, strides_at
@@ -61,7 +63,22 @@ def compile_graph(
     _make_sizes_vary(fit, used)
     if _guard_sizes(forward, fit, used):
         return _stock(graph, inputs, forward.terms.baseline)
-    return _edited(forward, fit, graph, inputs)
+    if (overlaps := overlap_test(fakes_of(graph))) and overlaps(inputs):
+        _warn("KernelOpt is running the stock model: it writes to an input that overlaps another.")
+        return graph.forward
+    edited = _edited(forward, fit, graph, inputs)
+    return functools.partial(_guarded, checking_tensors(edited, graph) or edited, overlaps, graph, frame.f_code)
+
+
+def _guarded(
+    edited: Callable[..., Any], overlaps: Any, graph: GraphModule, code: types.CodeType, *arguments: Any
+) -> Any:
+    """With the guards that Dynamo lacks. A backend cannot start a call again."""
+    try:
+        return (graph.forward if overlaps and overlaps(arguments) else edited)(*arguments)
+    except Outdated:
+        message = "A weight has changed its type or layout, which this torch missed. Call again: it is compiled anew."
+        _refuse(InputError(message), code)
 
 
 def _artifact(options: Mapping[str, Any], mode: str | None) -> Any:
@@ -74,7 +91,7 @@ def _artifact(options: Mapping[str, Any], mode: str | None) -> Any:
     return options["artifact"]
 
 
-def _refuse(error: InputError, code: types.CodeType, *arguments: Any) -> None:
+def _refuse(error: InputError, code: types.CodeType, *arguments: Any) -> NoReturn:
     """Raised by the call, where Dynamo would bury it in an error of its own. The next call compiles again."""
     torch._dynamo.reset_code(code)
     raise error from None

@@ -1,8 +1,10 @@
 """Edits change the result on purpose, from a sine to a cosine, so that a value shows which code ran."""
 
+import contextlib
 import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 
 from kernelopt.errors import InputError, KernelOptWarning
 from kernelopt.runtime import compile_backend
+from tests.compiler.replay import Function
 from tests.runtime.delivered import ROWS, Net, Verified
 
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
@@ -95,3 +98,25 @@ def test_a_missing_artifact_is_named_and_may_come_later(tmp_path):
         function(torch.randn(5, 4))
     compiled(tmp_path, model)
     assert is_edited(function, model, 5)
+
+
+def test_a_weight_that_changes_in_place_is_never_read_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr(compile_backend, "_edited", compiles := mock.Mock(wraps=compile_backend._edited))
+    function, x = compiled(tmp_path, model := Net()), torch.randn(5, 4)
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True):  # the default of some releases
+        assert all(is_edited(function, model, 5) for _ in range(3))
+        model.linear.bias.data = torch.randn(6)[::2]
+        with contextlib.suppress(InputError):  # only where Dynamo itself misses the change
+            function(x)
+        assert is_edited(function, model, 5)
+    assert compiles.call_count == 2
+
+
+def test_written_inputs_that_overlap_run_as_captured(tmp_path):
+    model = Function(lambda k, v: k.add_(1).sin() + v.mul_(2))
+    verified = Verified(model, torch.ones(8), torch.ones(8))
+    artifact = verified.artifact(tmp_path, verified.edit("torch.sin", "sin"))
+    function = torch.compile(model, backend=BACKEND, options={"artifact": artifact})
+    for start in (8, 4):
+        ours, theirs = torch.arange(16.0), torch.arange(16.0)
+        assert_close(function(ours[:8], ours[start : start + 8]), model(theirs[:8], theirs[start : start + 8]))
