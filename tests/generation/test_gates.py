@@ -16,7 +16,7 @@ STEPS, FILLED = 64, 8
 def worker(tmp_path_factory):
     torch.manual_seed(0)
     with torch.no_grad():
-        inputs = example_inputs(model := decoder(num_hidden_layers=1), 2, 80, FILLED)
+        inputs = example_inputs(model := decoder(num_hidden_layers=1, vocab_size=6000), 2, 80, FILLED)
     return Worker(DecodeStep(model), [inputs], tmp_path_factory.mktemp("step"), {2: "given"})
 
 

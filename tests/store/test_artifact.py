@@ -33,6 +33,7 @@ RESULT = SimpleNamespace(
     cases=(CaseResult("float32 [8]", 2.0, 1.0, 2.0),),
     edits_by_case=((0, 1),),
     flags={"cudnn.enabled": "False"},
+    generation=None,
 )
 
 

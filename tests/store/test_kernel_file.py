@@ -62,6 +62,7 @@ def deliver(tmp_path, monkeypatch):
         (tmp_path / "kernel.py").write_text(original)
         result = SimpleNamespace(
             flags={},
+            generation=None,
             **{"problem": "kernel.py", "language": "triton", "outcome": "optimized", "speedup": 2.0},
             **{"baseline_mode": "eager", "device": "H100", "versions": {"torch": "2.11.0"}, "edits_by_case": ()},
             settings={"precision": "default", "freeze_weights": False},
