@@ -137,6 +137,7 @@ def _step_kernel(
     top = _scored(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, is_shown, counts, HIDING)
     total = tl.exp(top - _offset(top))
     mixed = total[:, None] * tl.where(counts, new_value.to(tl.float32), 0.0)
+    mixed = tl.where(at < SIZES[_COUNT], mixed, math.nan)  # where PyTorch would raise, which a kernel cannot
 
     for start in range((first // N + part) * N, end, PARTS * N):
         line = tl.multiple_of(start, N) + tl.arange(0, N)
@@ -189,7 +190,7 @@ def step_attention(
     norm, and the slots `cos` and `sin` for a rotation of each head's halves. A key is seen where the mask is `shown`.
     Elsewhere `fill` is added to the score, or `overwrites` it. None is -inf, and a sample that then sees no key gives
     zeros, unless `empty_is_nan`. With `skips`, hidden keys are not read while any is seen. A position outside the cache
-    writes nothing.
+    writes nothing, and gives NaN.
     """
     keys, values = (tensors[slot] for slot in writes)
     samples, key_heads, count, size = keys.shape

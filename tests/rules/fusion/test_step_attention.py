@@ -148,7 +148,8 @@ def test_hidden_keys_are_not_read_and_a_position_outside_writes_nothing(device):
         cache.masked_fill_(~inputs[6].mT, torch.nan)
     assert_close(module(*inputs), expected)
     inputs[5] += 6
-    module(*(after := copies(inputs)))
+    after = copies(inputs)
+    assert module(*after).isnan().all()
     assert_close(after, inputs, equal_nan=True)
 
 
