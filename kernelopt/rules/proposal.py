@@ -1,5 +1,6 @@
 """What a rule sees, and what it gives back. A rule is a module in this package with a function `propose(context)`."""
 
+import ast
 import importlib.resources
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from kernelopt.ir.plan import Direction
 from kernelopt.ir.recipe import Edit, GraphEdit, Precision, Recipe
 from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.matching.canonical import CanonicalGraph
+
+_KERNELS = "kernelopt.kernels."
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,13 @@ class Proposal:
 def kernel_source(module: str) -> str:
     """The text of a file in `kernelopt.kernels`, read without importing torch."""
     return importlib.resources.files("kernelopt.kernels").joinpath(f"{module}.py").read_text(encoding="utf-8")
+
+
+def whole_source(kernel: str) -> str:
+    """A kernel's file, with the text of each kernel file that it imports from in place of that import."""
+    source = kernel_source(kernel).rstrip()
+    lines = source.splitlines()
+    for node in reversed(ast.parse(source).body):
+        if isinstance(node, ast.ImportFrom) and (module := node.module or "").startswith(_KERNELS):
+            lines[node.lineno - 1 : node.end_lineno] = [whole_source(module.removeprefix(_KERNELS)), ""]
+    return "\n".join(lines) + "\n"

@@ -4,7 +4,6 @@ Our tiled kernel takes fp32 as two fp16 terms, and skips hidden keys. In 16 bits
 too, with a causal flag and grouped heads. fp32 heads too wide for a tile become two-term products.
 """
 
-import ast
 import math
 from collections.abc import Callable, Iterator
 
@@ -14,7 +13,7 @@ from kernelopt.rules.fusion.size_range import has_fixed_strides
 from kernelopt.rules.matching.attention import Attention, attentions
 from kernelopt.rules.matching.savings import KERNEL_MS, Match, arithmetic_ms, measured_ms, offer, pass_ms
 from kernelopt.rules.matching.views import FLOAT_WIDTHS, is_real
-from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
 _WIDEST_TILED_HEAD, _WIDEST_FLASH_HEAD = 128, 256
 _HEAD_ALIGNMENT = 8  # elements; flash attention refuses other sizes, and over a range ours would compile again
@@ -45,7 +44,8 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         context, "attention's own arguments", "vendor_attention.attention", "fusion", evidence, matches(_vendor)
     )
     if wide := matches(_wide):
-        edit = context.edit("two-term attention", _wide_source(), "wide_attention", [site for site, _ in wide])
+        source = whole_source("wide_attention")
+        edit = context.edit("two-term attention", source, "wide_attention", [site for site, _ in wide])
         evidence = f"fp32 attention with wide heads runs without tensor cores (sites: {len(wide)})"
         yield Proposal(edit, "tensor_cores", evidence, sum(saving for _, saving in wide))
 
@@ -130,12 +130,6 @@ def _wide(context: RuleContext, found: Attention) -> Match | None:
     ms += hardware.memory_ms(2 * operands + passes * scores)
     block_k = 64 if (hardware.shared_memory_bytes or 0) >= _DEEP_STAGES_BYTES else 32
     return _site(found, block_k=block_k, tma=(hardware.capability or (0,))[0] == 9), _stock_ms(context, found) - ms
-
-
-def _wide_source() -> str:
-    module = ast.parse(kernel_source("wide_attention"))
-    module.body = [node for node in module.body if not getattr(node, "module", "").startswith("kernelopt")]
-    return f"{kernel_source('split_matmul')}\n\n{ast.unparse(module)}\n"
 
 
 def _flops(found: Attention) -> int:

@@ -9,13 +9,12 @@ from msgspec.structs import replace
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.attention import UNREACHABLE, Attention, attentions
-from kernelopt.rules.matching.epilogue import with_bodies
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
 from kernelopt.rules.matching.rotary import rotary
 from kernelopt.rules.matching.row_norm import norm_through_casts
 from kernelopt.rules.matching.savings import Match, has_dependent_launch, launch_ms, measured_ms, pass_ms
 from kernelopt.rules.matching.views import is_real, is_rearrangement, permutation, slot
-from kernelopt.rules.proposal import Proposal, RuleContext
+from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
 _WIDEST_HEAD, _LARGEST_GROUP = 256, 32
 
@@ -47,7 +46,7 @@ def _proposal(
     sites = [replace(site, constants=site.constants | {"skips": skips(found)}) for found, site, _ in steps]
     # Half of a cache is taken to be hidden, which is as much as its keys.
     saving = sum(saved + skips(found) * pass_ms(context, found.operands[1].source) for found, _, saved in steps)
-    source, _ = with_bodies("step_attention", "_epilogue", [])
+    source = whole_source("step_attention")
     evidence = f"{len(steps)} layers take several launches to write a cache and attend to it"
     return Proposal(context.edit(name, source, "step_attention", sites), "fusion", evidence, saving)
 

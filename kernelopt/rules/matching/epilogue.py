@@ -11,12 +11,11 @@ from typing import Any
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.matching.views import first_result
-from kernelopt.rules.proposal import kernel_source
+from kernelopt.rules.proposal import kernel_source, whole_source
 
 _MAX_STEPS = 16
 # Arguments that change no value at inference.
 _IGNORED = frozenset({"memory_format", "momentum", "exponential_average_factor", "training"})
-_KERNELS = "kernelopt.kernels."
 _SYNONYMS = {"self": "x", "input": "x", "epsilon": "eps"}
 _INFINITIES = {"inf": math.inf, "-inf": -math.inf}
 
@@ -69,17 +68,7 @@ def with_bodies(
         called = dict.fromkeys(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
         needed.extend(library[name] for name in called if name in library and library[name] not in needed)
     texts = [ast.unparse(ast.fix_missing_locations(function)) for function in reversed(needed)]
-    return "\n\n\n".join([_whole_source(kernel), *texts]) + "\n", names
-
-
-def _whole_source(kernel: str) -> str:
-    """A kernel's file, with the text of each kernel file that it imports from in place of that import."""
-    source = kernel_source(kernel).rstrip()
-    lines = source.splitlines()
-    for node in reversed(ast.parse(source).body):
-        if isinstance(node, ast.ImportFrom) and (module := node.module or "").startswith(_KERNELS):
-            lines[node.lineno - 1 : node.end_lineno] = [_whole_source(module.removeprefix(_KERNELS)), "", ""]
-    return "\n".join(lines)
+    return "\n\n\n".join([whole_source(kernel).rstrip(), *texts]) + "\n", names
 
 
 @functools.cache
