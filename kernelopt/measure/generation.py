@@ -14,9 +14,11 @@ from kernelopt.ir.generation import Pace, Timed
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode
 from kernelopt.measure import speed
 from kernelopt.runtime.generation.stock import GREEDY, stock_generate
+from kernelopt.workers.host_lock import alone_on
 
 TIMED_TOKENS = 128  # of the prompt, and as many new ones
 _WARM_RUNS = 2  # a stock CUDA graph is recorded in the second
+_FAR_BEHIND, _LEAST_ROUNDS = 2.0, 2  # a mode that takes so many times the fastest's time is timed for no more rounds
 
 Generate = Callable[..., Any]
 Runs = list[list[tuple[float, float]]]  # by round and then by batch, the time for all new tokens and for one
@@ -59,17 +61,29 @@ def compare(
                 raise
             missing[mode] = describe(error, 300)
     runs: dict[Any, Runs] = {side: [] for side in sides}
-    for _ in range(rounds):
-        for side, generate in sides.items():
-            runs[side].append(run(generate))
-    totals = {side: [[total for total, _ in each] for each in own] for side, own in runs.items()}
+    for done in range(1, rounds + 1):
+        with alone_on(_identity(model.device)):
+            for side, generate in sides.items():
+                runs[side].append(run(generate))
+        if done == _LEAST_ROUNDS:
+            ms = {mode: speed.typical_ms(_totals(runs[mode])) for mode in sides if mode}
+            sides = {side: sides[side] for side in sides if not side or ms[side] < _FAR_BEHIND * min(ms.values())}
     timed = []
     for case, (prompt, floor) in enumerate(zip(prompts, floors_ms, strict=True)):
         paces = {side: _pace([each[case] for each in own], new_tokens) for side, own in runs.items()}
         batch, length = prompt["input_ids"].shape
         timed.append(Timed(batch, length, new_tokens, paces.pop(None), paces, floor))
-    speeds = {mode: speed.compare(totals[mode], totals[None]) for mode in sides if mode}
+    speeds = {mode: speed.compare(_totals(own), _totals(runs[None][: len(own)])) for mode, own in runs.items() if mode}
     return Comparison(tuple(timed), speeds, missing)
+
+
+def _identity(device: torch.device) -> str | None:
+    """The GPU's name among the leases."""
+    return str(torch.cuda.get_device_properties(device).uuid).replace("-", "") if device.type == "cuda" else None
+
+
+def _totals(runs: Runs) -> speed.Rounds:
+    return [[total for total, _ in each] for each in runs]
 
 
 def milliseconds(generate: Generate, prompt: Mapping[str, torch.Tensor], count: int) -> float:

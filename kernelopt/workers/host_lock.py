@@ -5,7 +5,7 @@ import contextlib
 import fcntl
 import os
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 _POLL_SECONDS = 0.002
@@ -25,16 +25,33 @@ async def holding(gpu: str | None, exclusive: bool) -> AsyncIterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def alone_on(gpu: str | None) -> Iterator[None]:
+    """An exclusive hold, for a caller that has no event loop and so may block."""
+    with contextlib.ExitStack() as held:
+        if gpu:
+            with _opened(f"{gpu}.door") as door:
+                fcntl.flock(door, fcntl.LOCK_EX)
+                fcntl.flock(held.enter_context(_opened(f"{gpu}.lease")), fcntl.LOCK_EX)
+        yield
+
+
 @contextlib.asynccontextmanager
 async def _locked(name: str, how: int) -> AsyncIterator[None]:
-    path = Path(tempfile.gettempdir(), f"kernelopt-{os.getuid()}-{name}")
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
+    with _opened(name) as descriptor:
         while True:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(descriptor, how | fcntl.LOCK_NB)
                 break
             await asyncio.sleep(_POLL_SECONDS)
         yield
+
+
+@contextlib.contextmanager
+def _opened(name: str) -> Iterator[int]:
+    path = Path(tempfile.gettempdir(), f"kernelopt-{os.getuid()}-{name}")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)
