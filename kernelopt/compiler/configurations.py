@@ -55,7 +55,7 @@ class Configurations:
         """Take the configurations that Inductor's kernels have settled on."""
         for name, kernel in kernels.items():
             if len(kernel.launchers) == 1:
-                self.chosen.setdefault(f"launch/{name}", _plain(kernel.launchers[0].config))
+                self.chosen.setdefault(f"launch/{name}", plain(kernel.launchers[0].config))
 
     def launch(self, tuner: Any, tune_and_launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A launch of one of an edit's autotuned kernels."""
@@ -70,9 +70,9 @@ class Configurations:
             else:
                 key = f"triton/{digest(*name, repr(arguments))}"
             if key not in self.chosen and not self.is_final:
-                with _TUNING:
+                with _TUNING, self.tuning(tuner, key, args, kwargs):
                     launched = tune_and_launch(tuner, *args, **kwargs)
-                    self.chosen[key] = _plain(tuner.best_config)
+                    self.chosen[key] = plain(tuner.best_config)
                 return launched
             config = self._nearest(tuner, key, args, kwargs) if self.by_size else self._exact(tuner, key)
             # What a pruning function allows may change within a class.
@@ -82,8 +82,13 @@ class Configurations:
             config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs())
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
+    @contextlib.contextmanager
+    def tuning(self, tuner: Any, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Surrounds a launch for which Triton's autotuner chooses. The search's workers shorten that."""
+        yield
+
     def _exact(self, tuner: Any, key: str) -> Any:
-        config = next((each for each in tuner.configs if _plain(each) == self.chosen.get(key)), None)
+        config = next((each for each in tuner.configs if plain(each) == self.chosen.get(key)), None)
         if config is None:
             raise NotStored(f"{tuner.base_fn.__name__} has no verified configuration for these arguments")
         return config
@@ -99,7 +104,7 @@ class Configurations:
             for other, wanted in list(self.chosen.items())
             if other.startswith(kernel)
             for config in allowed
-            if _plain(config) == wanted
+            if plain(config) == wanted
         }
         for config in dict.fromkeys(config for other, config in stored.items() if other.startswith(form)):
             tuner.fn.run(*args, **kwargs | {"warmup": True}, **config.all_kwargs())
@@ -110,7 +115,8 @@ class Configurations:
 ACTIVE: contextvars.ContextVar[Configurations | None] = contextvars.ContextVar("configurations", default=None)
 
 
-def _plain(config: Any) -> dict[str, Any]:
+def plain(config: Any) -> dict[str, Any]:
+    """A Triton configuration as it is stored."""
     values = config.all_kwargs().items()
     return {name: value if isinstance(value, bool | int | str) else repr(value) for name, value in values}
 
@@ -160,8 +166,8 @@ def _pin(kernel: Any, wanted: dict[str, Any]) -> None:
 
     if not kernel.launchers:
         kernel.precompile()
-    if [_plain(launcher.config) for launcher in kernel.launchers] != [wanted]:
-        result = next((each for each in kernel.compile_results if _plain(each.config) == wanted), None)
+    if [plain(launcher.config) for launcher in kernel.launchers] != [wanted]:
+        result = next((each for each in kernel.compile_results if plain(each.config) == wanted), None)
         if result is None:  # Inductor's cache has narrowed the list to another, or coordinate descent found this one
             if kernel.fn.fn is None:  # it was compiled in another process
                 kernel.fn = kernel._reload_kernel().fn

@@ -51,6 +51,7 @@ class StoredSteps:
         self._has_counters = True
         self._known: p.KnownErrors = {}
         self._least_elements: dict[str, int] = {}  # by recipe, as the search found it
+        self._tuned: dict[frozenset[str], dict[str, Any]] = {}  # by the ids of a timed recipe's edits
         self._running: dict[str, asyncio.Task[Any]] = {}
 
     async def begin(self) -> None:
@@ -120,12 +121,14 @@ class StoredSteps:
         self, recipe: Recipe, timing: Literal["none", "search", "final"], model_gate_above: float | None
     ) -> Verdict:
         profile_key = self._key(f"profile/{mappable(recipe).id}", Profile)
+        edits = frozenset(edit.id for edit in recipe.edits)
 
         async def work() -> Verdict:
             limited = replace(recipe, least_elements=self._least_elements.get(recipe.id, 0) * (timing == "final"))
             spec = p.Edited(limited, self.settings.vendor, self.baselines.best)
             modes, surveyed = tuple(self.baselines.ms), self.baselines.ms[self.baselines.best]
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
+            examination = replace(examination, tuned=self._tuned_for(edits))
             if timing == "search" and self._maps_itself(recipe) and profile_key not in self._running:
                 examination = replace(examination, map_above=1.0)
             verdict = await self.team.verify(Examine(self.setup, examination))
@@ -138,7 +141,14 @@ class StoredSteps:
         self._known = self._known | verdict.known
         if timing == "search":
             self._least_elements[recipe.id] = verdict.least_elements
+            if not verdict.failed_gate:
+                self._tuned.setdefault(edits, verdict.tuned)
         return verdict
+
+    def _tuned_for(self, edits: frozenset[str]) -> dict[str, Any]:
+        """The launch configurations of the recipes that are part of this one. The largest has the last word."""
+        parts = sorted((part for part in self._tuned if part <= edits), key=len)
+        return {key: config for part in parts for key, config in self._tuned[part].items()}
 
     def _maps_itself(self, recipe: Recipe) -> bool:
         """Whether a candidate's worker holds what a profile would compile. An LLM wants counters besides."""

@@ -31,6 +31,7 @@ class Examination(Record, frozen=True):
     stock_modes: tuple[Mode, ...] = ()  # those that are timed: the error of each counts, as the baseline's does
     surveyed_ms: float | None = None  # the baseline's time in the survey
     map_above: float | None = None  # the speedup from which its worker also maps its calls, which spares a profile
+    tuned: dict[str, Any] = {}  # noqa: RUF012 (from the verdicts of this recipe and of its parts)
 
 
 class Verdict(Record, frozen=True):
@@ -47,6 +48,7 @@ class Verdict(Record, frozen=True):
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # where in the recipe the edits are that each case compiles in
     eager_error_ratio: float | None = None
     configurations: dict[str, Any] | None = None  # what timing chose in the candidate's worker, for a final verdict
+    tuned: dict[str, Any] = {}  # noqa: RUF012 (before that, only the choices of its edits' Triton autotuners)
     unverifiable: bool = False  # it passed every draw, but so would a wrong answer
     dispatch: DispatchMap | None = None
     least_elements: int = 0  # in a range, `speed` is that of the candidate with smaller calls left to the stock mode
@@ -98,7 +100,7 @@ class _Run:
         async with self.client.workers_for(count, self.setup, spare=int(bool(surveyed))) as (candidate, *stock):
             building = asyncio.create_task(self._build_baselines([] if surveyed else stock))
             try:
-                await candidate.ask(p.Build(exam.spec, exam.stock_modes), p.Done)
+                await candidate.ask(p.Build(exam.spec, exam.stock_modes, exam.tuned), p.Done)
                 await self._check_regions(candidate)
                 if exam.model_gate_above == 0:
                     await self._check_model(candidate)
@@ -144,7 +146,11 @@ class _Run:
         if isinstance(exam.spec, p.Edited):
             passed = await candidate.ask(p.CheckRegions(self.signed), p.Passed)
             self.note(alone=passed.alone, edits_by_case=passed.edits_by_case)
-            self.note(configurations=passed.configurations if exam.timing == "final" else None)
+            if exam.timing == "final":
+                self.note(configurations=passed.configurations)
+            else:  # Inductor keeps its own choices in its cache
+                chosen = (passed.configurations or {}).items()
+                self.note(tuned={key: config for key, config in chosen if key.startswith("triton/")})
         elif exam.model_gate_above is not None:  # all of a foreign candidate is its edited region
             await candidate.ask(p.CheckModel((self.signed,), exam.baseline, exam.known), p.Passed)
 

@@ -226,6 +226,7 @@ class Build(Tagged, frozen=True):
 
     spec: CandidateSpec
     stock_modes: tuple[Mode, ...] = ()  # those whose errors count in the gates that follow, beside the baseline's
+    tuned: dict[str, Any] = {}  # noqa: RUF012 (what Triton's autotuners chose for its edits in earlier workers)
 
 
 class CheckRegions(Tagged, frozen=True):

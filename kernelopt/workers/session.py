@@ -35,6 +35,7 @@ from kernelopt.verify.worker.regions import check_regions
 from kernelopt.verify.worker.self_test import self_test
 from kernelopt.verify.worker.steps import check_steps
 from kernelopt.verify.worker.tensors import Rejected, prefixed
+from kernelopt.verify.worker.tuning import tune_sparingly
 from kernelopt.workers import protocol as p
 from kernelopt.workers.link import Link
 from kernelopt.workload.problem import KernelModule, load_problem
@@ -116,7 +117,7 @@ class Session:
         if isinstance(command.spec, p.Foreign) or isinstance(self.problem.model, KernelModule):
             self.functions = side_effects.library_functions()
         with self.link.lease("shared", "first call"):
-            self.candidate = candidates.build(command.spec, self.judge, self.load.frozen)
+            self.candidate = candidates.build(command.spec, self.judge, self.load.frozen, command.tuned)
         return p.Done()
 
     @handle.register
@@ -241,6 +242,8 @@ class Session:
             if is_built
             else optimized_module(self.problem.model, recipe, frozen=self.load.frozen, interface=interface)
         )
+        if not is_built:
+            tune_sparingly(module.forward, {}, self.link)
         call = module.forward.call_unrecorded if is_built else module
 
         def run_model() -> None:

@@ -53,6 +53,7 @@ class ScriptedTeam:
     blind: tuple[str, ...] = ()  # the outputs for which the self-test fails
     requests: int = 0
     measured: list[str] = field(default_factory=list)  # the steps that a snapshot should keep
+    tunings: list[str] = field(default_factory=list)  # each edit that a worker had to tune
     contexts: list = field(default_factory=list)
 
     async def _serve(self, step=None):
@@ -103,9 +104,16 @@ class ScriptedTeam:
         if on_host and self.host_ms > timed.ms:
             timed = speed.settle(timed, speed.compare(stock, [[self.host_ms]] * 3))
         alone = {idea.name: idea.alone for idea in ideas}
+        self.tunings += [idea.name for idea in ideas if idea.name not in examination.tuned]
         checked, timed = examination.model_gate_above is not None, None if timing == "none" else timed
         return Verdict(
-            model_checked=checked, error_ratio=1.5, eager_error_ratio=2.5, speed=timed, device_seconds=1.0, alone=alone
+            model_checked=checked,
+            error_ratio=1.5,
+            eager_error_ratio=2.5,
+            speed=timed,
+            device_seconds=1.0,
+            alone=alone,
+            tuned={idea.name: {} for idea in ideas},
         )
 
     async def profile(self, setup, recipe, counters):

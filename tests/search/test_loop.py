@@ -50,6 +50,16 @@ def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
     assert (result.candidates, result.gpu_seconds) == (4, len(team.measured))
 
 
+def test_an_edit_is_tuned_once_for_its_combinations_and_the_final_verdict_even_after_a_resume(search):
+    ideas = [Idea("a", 2.0), Idea("b", 1.5)]
+    search(whole := ScriptedTeam(ideas), "whole")
+    assert (whole.tunings, steps_of(whole, "final")) == (["a", "b"], ["a+b"])
+    first = ScriptedTeam([*ideas[:1], Idea("b", 1.5, fails_in="final", our_fault=True)])
+    search(first)
+    search(resumed := ScriptedTeam(ideas))
+    assert (resumed.tunings, resumed.measured) == ([], ["final a+b"])
+
+
 def test_what_weaker_gates_stored_is_checked_again_and_timings_are_kept(search, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("kernelopt.search.stored_steps.STRICTNESS", 1)

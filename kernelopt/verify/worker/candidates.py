@@ -1,7 +1,8 @@
 """Gate 1 in the worker: building the candidate, and making its first call."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from kernelopt.verify.worker.judge import Candidate, Judge
 from kernelopt.verify.worker.reference import restored
 from kernelopt.verify.worker.side_effects import candidate_code
 from kernelopt.verify.worker.tensors import Rejected
+from kernelopt.verify.worker.tuning import tune_sparingly
 from kernelopt.workers.protocol import CandidateSpec, Draw, Edited, Foreign, Stock
 from kernelopt.workload.problem import KernelModule, Problem, explain, import_source, placement
 from kernelopt.workload.source import check_siblings
@@ -29,7 +31,7 @@ from kernelopt.workload.weights import elements_of, stored_weights
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
 
-def build(spec: CandidateSpec, judge: Judge, frozen: bool) -> Candidate:
+def build(spec: CandidateSpec, judge: Judge, frozen: bool, tuned: Mapping[str, Any]) -> Candidate:
     model, facts = judge.problem.model, judge.facts
     if isinstance(model, KernelModule):
         candidate = _kernel(spec, judge.problem, model)
@@ -41,6 +43,7 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool) -> Candidate:
             model, spec.recipe, facts.signatures, strict=True, frozen=frozen,
             backend=InstrumentedBackend, interface=facts.interface, baseline=spec.baseline,
         )  # fmt: skip
+        tune_sparingly(module.forward, tuned, judge.link)
         judge.samples.least_elements = spec.recipe.least_elements
         candidate = Candidate(module, module)
     else:
