@@ -42,4 +42,4 @@ def client_for(request: Request) -> Client:
     async def perform(operation: Operation) -> Answer:
         return await ask(request.device, UseDevice(operation, run=request.run, device=request.device), Answer)
 
-    return Client(perform, request.run)
+    return Client(perform, request.run, keeps_workers=True)

@@ -83,6 +83,11 @@ class Campaign:
                     task = Solve(self.job.task == "profile", began, run=name, device=device, directory=str(run.path))
                     await ask(coordinator, task, type(None))
             except KernelOptError:
-                with contextlib.suppress(ActorLost):
-                    await client_for(Request(run=name, device=device)).perform(Release(owner=name))
+                await _end_workers(name, device)
                 raise
+            await _end_workers(name, device)  # those that were kept for further candidates
+
+
+async def _end_workers(name: str, device: str) -> None:
+    with contextlib.suppress(ActorLost):
+        await client_for(Request(run=name, device=device)).perform(Release(owner=name))

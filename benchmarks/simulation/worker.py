@@ -71,6 +71,7 @@ class SimulatedForkServer:
 
 class SimulatedWorker:
     output = ""
+    paused = overdue = False
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -111,6 +112,8 @@ class SimulatedWorker:
 
     async def _perform(self, command: p.Command) -> AsyncIterator[Message]:
         behaviour = self._behaviour
+        if isinstance(command, p.Clear):
+            yield p.Cleared(0)
         if isinstance(command, p.Build | p.MapDispatch):
             await self._sleep(behaviour.compile_seconds)
         if isinstance(command, p.TimeBatch):

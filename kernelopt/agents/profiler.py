@@ -6,7 +6,7 @@ from kernelopt.measure.ncu import Counters
 from kernelopt.record import Record
 from kernelopt.settings import Vendor
 from kernelopt.workers import protocol as p
-from kernelopt.workers.client import Client, Setup, WorkerFailed
+from kernelopt.workers.client import Client, Role, Setup, WorkerFailed, is_trusted
 
 _MOST_CALLS = 3
 _LEAST_SHARE = 0.1
@@ -48,9 +48,11 @@ async def profile(client: Client, setup: Setup, recipe: Recipe, counters: bool) 
 
     untuned = setup.settings.rules and all(edit.origin != "rule" for edit in recipe.edits)
     tune_seconds = setup.settings.search.tune_seconds if untuned else 0
+    role: Role | None = "trials" if is_trusted(recipe, setup.workload) else None
 
     async def attempt() -> tuple[DispatchMap, p.Counted]:
-        async with client.workers_for(1, setup) as (worker,):
+        async with client.workers_for(1, setup, reuse=[role]) as (worker,):
+            worker.keep_for = role
             dispatch = (await worker.ask(p.MapDispatch(recipe, tune_seconds), p.Mapped)).dispatch
             calls = worth_counting(dispatch, setup.settings.vendor)
             if not (counters and calls and setup.hardware.kind == "cuda"):

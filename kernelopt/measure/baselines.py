@@ -104,5 +104,9 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
                     rounds[mode].append((await workers[mode].ask(p.TimeRound(index, check), p.Timed)).ms)
                 except WorkerFailed as failure:
                     failures[mode] = failure
-    # A disturbed round must not hand the title to a slower mode.
-    return {mode: failures.get(mode) or typical_ms(fastest(own, len(own) // 2 + 1)) for mode, own in rounds.items()}
+        # A disturbed round must not hand the title to a slower mode.
+        ms = {mode: typical_ms(fastest(own, len(own) // 2 + 1)) for mode, own in rounds.items() if mode not in failures}
+        for rank, mode in enumerate(sorted(ms, key=ms.__getitem__)):
+            is_plain = setup.workload.language == "torch" and mode in ("eager", "default")
+            workers[mode].keep_for = mode if rank == 0 else "trials" if is_plain else None
+    return {mode: failures.get(mode) or ms[mode] for mode in modes}

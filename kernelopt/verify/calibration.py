@@ -38,6 +38,7 @@ async def prepare(client: Client, workload: Workload, settings: Settings, implie
             if bytes_needed(1, facts) > first_guess(hardware):
                 await calibration.replace_worker()
             trials = await calibration.trials()
+            calibration.worker.keep_for = "trials" if workload.language == "torch" else None
             return Prepared(facts, trials, client.device_seconds)
 
     try:

@@ -14,7 +14,7 @@ from kernelopt.measure.race import as_ours, race, time_alone
 from kernelopt.measure.speed import Speed, least_gaining, with_stock
 from kernelopt.record import Record
 from kernelopt.workers import protocol as p
-from kernelopt.workers.client import Client, Handle, Setup, WorkerFailed
+from kernelopt.workers.client import Client, Handle, Role, Setup, WorkerFailed, is_trusted
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
 STRICTNESS = 3  # raised whenever a gate tightens, so that what an earlier release stored is checked again
@@ -97,7 +97,12 @@ class _Run:
         # Far from the baseline, its time in the survey will do for a search. That time is not kept by case.
         surveyed = exam.surveyed_ms if exam.timing == "search" and len(self.setup.facts.signatures) == 1 else None
         count, timing = {"none": 1, "search": 2, "final": 3}[exam.timing], self.setup.settings.timing
-        async with self.client.workers_for(count, self.setup, spare=int(bool(surveyed))) as (candidate, *stock):
+        roles = self._roles()
+        async with self.client.workers_for(count, self.setup, int(bool(surveyed)), roles) as (candidate, *stock):
+            for worker, role in zip((candidate, *stock), roles, strict=False):
+                worker.keep_for = role
+            if isinstance(exam.spec, p.Edited) and exam.spec.recipe.wants_cuda_graph:
+                candidate.keep_for = None  # a recording leaves pools and generator states behind
             building = asyncio.create_task(self._build_baselines([] if surveyed else stock))
             try:
                 await candidate.ask(p.Build(exam.spec, exam.stock_modes, exam.tuned), p.Done)
@@ -122,6 +127,14 @@ class _Run:
             if exam.map_above and measured.speedup > exam.map_above and isinstance(exam.spec, p.Edited):
                 with contextlib.suppress(WorkerFailed):  # the profiler then tries in a worker of its own
                     self.note(dispatch=(await candidate.ask(p.MapDispatch(exam.spec.recipe), p.Mapped)).dispatch)
+
+    def _roles(self) -> list[Role | None]:
+        """Of the kept workers that will do for the candidate and its baseline. Only the search's timing takes any."""
+        exam = self.examination
+        if exam.timing != "search":
+            return []
+        is_ours = isinstance(exam.spec, p.Edited) and is_trusted(exam.spec.recipe, self.setup.workload)
+        return ["trials" if is_ours and exam.model_gate_above is None else None, exam.baseline]
 
     def _limited(self, measured: Speed) -> Speed:
         """The search finds the sizes of a range at which a recipe gains, and the final verdict times it on those."""

@@ -64,9 +64,12 @@ class AdmissionQueue:
         self._inside.pop(holder, None)
         self._admit()
 
+    def free(self, resource: int) -> float:
+        return self.capacity[resource] - sum(request.needs[resource] for request in self._inside.values())
+
     def short_of(self, resource: int) -> set[object]:
         """The waiting holders for which too little of this resource is free."""
-        free = self.capacity[resource] - sum(request.needs[resource] for request in self._inside.values())
+        free = self.free(resource)
         return {request.holder for request in self._waiting if request.needs[resource] > free}
 
     def _admit(self) -> None:

@@ -85,7 +85,8 @@ class Worker:
         self._tail = b""
         self._why = ""
         self._deadline: tuple[float, str] | None = None  # seconds left, and what to say when none are
-        self._paused = False
+        self.paused = False
+        self.overdue = False  # it was killed at a deadline
         self.ended = asyncio.create_task(fate[0].readline())
         self._tasks = [asyncio.create_task(self._drain(output[0])), asyncio.create_task(self._watch())]
 
@@ -110,8 +111,8 @@ class Worker:
         return left
 
     def pause(self, paused: bool) -> None:
-        if paused != self._paused:
-            self._paused = paused
+        if paused != self.paused:
+            self.paused = paused
             self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def kill(self, why: str = "was stopped") -> None:
@@ -166,9 +167,10 @@ class Worker:
             await asyncio.sleep(_WATCH_SECONDS)
             # Capped, so that a host that was itself held up charges nobody for it.
             elapsed, last = min(time.monotonic() - last, 1.0), time.monotonic()
-            if self._deadline and not self._paused:
+            if self._deadline and not self.paused:
                 self._deadline = (self._deadline[0] - elapsed, self._deadline[1])
                 if self._deadline[0] < 0:
+                    self.overdue = True
                     self.kill(self._deadline[1])
             with contextlib.suppress(psutil.Error):
                 if psutil.Process(self.pid).memory_info().rss > gigabytes * 2**30:

@@ -172,6 +172,10 @@ class Counted(Tagged, frozen=True):
     problem: str | None  # why there are none
 
 
+class Cleared(Tagged, frozen=True):
+    bytes: int  # of the GPU's memory, that its tensors still hold
+
+
 class Failed(Tagged, frozen=True):
     """The reply to a command that failed.
 
@@ -181,9 +185,12 @@ class Failed(Tagged, frozen=True):
     blame: Literal["candidate", "input", "ours", "memory", "lost"]
     reason: str
     error_ratio: float | None = None
+    overdue: bool = False  # it was killed at a deadline
 
 
-Reply = Done | Measured | Inspected | Answered | SelfTested | Passed | Timed | Batched | Mapped | Counted | Failed
+Reply = (
+    Done | Measured | Inspected | Answered | SelfTested | Passed | Timed | Batched | Mapped | Counted | Cleared | Failed
+)
 
 
 class Measure(Tagged, frozen=True):
@@ -193,6 +200,8 @@ class Measure(Tagged, frozen=True):
 
 
 class Load(Tagged, frozen=True):
+    """Load the problem. A worker that was kept has it already, and takes only the facts and its share of memory."""
+
     workload: Workload
     device: DeviceKind
     seed: int
@@ -267,6 +276,12 @@ class Count(Tagged, frozen=True):
     watched: bool = False  # this worker is the one that ncu started
 
 
+class Clear(Tagged, frozen=True):
+    """Let go of all but the problem, so that the worker can be kept."""
+
+    keeps_build: bool = False  # and of what it has built, which is a baseline
+
+
 Command = (
     Measure
     | Load
@@ -280,6 +295,7 @@ Command = (
     | TimeBatch
     | MapDispatch
     | Count
+    | Clear
 )
 
 

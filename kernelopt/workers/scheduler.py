@@ -17,9 +17,11 @@ from kernelopt.settings import DeviceKind, Limits
 from kernelopt.workers import devices, host_lock
 from kernelopt.workers.admission import FairQueue, LeaseQueue
 from kernelopt.workers.environment import usable_cores, worker_environment
+from kernelopt.workers.kept import KeptWorkers
 from kernelopt.workers.process import ForkServer, Lost, Worker
 from kernelopt.workers.protocol import (
     QUANTUM_SECONDS,
+    Answered,
     Build,
     Command,
     Failed,
@@ -59,14 +61,31 @@ class Ask(Tagged, frozen=True):
     command: Command
 
 
+class Keep(Tagged, frozen=True):
+    """Take an idle worker out of its booking, and keep it for a later one of the same owner if there is room."""
+
+    booking: str
+    worker: int
+    kind: str  # workers of one kind can stand in for each other
+    bytes: int
+
+
+class Reuse(Tagged, frozen=True):
+    """Exchange a booked worker that has done nothing for a kept one. The reply says whether there was one."""
+
+    booking: str
+    worker: int
+    kind: str
+
+
 class Release(Tagged, frozen=True):
-    """End one booking, or all of an owner's."""
+    """End one booking, or all of an owner's and the workers that are kept for it."""
 
     booking: str | None = None
     owner: str | None = None
 
 
-Operation = Describe | Book | Ask | Release
+Operation = Describe | Book | Ask | Keep | Reuse | Release
 
 
 class Answer(Record, frozen=True):
@@ -78,7 +97,7 @@ class Answer(Record, frozen=True):
 @dataclass
 class _Booking:
     owner: str
-    workers: list[Worker] = field(default_factory=list)
+    workers: dict[int, Worker] = field(default_factory=dict)  # by place; one that is kept leaves
     idle: int = 0
 
 
@@ -101,6 +120,7 @@ class DeviceScheduler:
             (max((usable_cores() if cores is None else cores) - _CORES_FOR_TIMING, 3), math.inf)
         )  # busy workers, bytes
         self._bookings: dict[str, _Booking] = {}
+        self._kept = KeptWorkers()
         self._measuring: Worker | None = None
         self._hardware: asyncio.Task[Hardware] | None = None
 
@@ -115,16 +135,22 @@ class DeviceScheduler:
             case Book():
                 return Answer(device_time=await self._book(operation))
             case Ask(booking, index, command):
-                if booking not in self._bookings:
-                    raise DeviceLost(f"{self.name} no longer holds these workers")
-                held = self._bookings[booking]
+                held = self._held(booking)
                 answer = await self._ask(held.workers[index], command, held.owner)
                 if self.kind == "cuda" and _builds_stock(command):
                     self._free_core(booking, held)
                 return answer
+            case Keep(booking, index, kind, held_bytes):
+                held = self._held(booking)
+                if self._kept.add(held.workers[index], held.owner, kind, held_bytes):
+                    del held.workers[index]
+            case Reuse(booking, index, kind):
+                return Answer(Answered(await self._reuse(self._held(booking), index, kind)))
             case Release(booking, owner):
                 names = [name for name, held in self._bookings.items() if name == booking or held.owner == owner]
                 await asyncio.gather(*map(self._release, names))
+                if owner is not None:
+                    await self._kept.end(owner)
         return Answer()
 
     def waiting_for_memory(self) -> int:
@@ -135,6 +161,20 @@ class DeviceScheduler:
 
     def close(self) -> None:
         self._fork_server.close()
+
+    def _held(self, booking: str) -> _Booking:
+        if booking not in self._bookings:
+            raise DeviceLost(f"{self.name} no longer holds these workers")
+        return self._bookings[booking]
+
+    async def _reuse(self, booking: _Booking, index: int, kind: str) -> bool:
+        if not (kept := self._kept.take(booking.owner, kind)):
+            return False
+        unused, booking.workers[index] = booking.workers[index], kept
+        kept.limits = unused.limits
+        kept.pause(unused.paused)
+        await unused.close()
+        return True
 
     async def _measure(self) -> Hardware:
         await self._book(Book("ceilings", "", 1, 0, Limits()))
@@ -155,12 +195,13 @@ class DeviceScheduler:
         share = max(book.bytes / self._room.capacity[1], _LEAST_SHARE)
         asked = time.monotonic()
         await self._room.take_turn(book.booking, (book.workers, book.bytes), book.owner, share)
+        await self._kept.fit_into(lambda: self._room.free(1))
         waited = time.monotonic() - asked
         if not self._fork_server.alive:
             self._fork_server.close()
             self._fork_server = self.start_fork_server()
-        for _ in range(book.workers):
-            booking.workers.append(await self._fork_server.fork(book.limits))
+        for index in range(book.workers):
+            booking.workers[index] = await self._fork_server.fork(book.limits)
         if book.booking not in self._bookings:  # released while it waited
             self._bookings[book.booking] = booking
             await self._release(book.booking)
@@ -176,7 +217,7 @@ class DeviceScheduler:
 
     async def _release(self, name: str) -> None:
         if booking := self._bookings.pop(name, None):
-            await asyncio.gather(*(worker.close() for worker in booking.workers))
+            await asyncio.gather(*(worker.close() for worker in booking.workers.values()))
             self._room.leave(name)
 
     async def _ask(self, worker: Worker, command: Command, owner: str) -> Answer:
@@ -203,7 +244,7 @@ class DeviceScheduler:
                     else:
                         spent += DeviceTime({request.purpose: time.monotonic() - began}, {"lease": began - asked})
         except Lost as lost:
-            message = Failed("lost", str(lost))
+            message = Failed("lost", str(lost), overdue=worker.overdue)
         if isinstance(message, Failed) and message.blame == "ours":
             log.error("worker_fault", run=owner, output=worker.output)
         assert not isinstance(message, LeaseRequest | Tick)
@@ -240,8 +281,8 @@ class DeviceScheduler:
         """
         self._measuring = measuring
         for booking in self._bookings.values():
-            affected = self.kind == "cpu" or (purpose == "timing" and measuring in booking.workers)
-            for worker in booking.workers:
+            affected = self.kind == "cpu" or (purpose == "timing" and measuring in booking.workers.values())
+            for worker in booking.workers.values():
                 worker.pause(affected and measuring not in (None, worker))
 
 

@@ -1,4 +1,4 @@
-"""A worker's session: it loads one problem, builds at most one candidate, and answers commands."""
+"""A worker's session: it loads one problem, builds one candidate at a time, and answers commands."""
 
 import contextlib
 import functools
@@ -68,6 +68,8 @@ class Session:
     @handle.register
     def _load(self, command: p.Load) -> p.Reply:
         self.load = command
+        if hasattr(self, "problem"):
+            return self._take_up(command)
         with contextlib.ExitStack() as held:
 
             def take_device() -> None:
@@ -89,6 +91,30 @@ class Session:
         if command.facts:
             self._use(command.facts)
         return p.Done()
+
+    def _take_up(self, command: p.Load) -> p.Reply:
+        """A kept worker goes on under another booking. A baseline keeps its judge, which knows its sizes."""
+        if command.device == "cuda":
+            torch.cuda.set_per_process_memory_fraction(command.memory_fraction)
+        if command.facts and not self.spec:
+            self._use(command.facts)
+        return p.Done()
+
+    @handle.register
+    def _clear(self, command: p.Clear) -> p.Reply:
+        """It launches nothing, and so needs no more of a lease than a worker that ends."""
+        if command.keeps_build:
+            self.judge.samples.forget_inputs()
+        else:
+            self.spec = None
+            vars(self).pop("candidate", None)
+            self._use(self.judge.facts)
+            torch.compiler.reset()
+        gc.collect()
+        if not torch.cuda.is_initialized():
+            return p.Cleared(0)
+        torch.cuda.empty_cache()
+        return p.Cleared(torch.cuda.memory_reserved())
 
     def _use(self, facts: p.Facts) -> None:
         self.judge = Judge(self.problem, facts, self.link, self.load.precision)
@@ -113,6 +139,8 @@ class Session:
 
     @handle.register
     def _build(self, command: p.Build) -> p.Reply:
+        if isinstance(command.spec, p.Stock) and command.spec == self.spec:  # a baseline that was kept
+            return p.Done()
         self.spec, self.judge.stock_modes = command.spec, command.stock_modes
         if isinstance(command.spec, p.Foreign) or isinstance(self.problem.model, KernelModule):
             self.functions = side_effects.library_functions()

@@ -104,8 +104,11 @@ class Samples:
         """Let go of the inputs of a large problem, for other workers to use. False for a small one."""
         if self.facts.peak_bytes <= LARGE_INPUT_BYTES * 2:
             return False
-        self._held.clear()
+        self.forget_inputs()
         return True
+
+    def forget_inputs(self) -> None:
+        self._held.clear()
 
     def use_weights(self, draw: Draw) -> bool:
         """Load a draw's weights into the reference, in place. False if they are there already."""
