@@ -15,7 +15,7 @@ from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.masks import filled_with, structure_of
 from kernelopt.rules.matching.views import constant_factor, first_result, is_real, is_reshape, permutation, slot
-from kernelopt.rules.matching.written_attention import MILDEST_FILL, Written, written_attention
+from kernelopt.rules.matching.written_attention import MILDEST_FILL, SIXTEEN_BITS, Written, written_attention
 
 _FUSED = tuple(
     f"_scaled_dot_product_{name}"
@@ -168,12 +168,27 @@ def _from_written(graph: Graph, softmax: Op, written: Written) -> Attention | No
         else:
             found.overwrites = True
             _hide(found, op, False, number)
+    _take_widening(found)
     last = found.region[-1]
     if always_equal(last.tensor.shape, [*found.operands[0].shape[:3], found.sizes[5]]):
         _take_result(found)
     else:
         found.result = [["reshape", list(last.tensor.shape)]]
     return found
+
+
+def _take_widening(found: Attention) -> None:
+    """Takes in the casts round 16-bit attention that is computed in fp32, as PyTorch's is where no kernel fits."""
+    graph, casts = found.graph, [each.source for each in found.operands]
+    back = graph.sole_user(found.region[-1])
+    if not back or any(op.kind != "_to_copy" for op in (*casts, back)) or not all(map(found.is_private, casts)):
+        return
+    sources = [graph.by_name[op.operands[0]] for op in casts]
+    types = {(op.tensor.dtype, op.tensor.device) for op in (*sources, back)}
+    if types in [{(dtype, found.core.tensor.device)} for dtype in SIXTEEN_BITS]:
+        found.region = [*casts, *found.region, back]
+        for operand, source in zip(found.operands, sources, strict=True):
+            operand.source = source
 
 
 def _four_dimensional(found: Attention, op: Op, batch: Sequence[int], is_transposed: bool) -> Operand:

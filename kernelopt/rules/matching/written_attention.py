@@ -9,6 +9,7 @@ from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings
 from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_real, is_reshape
 
 MILDEST_FILL = -2e3  # far enough under the scores of usual data
+SIXTEEN_BITS = ("float16", "bfloat16")
 
 Mask = tuple[str, Op, float]  # "add" with a factor, or "fill" with a value
 
@@ -101,7 +102,7 @@ def _scale_and_masks(graph: Graph, path: list[Op]) -> tuple[float, list[Mask], l
         elif len(others) == 1 and op.tensor.shape == value.tensor.shape:
             if op.target == "aten.masked_fill.Scalar":
                 masks.append(("fill", others[0], float(op.args["value"])))
-            elif op.kind == "add" and op.args["alpha"] == 1 and others[0].tensor.dtype == op.tensor.dtype:
+            elif op.kind == "add" and op.args["alpha"] == 1 and _may_be_added(others[0], path[-1]):
                 masks.append(("add", others[0], 1.0))
             else:
                 return None
@@ -112,6 +113,12 @@ def _scale_and_masks(graph: Graph, path: list[Op]) -> tuple[float, list[Mask], l
     if scale <= 0 or any(kind == "fill" and not number <= MILDEST_FILL for kind, _, number in masks):
         return None
     return scale, masks, shapes
+
+
+def _may_be_added(bias: Op, softmax: Op) -> bool:
+    """PyTorch's own written-out form widens 16-bit operands, and leaves their bias as it is."""
+    is_widened = softmax.kind == "_safe_softmax" and softmax.tensor.dtype == "float32"
+    return bias.tensor.dtype == softmax.tensor.dtype or (is_widened and bias.tensor.dtype in SIXTEEN_BITS)
 
 
 def _alike(op: Op, other: Op) -> bool:

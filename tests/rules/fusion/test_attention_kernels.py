@@ -211,6 +211,37 @@ def test_pytorchs_own_written_out_form_for_grouped_heads(device):
     assert_close(module(*inputs), function(*inputs))
 
 
+@pytest.mark.parametrize(
+    "mask",
+    [
+        pytest.param(lambda x: (positions(x)[:, None] >= 0).expand(2, 1, 9, 9), id="hides nothing"),
+        pytest.param(lambda x: padding(x), id="padding"),
+        pytest.param(lambda x: x[:, :1, :, :1] * x[:, :1, None, :, 1], id="bias"),
+    ],
+)
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_pytorchs_own_written_out_form_runs_in_sixteen_bits(mask, key_heads, device):
+    def function(q, k):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, k, k + 1, mask(q), enable_gqa=True).transpose(1, 2).contiguous()
+
+    inputs = [each.half() for each in signed((2, 4, 9, 8), (2, key_heads, 9, 8), device=device)]
+    rewritten(module := trace(function, inputs))
+    assert {"_to_copy", "bmm", "_safe_softmax"}.isdisjoint(kinds(module))
+    truth = function(*(each.float() for each in inputs))
+    assert module(*inputs).dtype == torch.float16
+    assert (module(*inputs) - truth).abs().max() < 3 * (function(*inputs) - truth).abs().max()
+
+
+def test_operands_stay_wide_where_the_result_does(device):
+    def function(q):
+        return (q.float() @ (q + 1).float().mT).softmax(-1) @ (q + 2).float()
+
+    inputs = [each.half() for each in signed((2, 4, 9, 8), device=device)]
+    rewritten(module := trace(function, inputs))
+    assert_close(module(*inputs), function(*inputs))
+
+
 def test_a_mask_is_computed_only_as_far_as_it_is_read(device):
     for name, shapes in (("packed", []), ("padded", [(2, 1, 1, 6)])):
         module = trace(
