@@ -12,7 +12,7 @@ from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.plan import Direction, Plan
-from kernelopt.ir.recipe import KernelEdit, Recipe, overlap
+from kernelopt.ir.recipe import GraphEdit, KernelEdit, Recipe, overlap
 from kernelopt.llm.exchange import OUT_OF_MONEY
 from kernelopt.measure.speed import MARGIN
 from kernelopt.result import Result
@@ -187,11 +187,16 @@ class Coordinator:
         """The most promising over the whole beam, of those that could give a new best, and not all for one region."""
         offers = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
-        fresh = {
-            recipe.effect: (node, plan)
+        promising = [
+            self._compiled(node, plan, dict(zip(contexts, offers, strict=True)))
             for node, plans in reversed(list(zip(contexts, offers, strict=False)))
             for plan in plans
-            if plan.edit and node.score * plan.predicted_gain > best.score
+            if node.score * plan.predicted_gain > best.score
+        ]
+        fresh = {
+            recipe.effect: (node, plan)
+            for node, plan in promising
+            if plan.edit
             if not self.tree.equal_to(recipe := node.recipe.extended(plan.edit))
             # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
             if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
@@ -203,6 +208,17 @@ class Coordinator:
             return bool(edits[0] and edits[1] and not combined(Recipe("default", (edits[0],)), edits[1], graphs))
 
         return varied(ranked, are_variants, self.settings.search.plans)
+
+    def _compiled(self, node: Node, plan: Plan, offers: dict[Node, tuple[Plan, ...]]) -> tuple[Node, Plan]:
+        """On a GPU, the same plan on the default mode in place of one that edits eager's graph.
+
+        That would run the captured ops one at a time, which fuses nothing and takes the host longer than eager does.
+        """
+        is_for_gpu = self.steps.setup.hardware.kind == "cuda"
+        if not (is_for_gpu and node.recipe == Recipe("eager") and isinstance(plan.edit, GraphEdit)):
+            return node, plan
+        same = ((other, own) for other in offers for own in offers[other] if other.recipe == Recipe("default"))
+        return next(((other, own) for other, own in same if own.edit == plan.edit), (node, plan))
 
     async def _llm_plans(self, contexts: Contexts) -> Plans:
         """The iteration's plans are dealt round the beam, with one call for each recipe."""

@@ -75,11 +75,13 @@ class Tree:
     ) -> tuple[Node, Recipe] | None:
         """The best recipe, with every other winning edit that changes something else. `graphs` are the stock ones."""
         best = self.best()
+        winners = [node for node in self.finalists() if node.parent and node.gains_on(node.parent)]
+        if winners and best.recipe == Recipe("eager"):  # none beats it alone, but together they may
+            best = winners[0]
         recipe = best.recipe
-        for node in self.finalists():
-            if node.parent and node.gains_on(node.parent):
-                joined = combined(recipe, node.edit, graphs)
-                recipe = joined if joined and allowed(joined) else recipe
+        for node in winners:
+            joined = combined(recipe, node.edit, graphs)
+            recipe = joined if joined and allowed(joined) else recipe
         return None if self.equal_to(recipe) else (best, recipe)
 
 

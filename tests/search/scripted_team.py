@@ -11,8 +11,9 @@ from kernelopt.agents.executor import Execution
 from kernelopt.agents.profiler import Profile
 from kernelopt.errors import DeviceLost
 from kernelopt.ir.dispatch_map import Call, DispatchMap
+from kernelopt.ir.pattern import Site
 from kernelopt.ir.plan import Plan
-from kernelopt.ir.recipe import KernelEdit
+from kernelopt.ir.recipe import GraphEdit, KernelEdit
 from kernelopt.measure import speed
 from kernelopt.measure.baselines import Baselines
 from kernelopt.measure.roofline import Hardware
@@ -33,9 +34,12 @@ class Idea:
     direction: str = "tiling"
     our_fault: bool = False  # where it fails
     noise: float = 1.0  # the factor by which its rounds differ
+    is_graph_edit: bool = False
 
     @property
     def edit(self):
+        if self.is_graph_edit:
+            return GraphEdit(self.name, "rule", f"# {self.name}", self.name, pinned=(Site("", (self.name,), (), ()),))
         return KernelEdit(self.name, "rule", f"# {self.name}", (self.kernel or self.name,))
 
 

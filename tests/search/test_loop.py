@@ -50,6 +50,13 @@ def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
     assert (result.candidates, result.gpu_seconds) == (4, len(team.measured))
 
 
+def test_graph_edits_are_compiled_and_combined_even_where_eager_beats_each_alone(search):
+    ideas = [Idea("a", 1.5, is_graph_edit=True), Idea("b", 1.6, is_graph_edit=True)]
+    team = ScriptedTeam(ideas, stock_ms={"eager": 10.0, "default": 20.0})
+    result, recipe, _ = search(team, iterations=1, plans=2)
+    assert (recipe.label, result.speedup) == ("default + b + a", pytest.approx(1.2))
+
+
 def test_an_edit_is_tuned_once_for_its_combinations_and_the_final_verdict_even_after_a_resume(search):
     ideas = [Idea("a", 2.0), Idea("b", 1.5)]
     search(whole := ScriptedTeam(ideas), "whole")
