@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
@@ -56,7 +57,10 @@ def optimize_generation(
         raise InputError("Generation is optimized where the model is, and without autocast. Move or cast it first.")
     with torch.no_grad(), torch.random.fork_rng([decoder.device] if chosen.device == "cuda" else []):
         cases = _cases(step, serving)
-        with searched(step, cases, {_POSITION: "given"}, False, out, chosen, progress, began) as (run, result):
+        with searched(step, cases, {_POSITION: "given"}, False, out, _for_step(chosen), progress, began) as (
+            run,
+            result,
+        ):
             manifest, recipe = read_artifact(run.artifact)
             deliver = functools.partial(replaying_module, manifest=manifest, recipe=recipe, strict=False)
             ours = generating_module(decoder, deliver, serving, "error")
@@ -71,6 +75,12 @@ def optimize_generation(
     if progress:
         show_verdict(result, run if out else None)
     return Optimization(delivered_module(decoder, manifest, recipe, strict=False), result, recipe, manifest.interface)
+
+
+def _for_step(settings: Settings) -> Settings:
+    """The step's own stock modes are only where its search starts: the verdict is against those of `generate()`."""
+    compiles = set(settings.timing.modes) != {"eager"}
+    return replace(settings, timing=replace(settings.timing, modes=("eager", "default") if compiles else ("eager",)))
 
 
 def _serving(decoder: Any, batch: Any, max_length: Any) -> Serving:
@@ -139,7 +149,9 @@ def _verdict(
         speedup_interval=speed.interval,
         batch_speedup=None,
         speedup_vs={other: each.baseline_ms / ours_ms for other, each in measured.speeds.items()},
-        missing_modes=step.missing_modes | measured.missing,
+        missing_modes={mode: why for mode, why in step.missing_modes.items() if mode not in settings.timing.modes}
+        | measured.missing,
+        settings=step.settings | {"timing": msgspec.to_builtins(settings.timing)},
         baseline_mode=mode,
         baseline_ms=speed.baseline_ms,
         optimized_ms=ours_ms,

@@ -45,6 +45,9 @@ def test_requests_of_any_batch_give_the_models_tokens_one_after_another(name, de
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 5},
         {"eos_token_id": list(range(10, 20))},
         {"stopping_criteria": hf.StoppingCriteriaList([lambda tokens, scores: tokens[:, -1] > 40])},
+        {"min_new_tokens": 4, "eos_token_id": [*range(5, 48), 9999]},
+        {"min_length": 12, "eos_token_id": list(range(5, 48))},
+        {"logits_processor": [lambda tokens, scores: scores.roll(1, 1)], "min_new_tokens": 3},
         {"max_new_tokens": 1},
         {"max_new_tokens": 25, "min_new_tokens": 25},
     ],
@@ -53,6 +56,15 @@ def test_requests_of_any_batch_give_the_models_tokens_one_after_another(name, de
 def test_the_options_of_generate_mean_the_same(options, device):
     fast = served(model := decoder().to(device))
     assert_close(*both(model, fast, prompts(2, device=device), **options))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_text_ends_at_its_one_end_token(rows, device):
+    fast, inputs = served(model := decoder().to(device)), prompts(rows, device=device)
+    whole = model.generate(**inputs, max_new_tokens=16, min_new_tokens=16)
+    theirs, ours = both(model, fast, inputs, eos_token_id=int(whole[0, -9]))
+    assert_close(ours, theirs)
+    assert not torch.equal(theirs, whole)
 
 
 @pytest.mark.parametrize("count", [1, 6])

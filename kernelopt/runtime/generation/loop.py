@@ -1,28 +1,12 @@
-"""The loop round a decode step. It chooses tokens as transformers' own does, and keeps the device a step ahead."""
+"""The loop round a decode step, which keeps the device a step ahead of the host."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from kernelopt.runtime.generation.buffers import BufferPool, Buffers
-
-
-@dataclass
-class Request:
-    """One call of `generate()`, as transformers has prepared it."""
-
-    tokens: torch.Tensor  # the prompts, to which each step adds
-    mask: torch.Tensor
-    processors: Callable[..., torch.Tensor]
-    criteria: Any
-    config: Any
-    streamer: Any
-    scores: list[torch.Tensor] = field(default_factory=list)
-    logits: list[torch.Tensor] = field(default_factory=list)
-    cache: list[torch.Tensor] = field(default_factory=list)  # as the last token found it, if it is to be returned
+from kernelopt.runtime.generation.choice import Chooser, Request
 
 
 class _Choice:
@@ -43,12 +27,11 @@ def decode(
     pool: BufferPool,
 ) -> None:  # fmt: skip
     """From the prompt's logits and cache until every row has ended. The step takes `rows`, which may be more."""
-    config, count = request.config, len(request.tokens)
-    unfinished = torch.ones(count, dtype=torch.long, device=logits.device)
+    config, count, chooser = request.config, len(request.tokens), Chooser(request)
     buffers: Buffers | None = None
     with contextlib.ExitStack() as held:
         while True:
-            tokens, unfinished = _choose(request, logits, unfinished)
+            tokens, unfinished = chooser.choose(logits)
             choice, length = _Choice(tokens, unfinished), request.tokens.shape[1]
 
             def advance(own: Buffers, tokens: torch.Tensor = tokens, length: int = length) -> torch.Tensor:
@@ -71,18 +54,3 @@ def decode(
             request.cache = [each[:count, :, : length - 1].clone() for each in buffers.cache] if buffers else cache
     if request.streamer is not None:
         request.streamer.end()
-
-
-def _choose(request: Request, logits: torch.Tensor, unfinished: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Adds each row's next token to the request. Gives those, and which rows then go on."""
-    config = request.config
-    keeps_scores = config.return_dict_in_generate and config.output_scores
-    logits = logits.to(torch.float32, copy=True)
-    scores = request.processors(request.tokens, logits)
-    request.scores += [scores] if keeps_scores else []
-    request.logits += [logits] if config.return_dict_in_generate and config.output_logits else []
-    tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-    if len(tokens) > 1 and any(hasattr(each, "eos_token_id") for each in request.criteria):
-        tokens = torch.where(unfinished.bool(), tokens, config._pad_token_tensor)
-    request.tokens = torch.cat([request.tokens, tokens[:, None]], -1)
-    return tokens, unfinished & ~request.criteria(request.tokens, tuple(request.scores) if keeps_scores else None)

@@ -13,7 +13,8 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 from kernelopt.errors import InputError
 from kernelopt.ir.generation import Serving
 from kernelopt.runtime.generation.buffers import BufferPool
-from kernelopt.runtime.generation.loop import Request, decode
+from kernelopt.runtime.generation.choice import Request
+from kernelopt.runtime.generation.loop import decode
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
 from kernelopt.runtime.generation.stock import GREEDY, options_for, takes_static_cache
 from kernelopt.runtime.handle import model_behind, second_handle
