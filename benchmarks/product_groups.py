@@ -86,7 +86,7 @@ def report(name: str) -> None:
         calls["lone"] = edited(two_term_matmul, function, inputs, None)
         calls |= {tile: edited(two_term_groups, function, inputs, tile) for tile in ("tall", "paired")}
     else:
-        calls |= {tile: edited(narrow_products, function, inputs, tile) for tile in ("wide", "paired", "deep")}
+        calls |= {tile: edited(narrow_products, function, inputs, tile) for tile in ("wide", "paired")}
     for label, call in calls.items():
         try:
             rho = "" if label == "products" else f"{error(call(*inputs), exact) / reference:.2f}"

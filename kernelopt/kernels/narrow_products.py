@@ -36,7 +36,6 @@ _TMA_ALIGNMENT = 8  # elements
 _TILES: dict[str, dict[str, int]] = {
     "wide": {"COLUMNS": 256, "RESIDENT": 1, "num_warps": 8, "num_stages": 4},
     "paired": {"COLUMNS": 128, "RESIDENT": 2, "num_warps": 4, "num_stages": 3},
-    "deep": {"COLUMNS": 128, "RESIDENT": 1, "num_warps": 8, "num_stages": 5},
 }
 
 

@@ -49,7 +49,7 @@ _FEW_ROWS = 4  # queries that a program takes at once without tensor cores
 # Queries and keys of a tile, warps and stages, by the bytes of an element and the widest head that they suit.
 # A range of shapes takes the first.
 TILES = {
-    (4, 64): [(64, 64, 4, 2), (128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 3)],
+    (4, 64): [(64, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 2)],
     (4, 128): [(64, 32, 4, 2), (128, 32, 8, 2), (128, 64, 8, 2)],
     (2, 64): [(64, 64, 4, 3), (128, 64, 8, 3), (128, 64, 4, 3)],
     (2, 128): [(64, 64, 4, 2), (128, 64, 8, 3), (128, 32, 8, 3)],

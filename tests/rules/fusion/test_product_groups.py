@@ -180,7 +180,7 @@ def test_under_autocast_a_group_casts_for_itself_and_other_weights_are_cast_toge
     inputs = signed(autocast_shapes(2, 35, 48, 80, 16), torch.float32, device)
     module = trace(under_autocast, inputs)
     assert [each.edit.name for each in proposed(narrow_products, module)][1:] == ["weights cast together"]
-    assert edited(narrow_products, module, "deep") == (2, ["addmm"])
+    assert edited(narrow_products, module, "wide") == (2, ["addmm"])
     for _ in range(3):  # the last from tapes
         inputs[1].neg_()
         assert_close(module(*inputs), under_autocast(*inputs), rtol=4e-3, atol=4e-3)
@@ -291,7 +291,7 @@ def test_one_trace_of_the_launches_serves_other_sizes(device, dtype):
 @pytest.mark.parametrize(
     ("dtype", "tile"),
     [
-        *((torch.bfloat16, tile) for tile in (None, "wide", "paired", "deep")),
+        *((torch.bfloat16, tile) for tile in (None, "wide", "paired")),
         *((torch.float32, tile) for tile in (None, "tall", "paired")),
     ],
 )
