@@ -191,7 +191,7 @@ class Coordinator:
             self._compiled(node, plan, dict(zip(contexts, offers, strict=True)))
             for node, plans in reversed(list(zip(contexts, offers, strict=False)))
             for plan in plans
-            if node.score * plan.predicted_gain > best.score
+            if _promise((node, plan)) > best.score
         ]
         fresh = {
             recipe.effect: (node, plan)
@@ -201,13 +201,12 @@ class Coordinator:
             # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
             if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
         }
-        ranked = sorted(fresh.values(), key=lambda pair: -pair[0].score * pair[1].predicted_gain)
 
         def are_variants(first: tuple[Node, Plan], second: tuple[Node, Plan]) -> bool:
             graphs, edits = contexts[first[0]].profile.dispatch.graphs, (first[1].edit, second[1].edit)
             return bool(edits[0] and edits[1] and not combined(Recipe("default", (edits[0],)), edits[1], graphs))
 
-        return varied(ranked, are_variants, self.settings.search.plans)
+        return varied([*fresh.values()], _promise, are_variants, self.settings.search.plans)
 
     def _compiled(self, node: Node, plan: Plan, offers: dict[Node, tuple[Plan, ...]]) -> tuple[Node, Plan]:
         """On a GPU, the same plan on the default mode in place of one that edits eager's graph.
@@ -283,3 +282,8 @@ class Coordinator:
     def _makes_sense(self, recipe: Recipe) -> bool:
         stock_profile, _ = next(iter(self.studies.values()))
         return not has_idle_setting(recipe, stock_profile.dispatch.graphs)
+
+
+def _promise(offer: tuple[Node, Plan]) -> float:
+    """The speedup that a plan predicts for its recipe."""
+    return offer[0].score * offer[1].predicted_gain

@@ -7,6 +7,7 @@ from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Edit, GraphEdit, Recipe, overlap
 
 T = TypeVar("T")
+_FAR_BEHIND = 1.15  # in predicted speedup
 
 
 def combined(recipe: Recipe, edit: Edit, graphs: Sequence[Graph]) -> Recipe | None:
@@ -37,11 +38,20 @@ def _survives(sites: Sequence[set[T]], earlier: Sequence[set[T]]) -> bool:
     return bool(sites and earlier) and 2 * sum(map(taken.isdisjoint, sites)) >= len(sites)
 
 
-def varied(ranked: Sequence[T], are_variants: Callable[[T, T], bool], count: int) -> list[T]:
-    """The first `count`, where each that is a variant of an earlier one gives way to all that are not."""
+def varied(
+    offers: Sequence[T], promise: Callable[[T], float], are_variants: Callable[[T, T], bool], count: int
+) -> list[T]:
+    """The `count` that promise most, where each variant of a better one gives way to all that are not.
+
+    A variant that promises far less is left out. A later iteration offers it again, if the better one disappoints.
+    """
     distinct: list[T] = []
     variants: list[T] = []
-    for each in ranked:
-        if len(distinct) < count:
-            (variants if any(are_variants(other, each) for other in distinct) else distinct).append(each)
+    for each in sorted(offers, key=promise, reverse=True):
+        if len(distinct) == count:
+            break
+        if (better := next((other for other in distinct if are_variants(other, each)), None)) is None:
+            distinct.append(each)
+        elif promise(better) < _FAR_BEHIND * promise(each):
+            variants.append(each)
     return [*distinct, *variants][:count]

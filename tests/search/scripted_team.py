@@ -35,6 +35,7 @@ class Idea:
     our_fault: bool = False  # where it fails
     noise: float = 1.0  # the factor by which its rounds differ
     is_graph_edit: bool = False
+    predicted: float = 10.0
 
     @property
     def edit(self):
@@ -139,7 +140,7 @@ class ScriptedTeam:
                 idea.direction,
                 (),
                 "scripted",
-                10.0,
+                idea.predicted,
                 context.recipe.extended(idea.edit).id,
                 edit=idea.edit,
             )

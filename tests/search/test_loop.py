@@ -57,6 +57,21 @@ def test_graph_edits_are_compiled_and_combined_even_where_eager_beats_each_alone
     assert (recipe.label, result.speedup) == ("default + b + a", pytest.approx(1.2))
 
 
+@pytest.mark.parametrize(("gain", "tried"), [(2.9, ["a"]), (1.2, ["a", "b"])])
+def test_a_variant_that_promises_far_less_is_tried_only_if_the_other_disappoints(search, gain, tried):
+    team = ScriptedTeam([Idea("a", gain, kernel="k", predicted=3.0), Idea("b", 2.0, kernel="k", predicted=2.0)])
+    team.plan = only_on_roots(team.plan)
+    result, _, _ = search(team, iterations=2)
+    assert (steps_of(team, "search"), result.speedup) == (tried, pytest.approx(max(gain, 2.0)))
+
+
+def only_on_roots(plan):
+    async def limited(context):
+        return () if context.recipe.edits else await plan(context)
+
+    return limited
+
+
 def test_an_edit_is_tuned_once_for_its_combinations_and_the_final_verdict_even_after_a_resume(search):
     ideas = [Idea("a", 2.0), Idea("b", 1.5)]
     search(whole := ScriptedTeam(ideas), "whole")

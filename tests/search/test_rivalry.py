@@ -22,4 +22,4 @@ def test_edits_of_the_same_sites_are_rivals():
 
 def test_variants_give_way_to_other_ideas():
     ranked = ["a1", "a2", "a3", "b1", "b2", "c1"]
-    assert varied(ranked, lambda first, second: first[0] == second[0], 4) == ["a1", "b1", "c1", "a2"]
+    assert varied(ranked, lambda _: 1.0, lambda first, second: first[0] == second[0], 4) == ["a1", "b1", "c1", "a2"]
