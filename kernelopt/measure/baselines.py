@@ -93,6 +93,11 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
         except WorkerFailed as failure:
             failures[mode] = failure
 
+    def is_far_behind(mode: Mode) -> bool:
+        """Its rounds are then shorter, for as long as none of them comes near the best."""
+        best = {other: typical_ms(fastest(own, 1)) for other, own in rounds.items() if own and other not in failures}
+        return mode in best and best[mode] > _DISTURBED * min(best.values())
+
     async with client.workers_for(len(modes), setup) as handles:
         workers = dict(zip(modes, handles, strict=True))
         builds = {mode: asyncio.create_task(build(mode, worker)) for mode, worker in workers.items()}
@@ -100,8 +105,9 @@ async def _race(client: Client, setup: Setup, modes: list[Mode]) -> dict[Mode, f
         for index in range(setup.settings.timing.rounds):
             for mode in (mode for mode in modes[:: -1 if index % 2 else 1] if mode not in failures):
                 check: Mode | None = "eager" if index == 0 and mode != "eager" else None
+                command = p.TimeRound(index, check, brief=is_far_behind(mode), pooled=True)
                 try:
-                    rounds[mode].append((await workers[mode].ask(p.TimeRound(index, check), p.Timed)).ms)
+                    rounds[mode].append((await workers[mode].ask(command, p.Timed)).ms)
                 except WorkerFailed as failure:
                     failures[mode] = failure
         # A disturbed round must not hand the title to a slower mode.

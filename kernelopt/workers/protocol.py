@@ -257,6 +257,7 @@ class TimeRound(Tagged, frozen=True):
     seed: int
     check_against: Mode | None = None  # the baseline, where the timed output is to be checked
     brief: bool = False  # a shorter round, whose time the cases share, which will do for the search
+    pooled: bool = False  # the cases share a round's time, since only their mean is wanted
 
 
 class TimeBatch(Tagged, frozen=True):

@@ -188,7 +188,8 @@ class Session:
     @handle.register
     def _time_round(self, command: p.TimeRound) -> p.Reply:
         judge, candidate = self.judge, self.candidate
-        share = max(_BRIEF_SHARE / len(judge.facts.signatures), _LEAST_SHARE) if command.brief else 1.0
+        sharers = len(judge.facts.signatures) if command.brief or command.pooled else 1
+        share = max((_BRIEF_SHARE if command.brief else 1.0) / sharers, _LEAST_SHARE)
         stopwatch = Stopwatch(self.problem, self.link, share)
         run = functools.partial(stopwatch.round, candidate.call)
         times = []

@@ -19,10 +19,10 @@ from tests.rules.contexts import GPU
 class Workers:
     """A baseline's rounds take 10 ms. The candidate's take the given times, and then the last of them."""
 
-    def __init__(self, *ms, stuck=None):
-        self.ms, self.stuck = list(ms), stuck
+    def __init__(self, *ms, stuck=None, eager_ms=(10.0,)):
+        self.ms, self.stuck = {"candidate": ms, "eager": eager_ms}, stuck
         self.built, self.builds, self.rounds = {}, [], defaultdict(int)
-        self.brief = set()
+        self.brief, self.commands = set(), defaultdict(list)
 
     async def perform(self, operation):
         match operation:
@@ -37,11 +37,13 @@ class Workers:
                 return Answer(p.Passed(1.0, (), {}))
             case Ask(worker=worker, command=p.TimeRound() | p.TimeBatch() as command):
                 name = self.built[worker]
-                ms = self.ms[min(self.rounds[name], len(self.ms) - 1)] if name == "candidate" else 10.0
+                script = self.ms.get(name, (10.0,))
+                ms = script[min(self.rounds[name], len(script) - 1)]
                 if isinstance(command, p.TimeBatch):
                     return Answer(p.Batched((1000,)), clock=(0.0, ms))
                 self.rounds[name] += 1
                 self.brief.add(command.brief)
+                self.commands[name].append(command)
                 return Answer(p.Timed((ms,)))
         return Answer(p.Done())
 
@@ -103,6 +105,22 @@ def test_only_in_the_search_do_cases_share_a_rounds_time(timing, brief):
     workers = Workers(8.0)
     race(workers, timing)
     assert workers.brief == {brief}
+    assert not any(command.pooled for own in workers.commands.values() for command in own)
+
+
+@pytest.mark.parametrize(
+    ("eager_ms", "brief", "best"),
+    [
+        ((30.0,), [False, True, True], "default"),
+        ((14.0,), [False] * 3, "default"),
+        ((30.0, 9.0), [False, True, False], "eager"),
+    ],
+)
+def test_the_survey_times_a_mode_briefly_only_while_it_is_far_behind(eager_ms, brief, best):
+    workers = Workers(eager_ms=eager_ms)
+    found = asyncio.run(survey(Client(workers.perform, "test"), setup(effort="quick")))
+    assert ([command.brief for command in workers.commands["eager"]], found.best) == (brief, best)
+    assert [(command.brief, command.pooled) for command in workers.commands["default"]] == [(False, True)] * 3
 
 
 def test_the_final_verdict_counts_every_round():
