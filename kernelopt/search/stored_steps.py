@@ -51,7 +51,7 @@ class StoredSteps:
         self._has_counters = True
         self._known: p.KnownErrors = {}
         self._least_elements: dict[str, int] = {}  # by recipe, as the search found it
-        self._tuned: dict[frozenset[str], dict[str, Any]] = {}  # by the ids of a timed recipe's edits
+        self._timed: dict[frozenset[str], Verdict] = {}  # the search's, by the ids of the recipe's edits
         self._running: dict[str, asyncio.Task[Any]] = {}
 
     async def begin(self) -> None:
@@ -128,7 +128,7 @@ class StoredSteps:
             spec = p.Edited(limited, self.settings.vendor, self.baselines.best)
             modes, surveyed = tuple(self.baselines.ms), self.baselines.ms[self.baselines.best]
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
-            examination = replace(examination, tuned=self._tuned_for(edits))
+            examination = self._with_earlier_findings(examination, edits)
             if timing == "search" and self._maps_itself(recipe) and profile_key not in self._running:
                 examination = replace(examination, map_above=1.0)
             verdict = await self.team.verify(Examine(self.setup, examination))
@@ -142,13 +142,14 @@ class StoredSteps:
         if timing == "search":
             self._least_elements[recipe.id] = verdict.least_elements
             if not verdict.failed_gate:
-                self._tuned.setdefault(edits, verdict.tuned)
+                self._timed.setdefault(edits, verdict)
         return verdict
 
-    def _tuned_for(self, edits: frozenset[str]) -> dict[str, Any]:
-        """The launch configurations of the recipes that are part of this one. The largest has the last word."""
-        parts = sorted((part for part in self._tuned if part <= edits), key=len)
-        return {key: config for part in parts for key, config in self._tuned[part].items()}
+    def _with_earlier_findings(self, examination: Examination, edits: frozenset[str]) -> Examination:
+        """Those of the recipes that are part of this one. Of their configurations, the largest has the last word."""
+        parts = [self._timed[part] for part in sorted(self._timed, key=len) if part <= edits]
+        tuned = {key: config for part in parts for key, config in part.tuned.items()}
+        return replace(examination, tuned=tuned, regions=tuple(key for part in parts for key in part.regions))
 
     def _maps_itself(self, recipe: Recipe) -> bool:
         """Whether a candidate's worker holds what a profile would compile. An LLM wants counters besides."""

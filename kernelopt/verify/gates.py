@@ -32,6 +32,7 @@ class Examination(Record, frozen=True):
     surveyed_ms: float | None = None  # the baseline's time in the survey
     map_above: float | None = None  # the speedup from which its worker also maps its calls, which spares a profile
     tuned: dict[str, Any] = {}  # noqa: RUF012 (from the verdicts of this recipe and of its parts)
+    regions: tuple[str, ...] = ()  # those that passed gate 2 there; a final verdict checks them again
 
 
 class Verdict(Record, frozen=True):
@@ -49,6 +50,7 @@ class Verdict(Record, frozen=True):
     eager_error_ratio: float | None = None
     configurations: dict[str, Any] | None = None  # what timing chose in the candidate's worker, for a final verdict
     tuned: dict[str, Any] = {}  # noqa: RUF012 (before that, only the choices of its edits' Triton autotuners)
+    regions: tuple[str, ...] = ()  # those that it put through gate 2, by hash
     unverifiable: bool = False  # it passed every draw, but so would a wrong answer
     dispatch: DispatchMap | None = None
     least_elements: int = 0  # in a range, `speed` is that of the candidate with smaller calls left to the stock mode
@@ -157,8 +159,9 @@ class _Run:
         self.gate = 2
         exam = self.examination
         if isinstance(exam.spec, p.Edited):
-            passed = await candidate.ask(p.CheckRegions(self.signed), p.Passed)
-            self.note(alone=passed.alone, edits_by_case=passed.edits_by_case)
+            earlier = () if exam.timing == "final" else exam.regions
+            passed = await candidate.ask(p.CheckRegions(self.signed, earlier), p.Passed)
+            self.note(alone=passed.alone, edits_by_case=passed.edits_by_case, regions=passed.regions)
             if exam.timing == "final":
                 self.note(configurations=passed.configurations)
             else:  # Inductor keeps its own choices in its cache

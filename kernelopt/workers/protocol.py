@@ -153,6 +153,7 @@ class Passed(Tagged, frozen=True):
     edits_by_case: tuple[tuple[int, ...], ...] = ()
     eager_error_ratio: float | None = None
     configurations: dict[str, Any] | None = None
+    regions: tuple[str, ...] = ()  # a hash of each graph edit's region that gate 2 has now checked
 
 
 class Timed(Tagged, frozen=True):
@@ -242,6 +243,7 @@ class CheckRegions(Tagged, frozen=True):
     """Check each edited region alone, which is gate 2."""
 
     draw: Draw
+    passed: tuple[str, ...] = ()  # the regions that have passed already, with the same edit and configurations
 
 
 class CheckModel(Tagged, frozen=True):

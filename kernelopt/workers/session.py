@@ -162,7 +162,9 @@ class Session:
                 with restored(self.candidate.module, self.judge.facts.changed_state):
                     forward.call_unrecorded(*args, **kwargs)
 
-        passed = check_regions(forward.backend.programs, run_model, self.problem.device, self.link, self.load)
+        passed = check_regions(
+            forward.backend.programs, run_model, self.problem.device, self.link, self.load, command.passed
+        )
         if recurrent := forward.recipe.recurrent:
             ratio = check_recurrent_edit(recurrent, self.judge, self._cases, self.link, self.load)
             passed = msgspec.structs.replace(passed, error_ratio=max(passed.error_ratio, ratio))

@@ -33,7 +33,8 @@ class Workers:
                     await asyncio.sleep(0.001)
                 await asyncio.sleep(0)
                 self.builds.append(f"{name} ended")
-            case Ask(command=p.CheckRegions()):
+            case Ask(command=p.CheckRegions(passed=passed)):
+                self.skipped_regions = passed
                 return Answer(p.Passed(1.0, (), {}))
             case Ask(worker=worker, command=p.TimeRound() | p.TimeBatch() as command):
                 name = self.built[worker]
@@ -121,6 +122,14 @@ def test_the_survey_times_a_mode_briefly_only_while_it_is_far_behind(eager_ms, b
     found = asyncio.run(survey(Client(workers.perform, "test"), setup(effort="quick")))
     assert ([command.brief for command in workers.commands["eager"]], found.best) == (brief, best)
     assert [(command.brief, command.pooled) for command in workers.commands["default"]] == [(False, True)] * 3
+
+
+@pytest.mark.parametrize(("timing", "skipped"), [("search", ("region",)), ("final", ())])
+def test_the_final_verdict_checks_every_region_again(timing, skipped):
+    workers, spec = Workers(8.0), p.Edited(Recipe("default"), "replace")
+    examination = Examination(spec, "default", timing, None, regions=("region",))
+    asyncio.run(examine(Client(workers.perform, "test"), setup(), examination))
+    assert workers.skipped_regions == skipped
 
 
 def test_the_final_verdict_counts_every_round():

@@ -59,6 +59,7 @@ class ScriptedTeam:
     requests: int = 0
     measured: list[str] = field(default_factory=list)  # the steps that a snapshot should keep
     tunings: list[str] = field(default_factory=list)  # each edit that a worker had to tune
+    passed: dict[str, tuple] = field(default_factory=dict)  # by step, the regions that it was told had passed
     contexts: list = field(default_factory=list)
 
     async def _serve(self, step=None):
@@ -92,7 +93,8 @@ class ScriptedTeam:
     async def examine(self, setup, examination):
         recipe, timing = examination.spec.recipe, examination.timing
         ideas = [idea for idea in self.ideas if idea.edit in recipe.edits]
-        await self._serve(f"{timing} {'+'.join(idea.name for idea in ideas)}")
+        step = f"{timing} {'+'.join(idea.name for idea in ideas)}"
+        await self._serve(step)
         if any(idea.hangs for idea in ideas):
             await asyncio.Event().wait()
         if any(idea.fails_in == timing or (idea.fails_in, timing) == ("none", "final") for idea in ideas):
@@ -109,6 +111,7 @@ class ScriptedTeam:
         if on_host and self.host_ms > timed.ms:
             timed = speed.settle(timed, speed.compare(stock, [[self.host_ms]] * 3))
         alone = {idea.name: idea.alone for idea in ideas}
+        self.passed[step] = examination.regions
         self.tunings += [idea.name for idea in ideas if idea.name not in examination.tuned]
         checked, timed = examination.model_gate_above is not None, None if timing == "none" else timed
         return Verdict(
@@ -119,6 +122,7 @@ class ScriptedTeam:
             device_seconds=1.0,
             alone=alone,
             tuned={idea.name: {} for idea in ideas},
+            regions=tuple(idea.name for idea in ideas if idea.name not in examination.regions),
         )
 
     async def profile(self, setup, recipe, counters):

@@ -82,6 +82,11 @@ def test_an_edit_is_tuned_once_for_its_combinations_and_the_final_verdict_even_a
     assert (resumed.tunings, resumed.measured) == ([], ["final a+b"])
 
 
+def test_a_recipe_is_told_only_of_the_regions_that_passed_in_its_own_parts(search):
+    search(team := ScriptedTeam([Idea("a", 2.0), Idea("b", 1.5), Idea("slow", 0.5)]), iterations=1)
+    assert (team.passed["search slow"], team.passed["search a+b"]) == ((), ("a", "b"))
+
+
 def test_what_weaker_gates_stored_is_checked_again_and_timings_are_kept(search, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("kernelopt.search.stored_steps.STRICTNESS", 1)

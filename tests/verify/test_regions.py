@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.verify import gates
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client
@@ -141,3 +141,20 @@ def test_an_edit_must_ignore_the_label_that_a_loss_ignores_by_default(judge, wri
     edit = edit_of(f"lambda x, y: -x.gather(1, y[:, None].clamp(min=0))[:, 0]{ending}", pattern)
     verdict = examine(judge, write(LOSS), edit, model_gate_above=0)
     assert verdict.failed_gate == failed_gate, verdict.reason
+
+
+def test_a_region_that_passed_in_an_earlier_recipe_is_not_checked_again(judge, pair):
+    setup = judge.prepare(pair("return x.sin() + x.cos()", "pass"))
+    (graph,) = graphs_of(Function(lambda x: x.sin() + x.cos()), torch.rand(16, 64))
+    sin, cos = (
+        GraphEdit(op, "rule", f"entry = lambda x: x.{op}() * 1", "entry", (pattern_of(graph, op),))
+        for op in ("sin", "cos")
+    )
+
+    def checked(*edits, passed=()):
+        spec = p.Edited(Recipe("eager", edits), "replace")
+        examination = gates.Examination(spec, "eager", "none", None, regions=passed)
+        return asyncio.run(gates.examine(Client(judge.perform, "test"), setup, examination)).regions
+
+    first, both = checked(sin), checked(sin, cos)
+    assert (len(first), len(both), checked(sin, cos, passed=first)) == (1, 2, both[1:])

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -40,22 +40,26 @@ def check_regions(
     device: torch.device,
     link: Link,
     load: Load,
+    passed: Collection[str] = (),
 ) -> Passed:
     """`run_model(seed)` calls each case, with no CUDA graph, on signed inputs. Equal regions are checked once."""
     ratios: dict[str, float] = {}
     alone: dict[str, float] = {}
+    checked: list[str] = []
     for program in programs:
         for sizes, found in _calls(program, run_model, link):
             for region, exact in zip(program.regions, found, strict=True):
                 values = [(place, int(checksum(value))) for place, value in exact.items()]
-                if (key := digest(region.edit.id, region.pattern, values, list(sizes.values()))) not in ratios:
+                key = digest(region.edit.id, region.pattern, values, list(sizes.values()))
+                if key not in ratios and key not in passed:
+                    checked.append(key)
                     ratios[key] = flags.without_autocast(_check_graph_edit)(region, sizes, exact, device, link, load)
         for launch_site in program.launch_sites:
             if launch_site.edit.id not in ratios:
                 check = _KernelCheck(program, launch_site, link, load.paper)
                 ratios[launch_site.edit.id] = check.run(run_model, device)
                 alone[launch_site.edit.name] = check.speedup
-    return Passed(max(ratios.values(), default=0.0), (), {}, alone)
+    return Passed(max(ratios.values(), default=0.0), (), {}, alone, regions=tuple(checked))
 
 
 def _calls(
