@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 
 from kernelopt.compiler import capture, flags, freezing, module_marks
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
+from kernelopt.compiler.custom_ops import declare_custom_ops
 from kernelopt.compiler.direct_launch import launch_directly
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.graph_edit import SUCCESSORS, TAPED, apply_edit
@@ -210,6 +211,7 @@ class Backend:
         self, program: Program, module: GraphModule, traced: GraphModule, *args: Any, **kwargs: Any
     ) -> Any:
         program.marks = module_marks.marks_by_place(traced, module)
+        declare_custom_ops(traced)
         program.inductor = compiled = compile_fx_inner(traced, *args, **kwargs)
         program.source = getattr(compiled, "source_code", None) or ""
         if not program.source:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import lowering
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a result's shape, strides and type
 
@@ -30,4 +31,6 @@ def opaque_op(name: str, function: Callable[..., Any], arity: int, layouts: Sequ
         torch.library.define(full_name, f"({arguments}) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
         torch.library.impl(full_name, "CompositeExplicitAutograd", run)
         torch.library.register_fake(full_name, lambda *inputs: [allocate(inputs[0], each) for each in layouts])
+        # Of an op that it does not know, Inductor prints all that comes before, which doubles with each layer.
+        lowering.make_fallback(getattr(torch.ops.model_new, name).default, lowering.constrain_to_fake_tensors)
     return getattr(torch.ops.model_new, name).default
