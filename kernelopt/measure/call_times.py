@@ -1,5 +1,6 @@
 """Timing each call in a compiled model's wrappers, to make its dispatch map."""
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -15,6 +16,7 @@ from kernelopt.compiler.capture import tensor_type
 from kernelopt.compiler.instrumented import probed
 from kernelopt.compiler.internals import idle, pytree
 from kernelopt.compiler.phases import Phase
+from kernelopt.compiler.written_attention import FUSED_OPS
 from kernelopt.ir.dispatch_map import Call, DispatchMap, RecurrentCall
 from kernelopt.ir.wrapper import Wrapper
 from kernelopt.measure.call_modules import CallModules
@@ -27,6 +29,14 @@ REPEATS = 5
 _HEAD_START, _LONGEST_HEAD_START = 200_000, 4_000_000
 _CYCLES_PER_HOST_SECOND = 4e9  # twice a GPU's clock, for a margin
 _Place = tuple[int, int]  # a program, and a launch in its wrapper
+
+
+def _attention_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any) -> int:
+    """From the shapes. torch's own formula refuses grouped heads."""
+    return 2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
+
+
+_FLOP_FORMULAS = {op.overloadpacket: _attention_flops for op in FUSED_OPS}
 
 
 class _Recorder:
@@ -57,7 +67,7 @@ class _Recorder:
         return result
 
     def _count(self, place: _Place, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=_FLOP_FORMULAS) as counter:
             result = function(*args, **kwargs)
         tensors = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf)}
         self.costs[place] = {

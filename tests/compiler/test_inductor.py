@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from kernelopt.ir.recipe import GraphEdit, KernelEdit
 from kernelopt.ir.wrapper import Kernel, Wrapper
-from kernelopt.measure.call_times import dispatch_map
+from kernelopt.measure.call_times import _Recorder, dispatch_map
 from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of
 
 
@@ -66,6 +66,22 @@ def test_the_dispatch_map_calls_edits_by_their_names():
     module(x)
     calls = dispatch_map(module.forward.backend.programs, lambda: module(x), False, contextlib.nullcontext).calls
     assert [call.name for call in calls] == ["times 2"]
+
+
+@torch._inductor.config.patch(fx_graph_cache=False)
+def test_inductor_is_told_of_an_edits_op_and_so_prints_none_of_its_operands(monkeypatch):
+    monkeypatch.setattr("torch._inductor.graph.make_fallback", lambda op, **_: pytest.fail(f"{op} was not declared"))
+    model, x = Function(torch.sin), torch.randn(8)
+    source = "import triton\nentry = lambda x: x + 17\n"
+    opaque = GraphEdit("plus", "llm", source, "entry", (pattern_of(graphs_of(model, x)[0], "sin"),))
+    assert_close(loaded(model, [opaque], x, mode="default")(x), x + 17)
+
+
+def test_the_arithmetic_of_attention_with_grouped_heads_is_counted():
+    recorder, flash = _Recorder(cuda=False), torch.ops.aten._scaled_dot_product_flash_attention.default
+    query, key = (torch.empty(2, heads, 16, 8, dtype=torch.half, device="meta") for heads in (4, 2))
+    recorder(0, 0, flash, query, key, key)
+    assert recorder.costs[0, 0]["flops"] == 2 * (2 * 4 * 16 * 16 * 8) * 2
 
 
 def test_a_graph_edit_and_a_write_to_the_input_survive_inductor():
