@@ -8,6 +8,7 @@ import msgspec
 import structlog
 from msgspec import Meta
 
+from kernelopt.agents.outline import outline
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import SETTINGS, BadTarget, resolve
@@ -21,6 +22,7 @@ log = structlog.get_logger()
 _LEAST_GAIN = 1.02
 _CORRECTIONS = 2
 _NAME_LENGTH = 60
+_MOST_OFFERS = 6
 
 
 def plan_from_rules(context: PlanningContext) -> tuple[Plan, ...]:
@@ -73,7 +75,7 @@ async def plan_with_llm(ask: Ask, context: PlanningContext, count: int) -> Advic
         name,
         "planner",
         render("planner_system", **known),
-        render("planner_request", **known, count=count),
+        render("planner_request", **known, count=count, outline=outline(context), offers=_offers(context)),
         schema_of(_Ideas),
     )
     while True:
@@ -95,6 +97,12 @@ async def plan_with_llm(ask: Ask, context: PlanningContext, count: int) -> Advic
         prompt = msgspec.structs.replace(
             prompt, corrections=(*prompt.corrections, Correction(reply, "\n".join(objections)))
         )
+
+
+def _offers(context: PlanningContext) -> list[Plan]:
+    """The rules' plans that promise most. They are tried in the same iteration, so no history has them yet."""
+    new = (plan for plan in plan_from_rules(context) if plan.recipe != context.recipe.id)
+    return sorted(new, key=lambda plan: -plan.predicted_gain)[:_MOST_OFFERS]
 
 
 def _sift(ideas: list[_Idea], context: PlanningContext) -> tuple[list[Plan], list[str]]:

@@ -1,5 +1,7 @@
 """The profiler agent: it measures where a recipe's time goes."""
 
+from collections.abc import Collection
+
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Recipe
 from kernelopt.measure.ncu import Counters
@@ -34,13 +36,17 @@ def mappable(recipe: Recipe) -> Recipe:
 
 def worth_counting(dispatch: DispatchMap, vendor: Vendor) -> tuple[int, ...]:
     """The few calls that hold most of the time that an edit may touch. Counters cost seconds a launch."""
-    open_calls = {index: call for index, call in enumerate(dispatch.calls) if call.kind != "vendor" or vendor != "keep"}
-    total = sum(call.ms for call in open_calls.values())
-    slowest: dict[object, int] = {}
-    for index, call in sorted(open_calls.items(), key=lambda item: -item[1].ms):
-        if not slowest or call.ms >= _LEAST_SHARE * total:
-            slowest.setdefault((call.kernel or call.name, call.arguments), index)  # repeated layers count once
-    return tuple(slowest.values())[:_MOST_CALLS]
+    return dearest_of(
+        dispatch, [index for index, call in enumerate(dispatch.calls) if call.kind != "vendor" or vendor != "keep"]
+    )
+
+
+def dearest_of(dispatch: DispatchMap, calls: Collection[int]) -> tuple[int, ...]:
+    """The first of a repeated call stands for all, and counts with the time of all."""
+    groups = (group for group in dispatch.repeats() if group[0] in calls)
+    ms = {group[0]: sum(dispatch.calls[index].ms for index in group) for group in groups}
+    ranked, total = sorted(ms, key=lambda index: -ms[index]), sum(ms.values())
+    return (*ranked[:1], *(index for index in ranked[1:_MOST_CALLS] if ms[index] >= _LEAST_SHARE * total))
 
 
 async def profile(client: Client, setup: Setup, recipe: Recipe, counters: bool) -> Profile:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,10 +10,9 @@ import jinja2
 
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.ir.dispatch_map import DispatchMap
-from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.workload.spec import FileWorkload
 
-MOST_OPS, MOST_CALLS, MOST_KERNELS = 250, 40, 4
 _MOST_CHARACTERS = 9000  # of one file or kernel
 
 
@@ -26,6 +26,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {
         "op": op_line,
+        "brief": brief_type,
         "kernel": readable_kernel,
         "clip": _clip,
         "figure": "{:.3g}".format,
@@ -41,9 +42,6 @@ def render(template: str, **values: Any) -> str:
 def about(context: PlanningContext) -> dict[str, Any]:
     """What every template may use."""
     setup, dispatch = context.setup, context.profile.dispatch
-    findings = context.analysis.findings
-    dearest = sorted(findings, key=lambda finding: -finding.share)[:MOST_CALLS]
-    kernels = dict.fromkeys(kernel for finding in findings if (kernel := dispatch.calls[finding.call].kernel))
     source = setup.workload.source if isinstance(setup.workload, FileWorkload) else None
     triton = tuple(int(part) for part in (setup.hardware.versions.get("triton") or "0.0").split(".")[:2])
     return {
@@ -54,12 +52,9 @@ def about(context: PlanningContext) -> dict[str, Any]:
         "analysis": context.analysis,
         "profile": context.profile,
         "dispatch": dispatch,
-        "findings": sorted(dearest, key=lambda finding: finding.call),
-        "kernels": list(kernels)[:MOST_KERNELS],
         "model_source": dispatch.file.source if dispatch.file else source and source.texts[source.name],
         "tf32_convolutions": tf32_convolutions(dispatch),
         "triton": triton,
-        "most_ops": MOST_OPS,
     }
 
 
@@ -71,10 +66,22 @@ def tf32_convolutions(dispatch: DispatchMap) -> list[str]:
     ]
 
 
-def op_line(op: Op) -> str:
-    arguments = ", ".join(f"{'' if name.isdigit() else name + '='}{_value(value)}" for name, value in op.args.items())
+def op_line(op: Op, brief: bool = False, remark: str = "") -> str:
+    """A `brief` one has no argument that is None."""
+    given = {name: value for name, value in op.args.items() if value is not None or not brief}
+    arguments = ", ".join(f"{'' if name.isdigit() else name + '='}{_value(value)}" for name, value in given.items())
     what = op.target if op.target in ("input", "weight", "constant") else f"{op.target}({arguments})"
-    return f"{op.name} = {what}" + (f"  # {op.type}" if op.type else "")
+    comment = "; ".join(str(each) for each in (op.type and (brief_type(op.type) if brief else op.type), remark) if each)
+    return f"{op.name} = {what}" + (f"  # {comment}" if comment else "")
+
+
+def brief_type(value: TensorType | str) -> str:
+    """Without the strides of a contiguous tensor."""
+    if isinstance(value, str):
+        return value
+    dense = (math.prod(value.shape[dim + 1 :]) for dim in range(len(value.shape)))
+    is_contiguous = all(size == 1 or a == b for size, a, b in zip(value.shape, value.strides, dense, strict=True))
+    return str(value).partition(" strides")[0] if is_contiguous else str(value)
 
 
 def _value(value: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from kernelopt.agents.call_places import EDIT_OPS
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, ops_named, render
 from kernelopt.ir.dispatch_map import Call
@@ -83,9 +84,11 @@ def _region(context: PlanningContext, plan: Plan) -> Target:
     if not 0 <= plan.graph < len(graphs):
         raise BadTarget(f"There is no graph {plan.graph}.")
     graph = graphs[plan.graph]
-    if unknown := [name for name in plan.target if name not in graph.by_name]:
-        raise BadTarget(f"Graph {plan.graph} has no op named {', '.join(unknown)}.")
-    names = _closed(graph, {name for name in plan.target if graph.by_name[name].operands and name != "output"})
+    named = [name for item in plan.target for name in _span(graph, plan.graph, item)]
+    names = _closed(graph, {name for name in named if graph.by_name[name].operands and name != "output"})
+    for op in graph.ops:
+        if op.name in names and op.target.startswith(EDIT_OPS):  # gate 2 could not run it in float64
+            raise BadTarget(f"The region holds {op.name}, an edit's own call. Leave that out, or revise the edit.")
     inputs, outputs = graph.boundary(names)
     if not inputs or not outputs or not all(op.type for op in ops_named(graph, (*inputs, *outputs))):
         raise BadTarget("A region must read tensors and give tensors.")
@@ -95,6 +98,15 @@ def _region(context: PlanningContext, plan: Plan) -> Target:
     ends = {"inputs": ops_named(graph, inputs), "outputs": ops_named(graph, outputs)}
     contract = render("graph_contract", region=region, matches=len(blank.sites_in(*graphs)), **ends)
     return Target(blank, contract, "", context.profile.counters)
+
+
+def _span(graph: Graph, number: int, item: str) -> list[str]:
+    """An op, or with `first..last` all from the one to the other."""
+    ends = [name.strip() for name in item.split("..", 1)]
+    if unknown := [name for name in ends if name not in graph.by_name]:
+        raise BadTarget(f"Graph {number} has no op named {', '.join(unknown)}.")
+    places = [graph.places[name] for name in ends]
+    return [op.name for op in graph.ops[min(places) : max(places) + 1]]
 
 
 def _closed(graph: Graph, names: set[str]) -> set[str]:

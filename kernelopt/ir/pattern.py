@@ -91,6 +91,11 @@ def matches(patterns: Iterable[Pattern], graph: Graph) -> list[Site]:
     return sorted(sites, key=lambda site: index.places[site.ops[-1]])
 
 
+def signatures_of(graph: Graph) -> dict[str, str]:
+    """By name, a hash that is equal for ops which one op of a pattern can match."""
+    return _Index(graph).signatures
+
+
 class _ForeignSize(Exception):
     """A site's constants need a size that none of its tensors has."""
 

@@ -20,7 +20,7 @@ def signature(request):
 @pytest.mark.parametrize(
     ("wrapper", "expected"),
     [
-        ("mlp_block", ["1. vendor `mm`: 2 ms (20%)", "Vendor calls take 40%", "def triton_poi_fused_addmm_gelu_1("]),
+        ("mlp_block", ["1. vendor `mm` x2: 4 ms (40%)", "Vendor calls take 40%", "def triton_poi_fused_addmm_gelu_1("]),
         ("conv_groupnorm_pool", ["2. vendor `convolution`", "Fusible runs: 3+4+5."]),
     ],
 )
@@ -32,7 +32,7 @@ def test_the_planner_sees_the_model_the_device_the_calls_and_the_counters(search
         "the source of the model",
         "132 multiprocessors",
         "3000 GB/s",
-        "mm = aten.mm.default(self=x, mat2=w)  # float32[4096, 1024] strides [1024, 1]",
+        "mm = aten.mm.default(self=x, mat2=w)  # float32[4096, 1024]",
         "UncoalescedGlobalAccess (87%, global)",
         "at most 10 times the reference's own",
         "Convolutions that may use TF32: none.",
