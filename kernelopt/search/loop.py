@@ -12,7 +12,7 @@ from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.plan import Direction, Plan
-from kernelopt.ir.recipe import GraphEdit, KernelEdit, Recipe, overlap
+from kernelopt.ir.recipe import KernelEdit, Recipe, overlap
 from kernelopt.llm.exchange import OUT_OF_MONEY
 from kernelopt.measure.speed import MARGIN
 from kernelopt.result import Result
@@ -188,10 +188,11 @@ class Coordinator:
         offers = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         promising = [
-            self._compiled(node, plan, dict(zip(contexts, offers, strict=True)))
+            offer
             for node, plans in reversed(list(zip(contexts, offers, strict=False)))
             for plan in plans
             if _promise((node, plan)) > best.score
+            for offer in self._compiled(node, plan, dict(zip(contexts, offers, strict=True)))
         ]
         fresh = {
             recipe.effect: (node, plan)
@@ -208,16 +209,16 @@ class Coordinator:
 
         return varied([*fresh.values()], _promise, are_variants, self.settings.search.plans)
 
-    def _compiled(self, node: Node, plan: Plan, offers: dict[Node, tuple[Plan, ...]]) -> tuple[Node, Plan]:
-        """On a GPU, the same plan on the default mode in place of one that edits eager's graph.
+    def _compiled(self, node: Node, plan: Plan, offers: dict[Node, tuple[Plan, ...]]) -> Plans:
+        """On a GPU, a plan that edits eager's graph gives way to the same one on the default mode, if that is offered.
 
-        That would run the captured ops one at a time, which fuses nothing and takes the host longer than eager does.
+        It would run the captured ops one at a time, which fuses nothing and takes the host longer than eager does.
         """
-        is_for_gpu = self.steps.setup.hardware.kind == "cuda"
-        if not (is_for_gpu and node.recipe == Recipe("eager") and isinstance(plan.edit, GraphEdit)):
-            return node, plan
-        same = ((other, own) for other in offers for own in offers[other] if other.recipe == Recipe("default"))
-        return next(((other, own) for other, own in same if own.edit == plan.edit), (node, plan))
+        default, is_for_gpu = self.tree.nodes.get(Recipe("default").id), self.steps.setup.hardware.kind == "cuda"
+        edited = node.recipe.extended(plan.edit) if plan.edit else node.recipe
+        if default and is_for_gpu and edited.mode == "eager" and edited.needs_capture:
+            return [(default, own) for own in offers.get(default, ()) if own.edit == plan.edit]
+        return [(node, plan)]
 
     async def _llm_plans(self, contexts: Contexts) -> Plans:
         """The iteration's plans are dealt round the beam, with one call for each recipe."""
