@@ -1,7 +1,7 @@
 """The error rule: how far from the truth a candidate may be, given how far the reference is."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
 
 from kernelopt.workers.protocol import Error
 
@@ -16,7 +16,7 @@ _TF32_SIZED = (1 / 32, 4)  # of what rounding every operand gives; fp32 shows ab
 _NONE = Error()
 
 
-@dataclass
+@dataclasses.dataclass
 class Tally:
     """One output's errors, pooled over the seeds of one draw."""
 
@@ -63,6 +63,11 @@ class Tally:
         if self.violation():
             return self.allows_tf32
         return self.candidate.rms > max(COARSE_RMS_FACTOR * self._reference[1], self.floor * self.magnitude)
+
+    @property
+    def misses_narrowly(self) -> bool:
+        """Whether a 16-bit output that fails does so only by the tighter limit on its RMS."""
+        return self.narrow and not dataclasses.replace(self, narrow=False).violation()
 
     def violation(self) -> str | None:
         largest, rms = self._reference

@@ -64,3 +64,17 @@ def test_tf32_that_any_timed_mode_used_is_the_bar_with_the_tighter_rms_factor(ex
 def test_no_mode_is_compiled_for_a_candidate_that_passes_or_is_grossly_wrong(examine):
     assert [bool(examine(bits, {"default": 24}).reason) for bits in (24, 1)] == [False, True]
     assert examine.compiled == []
+
+
+@pytest.mark.parametrize(("period", "is_accepted"), [(25, True), (1, False)])
+def test_a_sixteen_bit_error_that_is_rarely_large_is_judged_on_more_seeds(judge, pair, period, is_accepted):
+    """Each large one alone would fail the three seeds of its draw."""
+    path = pair(
+        "return x * 1.1",
+        f"return (x.float() * 1.1 * (1 + 0.0065 * (next(CALLS) % {period} == 0))).bfloat16()",
+        inputs="torch.randn(128, 128).bfloat16()",
+        top="import itertools\nCALLS = itertools.count()",
+    )
+    examination = gates.Examination(p.Foreign(None), "eager", "none")
+    verdict = asyncio.run(gates.examine(Client(judge.perform, "test"), judge.prepare(path), examination))
+    assert ("its RMS error" not in verdict.reason, verdict.model_checked) == (is_accepted, is_accepted), verdict.reason

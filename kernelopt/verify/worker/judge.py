@@ -172,7 +172,7 @@ class _Trial:
     def judge_on(self, seeds: Sequence[int]) -> None:
         self._pool(seeds)
         failing = self._failing()
-        if failing and all(tally.elements < accuracy.FEW_ELEMENTS for tally in failing.values()):
+        if failing and all(map(self._may_be_chance, failing.values())):
             self._pool(range(seeds[-1] + 1, seeds[0] + accuracy.SEEDS_FOR_FEW))
         for mode in self.modes:
             failing = self._failing()
@@ -187,6 +187,10 @@ class _Trial:
                 names = ", ".join(self.candidate.unplaced[:3])
                 reason += f" ModelNew has no place for the reference's {names}: keep each weight's name or shape."
             raise Rejected(reason, tally.ratio)
+
+    def _may_be_chance(self, tally: Tally) -> bool:
+        """Many elements can share a few errors, as a decoder's do where one rounding tips a head's attention."""
+        return tally.elements < accuracy.FEW_ELEMENTS or (tally.misses_narrowly and not self.judge.samples.large)
 
     def _failing(self) -> Tallies:
         if self.judge.facts.tf32 and any(tally.turns_on_tf32 or tally.tf32.count for tally in self.tallies.values()):
