@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from typing import Any
 
 import torch
@@ -34,7 +33,8 @@ def read_rows(*inputs: torch.Tensor, steps: list[Any], rows: list[Any], length: 
     for target, arguments in steps:
         given = {name: value_of(argument) for name, argument in arguments.items()}
         if target == "getitem":
-            slots.append(operator.getitem(*given.values()))
+            results, place = given.values()
+            slots.append(results[place])
         elif target == "attention":
             slots.append([_attention(**given)])
         else:
