@@ -9,13 +9,14 @@ import msgspec
 from actors.mailbox import Actor, ask
 from actors.messages import CheckLlm, Complete, Request
 from kernelopt.llm import gateway
-from kernelopt.llm.accounts import usage_of
+from kernelopt.llm.accounts import dollars_spent
 from kernelopt.llm.budget import Budget
 from kernelopt.llm.exchange import Ask, Prompt, Reply
 from kernelopt.record import Record
 from kernelopt.settings import Settings
 
 _PROVIDERS = ("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
+_CODING_AGENTS = ("CLAUDE_", "CODEX_", "OPENAI_", "NODE_EXTRA_CA_CERTS", "PATH")
 
 
 class GatewayRequest(Record, frozen=True):
@@ -27,7 +28,7 @@ class GatewayRequest(Record, frozen=True):
 
 
 def provider_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name.upper().startswith(_PROVIDERS)}
+    return {name: value for name, value in environment.items() if name.upper().startswith(_PROVIDERS + _CODING_AGENTS)}
 
 
 class Gateway(Actor):
@@ -37,9 +38,7 @@ class Gateway(Actor):
         super().__init__()
         request = msgspec.json.decode(Path(request_file).read_bytes(), type=GatewayRequest)
         os.environ.update(request.variables)  # in a joined cluster, an actor has the node's environment
-        stored = (
-            usage_of(Path(run), request.settings.llm).dollars or 0 for run in request.runs if request.total_budget_usd
-        )
+        stored = (dollars_spent(Path(run)) for run in request.runs if request.total_budget_usd)
         self._gateway = gateway.Gateway(
             request.settings, Budget(request.total_budget_usd, request.spent_usd + sum(stored))
         )

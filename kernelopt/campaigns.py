@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.errors import InputError
-from kernelopt.llm.accounts import usage_of
+from kernelopt.llm.accounts import dollars_spent
+from kernelopt.llm.exchange import FINAL
 from kernelopt.report.html import write_report
 from kernelopt.report.summary import CampaignResult, Row, as_csv, summarize
 from kernelopt.result import Result
@@ -65,11 +66,7 @@ def bench(
         del work_by_listing
         if pending:
             listener({"event": "campaign_started", "problems": len(runs), "pending": len(pending)})
-            spent = sum(
-                usage_of(run.path, settings.llm).dollars or 0
-                for listing, run in runs.items()
-                if listing.name not in pending
-            )
+            spent = sum(dollars_spent(run.path) for listing, run in runs.items() if listing.name not in pending)
             job = Job(
                 "bench",
                 str(campaign.path),
@@ -95,7 +92,8 @@ def bench(
 def _may_go_further(result: Result, settings: Settings) -> bool:
     """Going through a finished search again costs nothing where its budgets still stop it."""
     changed = any(result.settings[name] != getattr(settings, name) for name in ("budget_minutes", "budget_usd"))
-    return changed or "budget" in result.llm.failures
+    unasked = result.settings["llm"]["provider"] == "builtin" or any(kind not in FINAL for kind in result.llm.failures)
+    return changed or (settings.llm.is_on and unasked)
 
 
 def _check_same_problems(campaign: CampaignDirectory, before: Sequence[Listing], now: Sequence[Listing]) -> None:

@@ -17,6 +17,7 @@ Effort = Literal["quick", "standard", "thorough"]
 Vendor = Literal["keep", "tune", "replace"]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Price = Annotated[float, Meta(ge=0)]
+DEFAULT_MODEL = "claude-sonnet-5-6"
 _PRICES = {"claude-sonnet-5-6": (2.0, 10.0), "claude-opus-5-6": (4.0, 20.0), "claude-sonnet-4-6": (3.0, 15.0)}
 
 
@@ -52,8 +53,8 @@ class Timing(Record, frozen=True):
 
 
 class Llm(Record, frozen=True):
-    provider: Literal["builtin", "anthropic", "vertex", "bedrock", "relay"] = "builtin"
-    model: str = "claude-sonnet-5-6"
+    provider: Literal["builtin", "anthropic", "vertex", "bedrock", "claude-code", "codex", "relay"] = "builtin"
+    model: str = DEFAULT_MODEL
     planner_model: str | None = None
     executor_model: str | None = None
     summarizer_model: str | None = None
@@ -63,7 +64,7 @@ class Llm(Record, frozen=True):
     concurrency: Annotated[int, Meta(ge=1, le=1024)] = 32
     tries: Annotated[int, Meta(ge=1, le=20)] = 5
     retry_seconds: Positive = 2  # before the second try; it doubles
-    timeout_seconds: Positive = 600  # of silence
+    timeout_seconds: Positive = 600  # of silence; a coding agent is silent until it ends
     relay_wait: Annotated[float, Meta(ge=0, le=1e6)] = 0  # minutes
     guidelines: bool = True
     prices: dict[str, tuple[Price, Price]] = {}  # noqa: RUF012 (dollars for a million tokens in, and out)
@@ -75,8 +76,13 @@ class Llm(Record, frozen=True):
     def model_for(self, role: str) -> str:
         return getattr(self, f"{role}_model") or self.model
 
+    def without_endpoint(self) -> "Llm":
+        """These settings, less the address and the names of models, which mean nothing to another provider."""
+        roles = {"planner_model": None, "executor_model": None, "summarizer_model": None}
+        return replace(self, base_url=None, model=DEFAULT_MODEL, **roles)
+
     def price_of(self, model: str) -> tuple[float, float] | None:
-        """Clouds add prefixes and dates to a model's name."""
+        """The user's price, or else the global list price. Clouds add prefixes and dates to a model's name."""
         return self.prices.get(model) or next((price for name, price in _PRICES.items() if name in model), None)
 
 

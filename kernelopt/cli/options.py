@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+PROVIDERS = "anthropic, vertex, bedrock, claude-code, codex or relay"
 ModelFile = Annotated[
     Path,
     Argument(metavar="FILE", help="Defines get_inputs(), and Model or a kernel's run().", show_default=False),
@@ -46,8 +47,8 @@ Run = Annotated[Path, Argument(metavar="RUN", help="A run's directory.", show_de
 Llm = Annotated[
     str | None,
     Option(
-        metavar="builtin|anthropic|vertex|bedrock|relay",
-        help="An LLM costs money, and is sent your model's source.",
+        metavar="PROVIDER",
+        help=f"builtin, {PROVIDERS}. An LLM costs money, and is sent your model's source.",
         show_default="builtin",
     ),
 ]

@@ -9,7 +9,7 @@ from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
 from kernelopt.config import resolve
 from kernelopt.errors import AwaitingRelay, InputError
-from kernelopt.llm.accounts import usage_of
+from kernelopt.llm.accounts import dollars_spent
 from kernelopt.llm.budget import Budget
 from kernelopt.llm.gateway import Gateway
 from kernelopt.record import FORMAT_VERSION
@@ -18,12 +18,15 @@ from kernelopt.search.relaying import answer_requests
 from kernelopt.store.campaign import CampaignDirectory
 from kernelopt.store.run import RunDirectory
 
-_PROVIDER = "Who answers. With relay, nobody is called: answers that you wrote are read, and lead to the next requests."
+_PROVIDER = (
+    f"Who answers: {o.PROVIDERS}. With relay, nobody is called: "
+    "answers that you wrote are read, and lead to the next requests."
+)
 
 
 def relay(
     run: o.Run,
-    llm: Annotated[str, typer.Option(metavar="anthropic|vertex|bedrock|relay", help=_PROVIDER)] = "anthropic",
+    llm: Annotated[str, typer.Option(metavar="PROVIDER", help=_PROVIDER)] = "anthropic",
     llm_model: o.LlmModel = None,
     llm_base_url: o.LlmBaseUrl = None,
     budget_usd: o.BudgetUsd = None,
@@ -50,7 +53,7 @@ def relay(
             config, started, llm=llm, llm_model=llm_model, llm_base_url=llm_base_url, budget_usd=budget_usd
         )
         send_events_to(lambda event: None)
-        spent = sum(usage_of(directory.path, settings.llm).dollars or 0 for directory in directories)
+        spent = sum(dollars_spent(directory.path) for directory in directories)
         relayed = asyncio.run(answer_requests(directories, Gateway(settings, Budget(total, spent))))
         waiting = [str(path) for path in relayed.waiting]
         lines = [f"Answered {relayed.answered} requests."] if llm != "relay" else []

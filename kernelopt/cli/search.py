@@ -38,6 +38,14 @@ def _settings(context: typer.Context, base: Settings | None = None) -> Settings:
     return resolve(options.get("config"), base, rules=False if options.get("no_rules") else None, **chosen)
 
 
+def _resumed_settings(context: typer.Context, stored: Settings) -> Settings:
+    """One provider's credentials must not go to another's address. The relay keeps the address for whoever answers."""
+    settings = _settings(context, stored)
+    if len({stored.llm.provider, settings.llm.provider} - {"builtin", "relay"}) < 2:
+        return settings
+    return _settings(context, msgspec.structs.replace(stored, llm=stored.llm.without_endpoint()))
+
+
 def optimize(
     context: typer.Context,
     file: o.ModelFile,
@@ -118,22 +126,30 @@ def resume(
     budget_minutes: o.BudgetMinutes = None,
     budget_usd: o.BudgetUsd = None,
     total_budget_usd: o.TotalBudgetUsd = None,
+    llm: Annotated[
+        str | None,
+        typer.Option(metavar="PROVIDER", help=f"Go on with another: {o.PROVIDERS}.", show_default="the run's"),
+    ] = None,
+    llm_model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For every role.", show_default="the run's")
+    ] = None,
     llm_base_url: o.LlmBaseUrl = None,
     relay_wait: o.RelayWait = None,
     cache_dir: o.CacheDir = None,
     cache_gb: o.CacheGb = None,
     pass_env: o.PassEnv = None,
+    config: o.Config = None,
     ray_address: o.RayAddress = None,
     json: o.Json = False,
 ) -> None:
-    """Go on with a run or a campaign. No finished measurement or LLM reply is repeated."""
+    """Go on with a run or a campaign. No measurement or LLM reply is repeated, and failed requests are made again."""
     with reported(json) as advice:
         path = _directory(run, "", True, advice)
         if (campaign := CampaignDirectory(path)).campaign_request.exists():
             before = campaign.read_campaign()
             total = _checked(total_budget_usd) or before.total_budget_usd
             request = msgspec.structs.replace(
-                before, settings=_settings(context, before.settings), total_budget_usd=total
+                before, settings=_resumed_settings(context, before.settings), total_budget_usd=total
             )
             _campaign(campaign, request, True, ray_address, json)
         elif total_budget_usd:
@@ -143,7 +159,7 @@ def resume(
             _search(
                 single,
                 runs.stored_workload(single),
-                _settings(context, single.read_request().settings),
+                _resumed_settings(context, single.read_request().settings),
                 True,
                 ray_address,
                 json,

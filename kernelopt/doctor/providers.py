@@ -1,7 +1,8 @@
-"""Checks that each LLM provider's variables are set. No value is shown, no file is read and nobody is called."""
+"""Checks that each LLM provider's variables or command are there. No value is shown, and nothing is run or called."""
 
 import importlib.util
 import os
+import shutil
 
 from kernelopt.doctor.check import Check
 
@@ -12,10 +13,20 @@ _VARIABLES: dict[str, list[tuple[str, ...]]] = {
     "bedrock": [("AWS_REGION", "AWS_DEFAULT_REGION")],
 }
 _EXTRAS = {"vertex": "google.auth", "bedrock": "botocore"}  # a module that each extra brings
+_COMMANDS = {"claude-code": "claude", "codex": "codex"}
 
 
 def check_providers() -> list[Check]:
-    return [_check(provider) for provider in _VARIABLES]
+    return [*map(_check, _VARIABLES), *map(_check_command, _COMMANDS)]
+
+
+def _check_command(provider: str) -> Check:
+    command = _COMMANDS[provider]
+    if shutil.which(command):
+        return Check(provider, "ok", f"`{command}` is on the PATH; its login was not tried")
+    return Check(
+        provider, "note", f"`{command}` is not on the PATH.", f"Only for --llm {provider}: install it, and log in."
+    )
 
 
 def _check(provider: str) -> Check:

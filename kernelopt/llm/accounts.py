@@ -9,6 +9,11 @@ from kernelopt.result import LlmUsage, RoleUsage
 from kernelopt.settings import Llm
 
 
+def dollars_spent(run: Path) -> float:
+    """What counts against a budget: the calls that have a price, even where others have none."""
+    return sum(entry.usage.dollars for entry in Transcript(run).entries())
+
+
 def usage_of(run: Path, settings: Llm) -> LlmUsage:
     entries = Transcript(run).entries()
     roles: dict[str, Usage] = defaultdict(Usage)
@@ -17,7 +22,7 @@ def usage_of(run: Path, settings: Llm) -> LlmUsage:
     total = sum(roles.values(), Usage())
     # Usage is of every try, and the last may name no model: one that the budget stopped, or a relayed answer.
     free = (entry for entry in entries if entry.usage.tokens and not entry.usage.dollars)
-    priced = all(entry.reply and settings.price_of(entry.reply.model) for entry in free)
+    priced = all(entry.usage.free_calls or (entry.reply and entry.reply.model in settings.prices) for entry in free)
     failures = Counter(str(entry.reply.failure) for entry in entries if entry.reply and entry.reply.failure)
     by_role = {
         role: RoleUsage(usage.calls, usage.tokens, usage.dollars if priced else None) for role, usage in roles.items()

@@ -9,9 +9,9 @@ from kernelopt.record import Record
 
 T = TypeVar("T")
 Role = Literal["planner", "executor", "summarizer"]
-# The first three are the model's last word on a request. The rest may pass, so a resumed run asks again.
+# The first two are the model's last word on a request. The rest may pass or be mended, so a resumed run asks again.
 Failure = Literal["refusal", "cut_off", "rejected", "unavailable", "spend_limit", "budget"]
-FINAL: tuple[Failure | None, ...] = (None, "refusal", "cut_off", "rejected")
+FINAL: tuple[Failure | None, ...] = (None, "refusal", "cut_off")
 OUT_OF_MONEY: tuple[Failure | None, ...] = ("spend_limit", "budget")
 
 
@@ -22,6 +22,7 @@ class Usage(Record, frozen=True):
     cache_write_tokens: int = 0
     cache_read_tokens: int = 0
     dollars: float = 0.0
+    free_calls: int = 0  # known to cost nothing, where other calls with no dollars have no known price
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
@@ -63,12 +64,25 @@ class Prompt(Record, frozen=True):
     def id(self) -> str:
         return f"{self.name}-{len(self.corrections) + 1}"
 
+    @property
+    def text(self) -> str:
+        """The whole conversation as one document, for a reader that takes no turns."""
+        parts = [self.system, self.request]
+        for correction in self.corrections:
+            parts += ["# Your earlier answer", correction.reply.text, "# What was wrong with it", correction.feedback]
+        return "\n\n".join(part.strip() for part in parts)
+
 
 Ask = Callable[[Prompt], Awaitable[Reply]]
 
 
 class Malformed(Exception):
     """A reply that does not fit its schema. The text is for the model."""
+
+
+def storable(text: str) -> str:
+    """JSON can carry a surrogate pair in two events, or half of one. UTF-8 can hold neither as it is."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def schema_of(answer: type) -> dict[str, Any]:

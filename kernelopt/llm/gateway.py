@@ -2,28 +2,31 @@
 
 import asyncio
 import functools
+import math
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 import structlog
 
 from kernelopt.errors import AwaitingRelay, InputError
 from kernelopt.llm import relay
+from kernelopt.llm.accounts import dollars_spent
 from kernelopt.llm.budget import Budget
+from kernelopt.llm.claude_code import ClaudeCode
+from kernelopt.llm.codex import Codex
 from kernelopt.llm.exchange import FINAL, Prompt, Reply, Role, Usage
+from kernelopt.llm.provider import CACHE_WRITE, CHARACTERS_PER_TOKEN, Allowance, Provider, Try, preflight, unusable
 from kernelopt.llm.transcript import Entry, Transcript
-from kernelopt.settings import Settings
-
-if TYPE_CHECKING:
-    from kernelopt.llm.claude import Claude, Try
+from kernelopt.settings import DEFAULT_MODEL, Llm, Settings
 
 log = structlog.get_logger()
 ROLES: tuple[Role, ...] = ("planner", "executor", "summarizer")
 _LEAST_TOKENS = 1000  # no useful reply is shorter
 _LONGEST_WAIT = 60.0
+_CODING_AGENTS: dict[str, Callable[[Llm], Provider]] = {"claude-code": ClaudeCode, "codex": Codex}
 
 
 class Gateway:
@@ -41,9 +44,13 @@ class Gateway:
         self._flying: dict[tuple[Path, str], asyncio.Task[Reply]] = {}
         self._checked: asyncio.Task[None] | None = None
         self._spend_limit: Reply | None = None
+        self._is_budgeted = bool(settings.budget_usd) or self._total.limit < math.inf
+        self._preflight_dollars = 0.0
 
     @functools.cached_property
-    def _claude(self) -> "Claude":
+    def _provider(self) -> Provider:
+        if agent := _CODING_AGENTS.get(self.llm.provider):
+            return agent(self.llm)
         from kernelopt.llm.claude import Claude  # the SDK takes a second to import
 
         return Claude(self.llm)
@@ -55,10 +62,31 @@ class Gateway:
             await asyncio.shield(self._checked)
 
     async def _check(self) -> None:
-        for model in dict.fromkeys(map(self.llm.model_for, ROLES)):
-            if self.llm.price_of(model) is None and (self.settings.budget_usd or self._total.limit < float("inf")):
-                raise InputError(f"A dollar budget needs the price of {model}. Give it under [llm.prices] in --config.")
-            await self._claude.check(model)
+        for model, role in {self.llm.model_for(role): role for role in ROLES}.items():
+            await self._probe(preflight(role))  # first, since a server's price depends on the model that answers
+            if self._is_budgeted and self._provider.price(model) is None:
+                which = (
+                    "a model that --llm-model names"
+                    if (self.llm.provider, model) == ("codex", DEFAULT_MODEL)
+                    else model
+                )
+                raise InputError(f"A dollar budget needs the price of {which}. Give it under [llm.prices] in --config.")
+
+    async def _probe(self, prompt: Prompt) -> None:
+        """It belongs to no problem, so every problem's budget allows for it."""
+        for attempt in range(1, self.llm.tries + 1):
+            tried = await self._provider.probe(prompt, Allowance(self.llm.max_tokens))
+            self._preflight_dollars += tried.usage.dollars
+            self._total.spent += tried.usage.dollars
+            if tried.reply.failure in FINAL:
+                return
+            if tried.fix or attempt == self.llm.tries:
+                raise unusable(self.llm.provider, tried.reply.detail, tried.fix or "Try again when it answers.")
+            await self._back_off(attempt, tried)
+
+    async def _back_off(self, attempt: int, tried: Try) -> None:
+        backoff = self.llm.retry_seconds * 2 ** (attempt - 1) * random.uniform(0.5, 1)
+        await asyncio.sleep(min(max(backoff, tried.retry_after), _LONGEST_WAIT))
 
     async def ask(self, run: Path, prompt: Prompt) -> Reply:
         """A call goes on even if its asker is cancelled or dies, since it is paid for."""
@@ -76,9 +104,7 @@ class Gateway:
         if self.llm.provider == "relay":
             return await self._relay(run, entry)
         if run not in self._budgets:
-            self._budgets[run] = Budget(
-                self.settings.budget_usd, sum(old.usage.dollars for old in transcript.entries())
-            )
+            self._budgets[run] = Budget(self.settings.budget_usd, dollars_spent(run) + self._preflight_dollars)
         for attempt in range(1, self.llm.tries + 1):
             tried = await self._try(self._budgets[run], prompt)
             entry = Entry(prompt, tried.reply, entry.usage + tried.usage)
@@ -90,17 +116,16 @@ class Gateway:
                 failure=tried.reply.failure,
                 detail=tried.reply.detail,
                 dollars=tried.usage.dollars,
+                fix=tried.fix,
             )
             if tried.reply.failure != "unavailable" or attempt == self.llm.tries:
                 break
-            backoff = self.llm.retry_seconds * 2 ** (attempt - 1) * random.uniform(0.5, 1)
-            await asyncio.sleep(min(max(backoff, tried.retry_after), _LONGEST_WAIT))
+            await self._back_off(attempt, tried)
         return tried.reply
 
-    async def _try(self, budget: Budget, prompt: Prompt) -> "Try":
-        from kernelopt.llm.claude import CACHE_WRITE, CHARACTERS_PER_TOKEN, Try
-
-        price_in, price_out = (price / 1e6 for price in self.llm.price_of(self.llm.model_for(prompt.role)) or (0, 0))
+    async def _try(self, budget: Budget, prompt: Prompt) -> Try:
+        prices = self._provider.price(self.llm.model_for(prompt.role)) or (0, 0)
+        price_in, price_out = (price / 1e6 for price in prices)
         reading = len(msgspec.json.encode(prompt)) / CHARACTERS_PER_TOKEN * CACHE_WRITE * price_in
         worst = reading + self.llm.max_tokens * price_out
         async with budget.reserve(worst) as own, self._total.reserve(own) as granted:
@@ -115,7 +140,8 @@ class Gateway:
                 async with self._slots:
                     if self._spend_limit:
                         return Try(self._spend_limit, Usage())
-                    tried = await self._claude.send(prompt, max_tokens, cached.set)
+                    allowance = Allowance(max_tokens, granted if self._is_budgeted else None)
+                    tried = await self._provider.send(prompt, allowance, cached.set)
             finally:
                 cached.set()
             budget.spent += tried.usage.dollars

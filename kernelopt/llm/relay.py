@@ -20,10 +20,8 @@ def answer_path(run: Path, prompt: Prompt) -> Path:
 
 
 def write_request(run: Path, prompt: Prompt) -> None:
-    parts = [prompt.system, prompt.request]
-    for correction in prompt.corrections:
-        parts += ["# Your earlier answer", correction.reply.text, "# What was wrong with it", correction.feedback]
-    parts += [
+    parts = [
+        prompt.text,
         "# How to answer",
         f"Write the file `{answer_path(run, prompt).name}`, in the folder of this one. "
         "It holds one JSON object, bare or in a fenced `json` block, that fits this schema:",

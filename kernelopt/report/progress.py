@@ -35,7 +35,8 @@ def line_for(event: Event) -> str | None:
         case "no_counters":
             return f"Going on with timings and the roofline alone: {event['why']}"
         case "llm" if event["failure"]:
-            return f"  The {event['role']} got no usable reply ({event['failure']}): {event['detail']}"
+            fix = f". {event['fix']}" if event.get("fix") else ""
+            return f"  The {event['role']} got no usable reply ({event['failure']}): {event['detail'].rstrip('.')}{fix}"
         case "no_edit":
             return f"  {event['plan']}: {event['why'][:200]}"
         case "memory_unusable":

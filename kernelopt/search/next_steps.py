@@ -167,8 +167,13 @@ def _llm(evidence: Evidence) -> Iterator[NextStep]:
     if llm.is_on:
         if failed := evidence.result.llm.failures.get("unavailable"):
             yield NextStep("llm", f"Run again when the LLM's provider can be reached: {failed} requests could not.")
+        if rejected := evidence.result.llm.failures.get("rejected"):
+            yield NextStep(
+                "llm", f"Mend what the LLM's provider objected to, and resume: it rejected {rejected} requests."
+            )
         if evidence.result.llm.failures.get("cut_off"):
-            yield NextStep("llm", f"Raise llm.max_tokens above {llm.max_tokens:,}: some replies were cut off.")
+            context = ", or the server's context" if llm.base_url else ""
+            yield NextStep("llm", f"Raise llm.max_tokens above {llm.max_tokens:,}{context}: some replies were cut off.")
         if evidence.result.cause == "correctness":
             setting = evidence.spelt("--llm-model", "llm_model")
             yield NextStep("llm", f"Try a stronger LLM ({setting}), or give it more corrections (search.retries).")

@@ -46,19 +46,20 @@ async def answer_requests(runs: Sequence[RunDirectory], gateway: Gateway) -> Rel
 async def _answer_run(run: RunDirectory, gateway: Gateway) -> tuple[int, str]:
     """An answer often leads to more requests, as a plan does to its code. Those are answered too."""
     answered = 0
+    failed: dict[str, str] = {}  # why, by request; each is tried once, and does not hold the others up
     while True:
         await _advance(run)
-        prompts = waiting(run)
+        prompts = [prompt for prompt in waiting(run) if prompt.id not in failed]
         if not prompts or gateway.llm.provider == "relay":
-            return answered, ""
+            return answered, next(iter(failed.values()), "")
         replies = await together(*(gateway.ask(run.path, prompt) for prompt in prompts))
         for prompt, reply in zip(prompts, replies, strict=True):
             path = relay.answer_path(run.path, prompt)
             if reply.failure is None and not os.path.lexists(path):  # someone may have begun to write one
                 write_bytes(path, reply.text.encode())
+            if reply.failure not in FINAL:
+                failed[prompt.id] = reply.detail.rstrip(".")
         answered += sum(reply.failure in FINAL for reply in replies)
-        if failed := [reply for reply in replies if reply.failure not in FINAL]:
-            return answered, failed[0].detail
 
 
 async def _advance(run: RunDirectory) -> None:

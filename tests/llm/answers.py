@@ -4,7 +4,7 @@ import json
 
 
 def role_of(request):
-    fields = request.body["output_config"]["format"]["schema"]["properties"]
+    fields = json.loads(request.system.rpartition("\n")[2])["properties"]  # the schema ends the system prompt
     return "planner" if "plans" in fields else "executor" if "source" in fields else "summarizer"
 
 

@@ -1,11 +1,15 @@
+import asyncio
 import os
 
 import pytest
 
 from kernelopt.config import resolve
+from kernelopt.llm.exchange import Prompt
+from kernelopt.llm.gateway import Gateway
 from tests.llm import scripted_device
 from tests.llm.server import KEY, Server
 
+SCHEMA = {"type": "object", "properties": {"source": {"type": "string"}}}
 _PROVIDERS = ("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_", "CLOUDSDK_")
 
 
@@ -33,6 +37,22 @@ def settings(server):
         return resolve(None, resolve(None, base, llm=served), **changes)
 
     return settings
+
+
+@pytest.fixture
+def ask(settings, tmp_path):
+    """Check the service, and send it so many different requests at once."""
+
+    def ask(count=1, **changes):
+        async def together():
+            gateway = Gateway(settings(**changes))
+            await gateway.check()
+            prompts = (Prompt(f"p{n}", "executor", "Rules. " * 100, f"Task {n}.", SCHEMA) for n in range(count))
+            return await asyncio.gather(*(gateway.ask(tmp_path, prompt) for prompt in prompts))
+
+        return asyncio.run(together())
+
+    return ask
 
 
 @pytest.fixture

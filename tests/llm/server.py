@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
 
+from kernelopt.llm.provider import PREFLIGHT
+
 KEY = "dummy-key"
 _CHARACTERS_PER_TOKEN = 4
 Json = dict[str, Any]
@@ -72,9 +74,11 @@ class Server:
     def __init__(self, respond: Callable[[Request], Answer | Error | str], delay: float = 0.0) -> None:
         self.respond, self.key = respond, KEY
         self.delay = delay  # seconds before each reply begins
-        self.counts_tokens = True  # many local servers do not
-        self.requests: list[Request] = []  # for messages, in the order of arrival
-        self.token_counts: list[Request] = []
+        self.model: str | None = None  # that it answers as; by default, the one asked for
+        self.objection: Callable[[Request], Error | None] = lambda request: None  # to any request, a preflight too
+        self.refused: list[Request] = []  # by `objection`
+        self.requests: list[Request] = []  # that reached `respond`, in the order of arrival
+        self.preflights: list[Request] = []
         self.timeline: list[Literal["arrived", "began", "ended"]] = []
         self._cached: set[tuple[str, str]] = set()
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -132,14 +136,16 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # the client may have given up
             if owner.key not in (self.headers["x-api-key"], self.headers.get("authorization", "").split(" ")[-1]):
                 self._refuse(Error(401, "authentication_error", "The key is not valid."))
-            elif "count_tokens" not in self.path.replace("-", "_"):
-                self._reply(owner, request)
-            elif owner.counts_tokens:
-                owner.token_counts.append(request)
-                count = _tokens(json.dumps(request.body))
-                self._send(200, {"input_tokens": count, "inputTokens": count})
+            elif error := owner.objection(request):
+                owner.refused.append(request)
+                self._refuse(error)
+            elif request.turns == [PREFLIGHT]:
+                owner.preflights.append(request)
+                answer = Answer('{"ready": true}')
+                message = _message(request, answer, owner.input_usage(request), owner.model)
+                self.wfile.write(b"".join(self._begin_stream(message, answer)))
             else:
-                self._refuse(Error(404, "not_found_error"))
+                self._reply(owner, request)
 
     def _reply(self, owner: Server, request: Request) -> None:
         owner.requests.append(request)
@@ -152,24 +158,25 @@ class _Handler(BaseHTTPRequestHandler):
             owner.timeline.append("ended")
             return self._refuse(answer)
         answer = Answer(answer) if isinstance(answer, str) else answer
-        message = _message(request, answer, usage)
+        message = _message(request, answer, usage, owner.model)
         request.usage, request.blocks = message["usage"], message["content"]
         owner.begin(request)
-        binary = self.path.endswith("invoke-with-response-stream")
-        if not (binary or request.body.get("stream")):
-            owner.timeline.append("ended")
-            return self._send(200, message)
-        first, *rest = map(_aws_frame if binary else _server_sent, _events(message, answer))
-        self.send_response(200)
-        self.send_header("content-type", "application/vnd.amazon.eventstream" if binary else "text/event-stream")
-        if answer.breaks == "connection":
-            self.send_header("content-length", str(2**30))
-        self.end_headers()
+        first, *rest = self._begin_stream(message, answer)
         self.wfile.write(first)
         if answer.pause:
             answer.pause()
         owner.timeline.append("ended")
         self.wfile.write(b"".join(rest))
+
+    def _begin_stream(self, message: Json, answer: Answer) -> list[bytes]:
+        """Sends the headers, and gives the events that are to follow."""
+        binary = self.path.endswith("invoke-with-response-stream")
+        self.send_response(200)
+        self.send_header("content-type", "application/vnd.amazon.eventstream" if binary else "text/event-stream")
+        if answer.breaks == "connection":
+            self.send_header("content-length", str(2**30))
+        self.end_headers()
+        return list(map(_aws_frame if binary else _server_sent, _events(message, answer)))
 
     def _refuse(self, error: Error) -> None:
         self._send(error.status, error.body, error.retry_after)
@@ -191,7 +198,7 @@ def _tokens(text: str) -> int:
     return len(text) // _CHARACTERS_PER_TOKEN
 
 
-def _message(request: Request, answer: Answer, usage: dict[str, int]) -> Json:
+def _message(request: Request, answer: Answer, usage: dict[str, int], model: str | None) -> Json:
     text, stop, most = answer.text, answer.stop_reason, request.body["max_tokens"]
     output = answer.output_tokens or _tokens(answer.thinking + text)
     if output > most:
@@ -202,7 +209,7 @@ def _message(request: Request, answer: Answer, usage: dict[str, int]) -> Json:
         "id": "msg_loopback",
         "type": "message",
         "role": "assistant",
-        "model": request.body.get("model", "in the path"),
+        "model": model or request.body.get("model", "in the path"),
         "content": [*thinking, {"type": "text", "text": text}],
         "stop_reason": stop,
         "usage": usage | {"output_tokens": output},

@@ -134,7 +134,7 @@ def test_a_relayed_run_waits_is_answered_elsewhere_and_goes_on(optimize, kernelo
     assert "kernelopt relay" in optimize("--llm", "relay", status=3)["error"]
     (request,) = (tmp_path / "run/relay").iterdir()
     assert "self.linear(x).sum(dim=1)" in request.read_text()
-    assert server.requests == server.token_counts == []
+    assert server.requests == server.preflights == []
 
     relayed = kernelopt("relay", "run", "--llm-base-url", server.url)
     assert (relayed["answered"], relayed["waiting"]) == (2, [])

@@ -29,10 +29,9 @@ UNUSABLE = {
     "forbidden import": (Answer(code(module(3) + "import os")), "imports os"),
     "wrong code": (Answer(code(module(0))), WRONG),
 }
-LAST_WORDS = {
-    "refusal": (Answer(GOOD, stop_reason="refusal"), "refusal"),
-    "context window": (Answer(GOOD, stop_reason="model_context_window_exceeded"), "rejected"),
-    "400": (Error(400, "invalid_request_error"), "rejected"),
+REJECTIONS = {
+    "context window": (Answer(GOOD, stop_reason="model_context_window_exceeded"), 1),
+    "400": (Error(400, "invalid_request_error"), 2),  # with structured output, and without
 }
 SPEND_LIMITS = {
     "429": Error(429, "rate_limit_error", code="enforced_spend_limit_reached", retry_after="1"),
@@ -110,12 +109,20 @@ def test_corrections_end_after_the_set_number_of_retries(search, troubled, name,
     assert [feedback in event["why"] for event in run.logged("no_edit")] == [True] * 3
 
 
-@pytest.mark.parametrize(("fault", "failure"), LAST_WORDS.values(), ids=LAST_WORDS)
-def test_a_refusal_or_rejection_is_never_retried_or_reworded_even_on_resume(search, troubled, fault, failure):
-    met = troubled(fault, times=1)
+def test_a_refusal_is_never_retried_or_reworded_even_on_resume(search, troubled):
+    met = troubled(Answer(GOOD, stop_reason="refusal"), times=1)
     for run in (search(), search()):
-        assert (run.delivered, run.result.llm.failures, len(met)) == (["safe 2"], {failure: 1}, 1)
-        assert f"{failure} 1" in run.result.reason
+        assert (run.delivered, run.result.llm.failures, len(met)) == (["safe 2"], {"refusal": 1}, 1)
+        assert "refusal 1" in run.result.reason
+
+
+@pytest.mark.parametrize(("fault", "times"), REJECTIONS.values(), ids=REJECTIONS)
+def test_a_rejection_is_not_retried_until_a_resume(search, troubled, fault, times):
+    met = troubled(fault, times)
+    run = search()
+    assert (run.delivered, run.result.llm.failures, len(met)) == (["safe 2"], {"rejected": 1}, times)
+    resumed = search()
+    assert (resumed.delivered, resumed.result.llm.failures, len(met)) == (["bold 3"], {}, times + 1)
 
 
 def test_a_refusal_to_plan_ends_in_the_stock_model(search, server):

@@ -1,40 +1,16 @@
-import asyncio
 import base64
-import functools
-import importlib.util
 import socket
-import sys
 import threading
 
-import anthropic
 import pytest
 
 from kernelopt.errors import InputError
 from kernelopt.llm.accounts import usage_of
-from kernelopt.llm.exchange import Prompt
-from kernelopt.llm.gateway import Gateway
 from tests.llm.answers import asked, dollars, idea, role_of
 from tests.llm.scripted_device import Script
-from tests.llm.server import KEY, Answer, Error
+from tests.llm.server import Answer, Error
 
-SCHEMA = {"type": "object", "properties": {"source": {"type": "string"}}}
 PATIENCE = 30  # seconds; only a failing test waits so long
-
-
-@pytest.fixture
-def ask(settings, tmp_path):
-    """Check the service, and send it so many different requests at once."""
-
-    def ask(count=1, **changes):
-        async def together():
-            gateway = Gateway(settings(**changes))
-            await gateway.check()
-            prompts = (Prompt(f"p{n}", "executor", "Rules. " * 100, f"Task {n}.", SCHEMA) for n in range(count))
-            return await asyncio.gather(*(gateway.ask(tmp_path, prompt) for prompt in prompts))
-
-        return asyncio.run(together())
-
-    return ask
 
 
 def test_calls_fill_the_concurrency_limit_and_never_pass_it(ask, server):
@@ -48,7 +24,7 @@ def test_a_password_and_a_token_reach_the_server_and_are_kept_out_of_its_errors(
     server.key = base64.b64encode(b"me:dummy/password").decode()
     server.respond = lambda request: Error(400, message=f"dummy/password {request.authorization} {request.path}")
     (reply,) = ask(llm_base_url=server.url.replace("//", "//me:dummy%2Fpassword@") + "/proxy?token=dummy-token")
-    assert [request.path for request in server.requests] == ["/proxy/v1/messages?token=dummy-token"]
+    assert {request.path for request in server.requests} == {"/proxy/v1/messages?token=dummy-token"}
     assert "*** Basic *** /proxy/v1/messages?***" in reply.detail
     assert "dummy" not in (tmp_path / "llm/p0-1.json").read_text()
 
@@ -86,18 +62,9 @@ def test_each_role_has_its_own_model_and_price(search, server):
     usage = search(llm=models, search={"iterations": 2}).result.llm
     expected = {"planner": "claude-opus-5-6", "executor": "claude-sonnet-5-6", "summarizer": "local"}
     assert {(role_of(request), request.body["model"]) for request in server.requests} == set(expected.items())
-    assert {request.body["model"] for request in server.token_counts} == set(expected.values())
+    assert {request.body["model"] for request in server.preflights} == set(expected.values())
     for role, prices in {"planner": (4, 20), "executor": (2, 10), "summarizer": (1, 3)}.items():
         assert usage.by_role[role].dollars == pytest.approx(dollars(asked(server, role), *prices))
-
-
-def test_a_model_with_no_price_has_no_dollars_and_takes_no_budget(search, server):
-    server.respond = Script([idea("a 2")])
-    usage = search(llm_model="local").result.llm
-    assert (usage.calls, usage.dollars) == (2, None)
-    with pytest.raises(InputError, match="needs the price of local"):
-        search("other", llm_model="local", budget_usd=1)
-    assert len(server.requests) == 2
 
 
 @pytest.mark.parametrize("budget", [0.005, 0.08, 0.25, 0.5])
@@ -135,11 +102,10 @@ def test_a_budget_too_small_for_a_plan_is_the_cause(search, server):
     assert (result.outcome, result.cause, result.llm.dollars, server.requests) == ("fallback", "budget", 0, [])
 
 
-def test_a_local_server_needs_no_key_and_no_token_counts(ask, server, monkeypatch):
+def test_a_local_server_needs_no_key(ask, server, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
-    server.key, server.counts_tokens = "none", False
+    server.key = "none"
     assert ask()[0].text == "{}"
-    assert [request.body["max_tokens"] for request in server.requests] == [1, 32_000]
 
 
 def test_no_connection_suggests_the_relay(ask):
@@ -147,39 +113,3 @@ def test_no_connection_suggests_the_relay(ask):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match=r"no connection to 127\.0\.0\.1.*--llm relay"):
             ask(llm_base_url=f"http://127.0.0.1:{deaf.getsockname()[1]}")
-
-
-def test_vertex_is_reached_by_its_own_paths(ask, server, monkeypatch):
-    # Given a token, the client looks for no Google credentials.
-    monkeypatch.setattr(
-        anthropic, "AsyncAnthropicVertex", functools.partial(anthropic.AsyncAnthropicVertex, access_token=KEY)
-    )
-    monkeypatch.setenv("CLOUD_ML_REGION", "here")
-    monkeypatch.setenv("ANTHROPIC_VERTEX_PROJECT_ID", "ours")
-    assert ask(llm="vertex")[0].text == "{}"
-    (request,) = server.requests
-    assert (
-        request.path == "/projects/ours/locations/here/publishers/anthropic/models/claude-sonnet-5-6:streamRawPredict"
-    )
-
-
-@pytest.fixture
-def bedrock(monkeypatch):
-    """Given a region and a bearer token, the client looks for no AWS credentials."""
-    monkeypatch.setenv("AWS_REGION", "here")
-    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", KEY)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("botocore"), reason="needs the bedrock extra")
-def test_bedrock_is_reached_by_its_own_path_and_stream(ask, server, bedrock, settings, tmp_path):
-    assert ask(llm="bedrock", llm_model="us.anthropic.claude-opus-5-6")[0].text == "{}"
-    (request,) = server.requests
-    assert request.path == "/model/us.anthropic.claude-opus-5-6/invoke-with-response-stream"
-    assert usage_of(tmp_path, settings().llm).dollars == pytest.approx(dollars([request], 4, 20))
-
-
-def test_bedrock_without_its_extra_is_refused_before_any_request(ask, server, bedrock, monkeypatch):
-    monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(InputError, match="needs the bedrock extra"):
-        ask(llm="bedrock")
-    assert server.requests == []

@@ -45,7 +45,7 @@ def test_an_answer_is_understood_in_any_common_form(search, answer, server, data
     run = search(llm="relay")
     assert run.device.examined[0].edits[0].source == SOURCE
     assert (run.delivered, run.result.llm.calls, run.result.llm.dollars) == (["relayed"], 2, 0)
-    assert server.requests == server.token_counts == []
+    assert server.requests == server.preflights == []
 
 
 def test_an_empty_answer_is_waited_for_and_a_wrong_one_comes_back_with_the_reason(search, answer):
