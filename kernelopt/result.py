@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from kernelopt.ir.generation import Generation
 from kernelopt.ir.interface import Autocast, Dimension
+from kernelopt.ir.provenance import Provenance
 from kernelopt.ir.recipe import Mode, Origin
 from kernelopt.record import FORMAT_VERSION, Record
 from kernelopt.workload.spec import Language
@@ -22,10 +23,11 @@ Cause = Literal[
 ]
 
 
-class EditSummary(Record, frozen=True):
+class EditSummary(Record, frozen=True, omit_defaults=True):
     kind: str
     name: str
     origin: Origin
+    provenance: Provenance | None = None  # where the origin is "memory"
 
 
 class CaseResult(Record, frozen=True, omit_defaults=True):
@@ -86,6 +88,7 @@ class Result(Record, frozen=True, kw_only=True):
     cases: tuple[CaseResult, ...]
     edits_by_case: tuple[tuple[int, ...], ...] = ()  # positions in `edits`, of those compiled into each case
     candidates: int
+    remembered: tuple[Provenance, ...] = ()  # every kept edit that was tried, whether or not it is delivered
     device: str
     versions: dict[str, str | None]
     settings: dict[str, Any]

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import shutil
 
 import pytest
 import torch
@@ -30,10 +31,25 @@ def fresh_torch():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_users_memory(tmp_path_factory):
+    """A search tries the edits that its cache's memory holds, so no test may use the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def compile_cache(request):
-    """One for every worker in the suite, since a cold one costs half a minute."""
-    return request.config.cache.mkdir("compiled")
+    """One for every worker in the suite, since a cold one costs half a minute.
+
+    It outlasts the session, so a test that searches with an LLM must give `memory` a value.
+    """
+    folder = request.config.cache.mkdir("compiled")
+    yield folder
+    if (edits := folder / "memory/edits").exists():
+        shutil.rmtree(edits, ignore_errors=True)
+        pytest.fail("A test has kept an LLM's edit where other tests' searches would try it. Set its `memory`.")
 
 
 @pytest.fixture

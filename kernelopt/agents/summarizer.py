@@ -30,7 +30,7 @@ class Attempt(Record, frozen=True):
 
 
 async def summarize(ask: Ask, attempt: Attempt) -> Lesson:
-    return summarize_plainly(attempt) if attempt.plan.origin == "rule" else await _summarize_with_llm(ask, attempt)
+    return summarize_plainly(attempt) if attempt.plan.origin != "llm" else await _summarize_with_llm(ask, attempt)
 
 
 def summarize_plainly(attempt: Attempt) -> Lesson:

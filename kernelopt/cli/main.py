@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kernelopt.cli import doctor, export, relay, report, search, verify
+from kernelopt.cli import doctor, export, memory, relay, report, search, verify
 
 app = typer.Typer(
     help="Verified drop-in speedups for PyTorch models.",
@@ -22,6 +22,7 @@ for command in (
     report.report,
     export.export,
     relay.relay,
+    memory.memory,
     doctor.doctor,
 ):
     app.command()(command)

@@ -59,7 +59,8 @@ RelayWait = Annotated[
 ]
 BudgetUsd = Annotated[float | None, Option(help="Never spend more on an LLM for one problem.")]
 Memory = Annotated[
-    str | None, Option(metavar="off|run|DIR", help="Where an LLM's lessons last.", show_default="in the cache")
+    str | None,
+    Option(metavar="off|run|DIR", help="Where an LLM's edits and lessons last.", show_default="in the cache"),
 ]
 TotalBudgetUsd = Annotated[float | None, Option(help="Never spend more on an LLM for the whole campaign.")]
 RayAddress = Annotated[

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from kernelopt.ir.sizes import stored
 from kernelopt.record import Record, digest
 
 _PLACEHOLDERS = ("input", "weight")
+Condition = Callable[[Mapping[str, str]], bool]  # on a match, which has the graph's name for each of the pattern's
 
 
 class Site(Record, frozen=True):
@@ -96,6 +98,16 @@ def signatures_of(graph: Graph) -> dict[str, str]:
     return _Index(graph).signatures
 
 
+class Matcher:
+    """Looks for many patterns in one graph, each as if it were the only one, and indexes the graph once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._index = _Index(graph)
+
+    def sites(self, pattern: Pattern, condition: Condition | None = None) -> list[Site]:
+        return list(self._index.unclaimed().claim(pattern, condition)) if self._index.has_ops_of(pattern) else []
+
+
 class _ForeignSize(Exception):
     """A site's constants need a size that none of its tensors has."""
 
@@ -175,9 +187,18 @@ class _Index:
             origins[op.name] = "" if is_leaf else digest(self.signatures[op.name], [origins[n] for n in op.operands])
         return origins
 
-    def claim(self, pattern: Pattern) -> Iterator[Site]:
+    def has_ops_of(self, pattern: Pattern) -> bool:
+        return all(signature in self._alike for signature in pattern.signatures.values())
+
+    def unclaimed(self) -> "_Index":
+        """A copy whose claims leave this one as it is."""
+        other = copy.copy(self)
+        vars(other).update(_claimed=set(), _ancestors=dict(self._ancestors))
+        return other
+
+    def claim(self, pattern: Pattern, condition: Condition | None = None) -> Iterator[Site]:
         for anchor in reversed(self._alike.get(pattern.signatures[pattern.roots[0].name], ())):
-            if bound := self._match(pattern, anchor):
+            if (bound := self._match(pattern, anchor)) and (not condition or condition(bound)):
                 ops = sorted((bound[op.name] for op in pattern.ops), key=self.places.__getitem__)
                 inputs, outputs = (tuple(bound[name] for name in names) for names in (pattern.inputs, pattern.outputs))
                 self._claimed.update(ops)

@@ -10,7 +10,7 @@ from kernelopt.record import Record, digest
 
 Mode = Literal["eager", "default", "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune"]
 Precision = Literal["default", "tf32"]
-Origin = Literal["rule", "llm"]
+Origin = Literal["rule", "llm", "memory"]  # the last is an LLM's from an earlier run, and is trusted no more
 # Only runs of format 1 hold the last two, which are never applied.
 DispatchSetting = Literal["channels_last", "contiguous", "cuda_graph", "cudnn_benchmark", "cublaslt"]
 
@@ -89,6 +89,11 @@ class Recipe(Record, frozen=True):
     @property
     def label(self) -> str:
         return " + ".join([self.mode, *(edit.name for edit in self.edits)])
+
+    @property
+    def is_by_rules(self) -> bool:
+        """Whether it holds no code of an LLM's, from this run or an earlier one."""
+        return all(edit.origin == "rule" for edit in self.edits)
 
     @property
     def needs_capture(self) -> bool:

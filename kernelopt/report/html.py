@@ -10,7 +10,15 @@ from kernelopt.agents.profiler import mappable
 from kernelopt.errors import InputError, StorageError
 from kernelopt.report import html_charts, html_comparison, html_search
 from kernelopt.report.html_subjects import read_subjects
-from kernelopt.report.terminal import DEGENERATE, by_size, generation_lines, missing_text, range_text, small_calls_text
+from kernelopt.report.terminal import (
+    DEGENERATE,
+    by_size,
+    generation_lines,
+    missing_text,
+    range_text,
+    remembered_lines,
+    small_calls_text,
+)
 from kernelopt.report.time_spent import duration, time_spent
 from kernelopt.store.files import write_bytes
 from kernelopt.verify.gates import GATE_NAMES
@@ -50,6 +58,7 @@ def _templates() -> jinja2.Environment:
         "thousands": "{:,}".format,
         "missing": missing_text,
         "generation_lines": generation_lines,
+        "remembered_lines": remembered_lines,
         "shape_range": range_text,
         "small_calls": small_calls_text,
         "by_size": by_size,

@@ -41,6 +41,8 @@ def line_for(event: Event) -> str | None:
             return f"  {event['plan']}: {event['why'][:200]}"
         case "memory_unusable":
             return f"Memory: {event['why']}"
+        case "edit_kept":
+            return f"Memory: '{event['name']}' is kept as {event['id']}, for later runs to try"
         case "device_lost":
             return f"{event['device']} was lost; its work moves to another"
         case "device_unusable":

@@ -148,7 +148,9 @@ def as_csv(campaign: CampaignResult) -> str:
     for problem in campaign.problems:
         # With no edit delivered, the interval is that of a rejected candidate.
         low, high = problem["speedup_interval"] if problem.get("edits") else (None, None)
-        edits = "; ".join(edit["name"] for edit in problem.get("edits", ()))
+        edits = "; ".join(
+            edit["name"] + " (from memory)" * (edit["origin"] == "memory") for edit in problem.get("edits", ())
+        )
         fields = {"outcome": "error", **problem, "interval_low": low, "interval_high": high, "edits": edits}
         fields["dollars"] = problem.get("llm", {}).get("dollars")
         writer.writerow(

@@ -20,6 +20,7 @@ from kernelopt.verify.standalone import Verification
 _MOST_CALLS = 25
 _FIGURES = ("#", "ms", "share", "floor ms", "MB", "GFLOP")
 _Repeats = list[tuple[int, CallReport]]  # calls that are alike, each with its place
+_BY = {"rule": "by rule", "llm": "by llm", "memory": "from memory"}
 _STRICT = msgspec.to_builtins(Gates())
 
 
@@ -82,6 +83,14 @@ def generation_lines(result: Result) -> list[str]:
             f"{each.roofline_share:.0%} of the memory roofline"
         )
     return lines
+
+
+def remembered_lines(result: Result) -> list[str]:
+    """Where each delivered edit from memory came from, and how many more were tried."""
+    delivered = {edit.provenance: edit.name for edit in result.edits if edit.provenance}
+    lines = [f"'{name}' was {origin}" for origin, name in delivered.items()]
+    others = [origin.id for origin in result.remembered if origin not in delivered]
+    return lines + [f"tried, and not delivered: {', '.join(others)}"] * bool(others)
 
 
 def by_size(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -149,7 +158,8 @@ def show_result(console: Console, result: Result, run: Path | None) -> None:
                 "Error ratio",
                 ratio_text(result.error_ratio, result.eager_error_ratio) if won else None,
             ),
-            ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, by {edit.origin})" for edit in result.edits)),
+            ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, {_BY[edit.origin]})" for edit in result.edits)),
+            *_listed("Remembered", remembered_lines(result)),
             ("Took", duration(result.wall_seconds) + (f": {stages}" if stages else "")),
             ("LLM", _spending(result.llm)),
             ("Note", result.reason if won and (result.llm.failures or result.settings["gates"] != _STRICT) else None),

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from pathlib import Path
 
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.dispatch_map import DispatchMap
@@ -10,13 +9,18 @@ from kernelopt.ir.lesson import Lesson
 from kernelopt.search.lessons import is_instructive, retain
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
-from kernelopt.settings import cache_root
 from kernelopt.store import experience
+from kernelopt.store.memory_files import memory_folder
 from kernelopt.waiting import settled
 
 _HISTORY = 24
 _KEPT_FROM_A_RUN = 4
 _BOOKKEEPING = {"input", "weight", "output", "constant", "getitem", "view", "_unsafe_view", "t", "clone", "expand"}
+
+
+def op_kinds(dispatch: DispatchMap) -> set[str]:
+    """What memory knows a model by."""
+    return {op.kind for graph in dispatch.graphs for op in graph.ops} - _BOOKKEEPING
 
 
 class Learning:
@@ -28,8 +32,7 @@ class Learning:
         self._recalled: tuple[Lesson, ...] = ()
         self._pattern: set[str] | None = None
         # Only an LLM reads lessons, so without one none is kept beyond the run.
-        lasting = steps.settings.llm.is_on and self.mode not in ("off", "run")
-        self._folder = Path(self.mode or cache_root(steps.settings.cache_dir) / "memory") if lasting else None
+        self._folder = memory_folder(steps.settings) if steps.settings.llm.is_on else None
 
     @property
     def lessons(self) -> tuple[Lesson, ...]:
@@ -37,7 +40,7 @@ class Learning:
 
     async def recall(self, stock: DispatchMap) -> None:
         if self._folder and self._pattern is None:
-            self._pattern = {op.kind for graph in stock.graphs for op in graph.ops} - _BOOKKEEPING
+            self._pattern = op_kinds(stock)
             arguments = (self._folder, self.steps.setup.hardware.name, self._pattern)
             # A step of its own, so that a resumed run is not changed by what other runs have learnt since.
             self._recalled = await self.steps.once(

@@ -23,6 +23,7 @@ from kernelopt.search.learning import Learning
 from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
 from kernelopt.search.plan_execution import Try, execute_plan
+from kernelopt.search.remembered_edits import RememberedEdits
 from kernelopt.search.rivalry import combined, varied
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
@@ -44,6 +45,7 @@ class Coordinator:
         self.steps, self.team, self.settings = steps, steps.team, steps.settings
         self.tree = Tree()
         self.learning = Learning(steps)
+        self.remembered = RememberedEdits(steps, self.tree)
         self.gating = Gating(steps, self.tree)
         self.contracts: dict[str, str] = {}
         self.plans: dict[Node, Plan] = {}
@@ -65,9 +67,11 @@ class Coordinator:
         await settled(self.learning.conclude(), self.gating.verify_finalists())
         profile, analysis = await self._profile(root, counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.gating.verdicts.items()]
-        findings = Findings(searched, self.gating.finals, profile, analysis, stop == "budget" or self.out_of_money)
+        out_of_budget = stop == "budget" or self.out_of_money
+        findings = Findings(searched, self.gating.finals, profile, analysis, out_of_budget, self.remembered.origins)
         if (delivered := conclude(self.steps, findings)[1]).edits:
             await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
+        self.remembered.keep(self.gating.finals, delivered, profile.dispatch)
         self.search_log = self._search_log(
             {recipe.id: verdict for recipe, verdict in self.gating.finals}, delivered, stop
         )
@@ -132,7 +136,7 @@ class Coordinator:
             if best in contexts and contexts[best].analysis.at_roofline:
                 return "roofline"
             by_rules, by_llm = await settled(self._rule_plans(contexts, best), self._llm_plans(contexts))
-            plans = by_rules + by_llm
+            plans = by_rules + self.remembered.plans(contexts) + by_llm
             log.debug("planning_ended", plans=len(plans))
             if not plans and not next(iter(contexts.values())).barred:
                 return "no plans"
@@ -166,6 +170,7 @@ class Coordinator:
         await settled(self.learning.learn(), *profiles)
         studies = [self.studies[node] for node in nodes]
         await self.learning.recall(studies[0][0].dispatch)
+        await self.remembered.recall(studies[0][0].dispatch)
         log.debug("planning_began", beam=len(nodes))
         return {
             node: PlanningContext(
@@ -238,7 +243,7 @@ class Coordinator:
     async def _grow(self, plans: Plans, contexts: Contexts, bar: float) -> None:
         for node, plan in plans:
             node.expansions += 1
-            self.directions.append(plan.direction)
+            self.directions += [plan.direction] * (plan.origin != "memory")  # no planner chose it
             log.info("plan", name=plan.name, on=node.recipe.label, direction=plan.direction, evidence=plan.evidence)
         executions: list[tuple[Node, Plan, list[Try]]] = [(node, plan, []) for node, plan in plans]
         try:
@@ -250,7 +255,7 @@ class Coordinator:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
                 for execution in executions:
                     self._adopt(*execution)
-            if self.trusting:
+            if self.trusting and all(node.recipe.is_by_rules for node in self.tree.viable()):
                 await self.gating.combine(self._makes_sense)
             else:
                 await self.gating.settle_leader(bar, self._makes_sense)
@@ -267,6 +272,8 @@ class Coordinator:
                 node = self.gating.record(parent, parent.recipe.extended(edit), tried.verdict)
                 self.plans.setdefault(node, replace(plan, edit=None))
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
+                if tried.execution.reply:
+                    self.remembered.note(node, edit, plan.direction, tried.execution.reply.model)
 
     def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:
         """Where no model answered, nothing is known about the plan."""
@@ -278,6 +285,8 @@ class Coordinator:
             if verdict.speed and not verdict.failed_gate and parent.score:
                 gain = verdict.speed.speedup / parent.score
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
+        if plan.origin == "memory" and gain is None:
+            return  # its code does not fit this model, which says nothing against its idea
         self.learning.note(Attempt(plan, last.edit, gain, Try(last, verdict).problem, iteration, last.contract, noisy))
 
     def _makes_sense(self, recipe: Recipe) -> bool:

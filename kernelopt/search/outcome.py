@@ -1,7 +1,8 @@
 """Deciding a search's outcome, and the measured cause where there is no gain."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile
 from kernelopt.cost import UNRECORDED
 from kernelopt.errors import KernelOptError
+from kernelopt.ir.provenance import Provenance
 from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.llm.accounts import usage_of
 from kernelopt.measure.speed import MARGIN, Speed
@@ -34,6 +36,18 @@ class Findings:
     profile: Profile  # of the stock model
     analysis: Analysis
     out_of_budget: bool
+    origins: Mapping[str, Provenance] = field(default_factory=dict)  # of remembered edits, by id
+
+    def origin_of(self, edit: Edit) -> Provenance | None:
+        return self.origins[edit.id] if edit.origin == "memory" else None
+
+    @cached_property
+    def unfit(self) -> list[Edit]:
+        """The remembered edits that are in a recipe that failed, and in none that passed."""
+        latest = {recipe.id: (recipe, verdict) for recipe, verdict in (*self.searched, *self.finals)}.values()
+        own = [(edit, verdict) for recipe, verdict in latest for edit in recipe.edits if edit.origin == "memory"]
+        passed = {edit.id for edit, verdict in own if not verdict.failed_gate}
+        return [edit for edit, verdict in own if edit.id not in passed and not verdict.our_fault]
 
 
 def _sound(verdicts: list[tuple[Recipe, Verdict]]) -> list[tuple[Recipe, Verdict, Speed]]:
@@ -56,6 +70,7 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     if finals and speed and (speed.passes or not gates.performance):
         outcome = "optimized" if speed.wins_by(gates.least_speedup) else "matched"
     faults = [verdict.reason for _, verdict in (*findings.finals, *findings.searched) if verdict.our_fault]
+    remembered = (findings.origin_of(edit) for recipe, _ in findings.searched for edit in recipe.edits)
     if faults and outcome != "optimized" and not _judged(findings):
         raise KernelOptError(faults[0])
     # The paper delivers, and counts, whatever passes its gates.
@@ -75,7 +90,7 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     if steps.budget.is_spent and not findings.searched and (too_small := _too_small(steps)):
         reason = too_small if cause == "budget" else f"{reason} {too_small}"
     if cause and cause != "correctness":
-        reason += _inapplicable(findings)
+        reason += _inapplicable(findings) + _unfit_from_memory(findings)
     if steps.passed_over:
         reason += " The budget left no time for a runner-up's final verdict."
     if blindness := why_unverifiable(setup):
@@ -104,10 +119,13 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         degenerate=setup.trials.degenerate,
         dropped_draws=verdict.dropped or setup.trials.dropped,
         mode=delivered.mode,
-        edits=tuple(EditSummary(edit.kind, edit.name, edit.origin) for edit in delivered.edits),
+        edits=tuple(
+            EditSummary(edit.kind, edit.name, edit.origin, findings.origin_of(edit)) for edit in delivered.edits
+        ),
         cases=_cases(setup.facts, won, baseline_ms),
         edits_by_case=verdict.edits_by_case if won else (),
         candidates=len(findings.searched),
+        remembered=tuple(dict.fromkeys(filter(None, remembered))),
         device=setup.hardware.name,
         versions=setup.hardware.versions,
         settings=_published(setup.settings, setup.hardware.kind),
@@ -161,10 +179,11 @@ def _too_small(steps: StoredSteps) -> str | None:
 
 
 def _judged(findings: Findings) -> bool:
-    """Whether "no gain" is a finding, and not the effect of our own faults."""
+    """Whether "no gain" is a finding, and not the effect of our own faults. What memory holds cannot fail a run."""
     if any(verdict.our_fault for _, verdict in findings.finals):
         return False
-    return not all(verdict.our_fault for _, verdict in findings.searched)
+    own = [verdict for recipe, verdict in findings.searched if not any(map(findings.origin_of, recipe.edits))]
+    return not own or not all(verdict.our_fault for verdict in own)
 
 
 def _published(settings: Settings, device: DeviceKind) -> dict[str, Any]:
@@ -196,7 +215,9 @@ def _lost_in_model(searched: list[tuple[Recipe, Verdict]]) -> str:
 
 
 def _on_trial(findings: Findings, recipe: Recipe) -> Sequence[Edit]:
-    """The recipe's edits that got past gate 1 in no candidate, or else its last."""
+    """The recipe's remembered edits that failed, or those that got past gate 1 in no candidate, or else its last."""
+    if unfit := [edit for edit in findings.unfit if edit in recipe.edits]:
+        return unfit
     built = {edit.id for other, verdict in findings.searched if verdict.failed_gate != 1 for edit in other.edits}
     return [edit for edit in recipe.edits if edit.id not in built] or recipe.edits[-1:]
 
@@ -212,11 +233,19 @@ def _incorrect(findings: Findings, verdicts: list[tuple[Recipe, Verdict]]) -> li
 def _inapplicable(findings: Findings) -> str:
     trials = [(_on_trial(findings, recipe), verdict) for recipe, verdict in findings.searched if not verdict.speed]
     built = {edit.name for recipe, verdict in findings.searched if verdict.speed for edit in recipe.edits}
-    unfit = (edit.name for edits, verdict in trials if does_not_apply(edits, verdict) for edit in edits)
+    failed = (edit for edits, verdict in trials if does_not_apply(edits, verdict) for edit in edits)
+    unfit = (edit.name for edit in failed if edit.origin == "rule")
     names = [f"'{name}'" for name in dict.fromkeys(unfit) if name not in built]
     if len(names) > 1:
         return f" The rules {', '.join(names)} do not apply to this model."
     return f" The rule {names[0]} does not apply to this model." if names else ""
+
+
+def _unfit_from_memory(findings: Findings) -> str:
+    names = [f"'{name}'" for name in dict.fromkeys(edit.name for edit in findings.unfit)]
+    if len(names) > 1:
+        return f" The remembered edits {', '.join(names)} do not apply to this model."
+    return f" The remembered edit {names[0]} does not apply to this model." if names else ""
 
 
 def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
@@ -246,7 +275,7 @@ def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
             return "performance_gate", f"{recipe.label} measured {figures}, which proves no gain."
     for recipe, verdict in (*findings.finals, *findings.searched):
         first = next(old.speed for other, old in findings.searched if other.id == recipe.id)
-        if first and first.wins and does_not_apply(_on_trial(findings, recipe), verdict):
+        if first and first.wins and recipe.is_by_rules and does_not_apply(_on_trial(findings, recipe), verdict):
             figure, why = f"{first.speedup:.2f}x in the search", verdict.reason.splitlines()[0]
             return "performance_gate", f"{recipe.label} measured {figure}, but could not be built again. {why}"
     if analysis.gemm_share > _DOMINANT:

@@ -17,7 +17,12 @@ log = structlog.get_logger()
 
 
 def does_not_apply(on_trial: Sequence[Edit], verdict: Verdict) -> bool:
-    """Whether rules' edits could not be compiled, or never ran. They gave no value, and so no wrong one."""
+    """Whether rules' edits could not be compiled, or never ran. They gave no value, and so no wrong one.
+
+    A remembered edit was written for another model, so any failure means only that it does not fit this one.
+    """
+    if verdict.failed_gate and any(edit.origin == "memory" for edit in on_trial):
+        return not verdict.our_fault
     return verdict.failed_gate == 1 and not verdict.our_fault and all(edit.origin == "rule" for edit in on_trial)
 
 

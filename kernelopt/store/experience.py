@@ -1,8 +1,7 @@
 """Lessons that outlive a run, filed by device and by the ops of the model that taught them."""
 
-import contextlib
-import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import structlog
@@ -10,7 +9,7 @@ import structlog
 from kernelopt.errors import InputError
 from kernelopt.ir.lesson import Lesson
 from kernelopt.record import FORMAT_VERSION, Record, digest
-from kernelopt.store.files import read_json, write_json
+from kernelopt.store.memory_files import read_all, write_new
 
 log = structlog.get_logger()
 _ALIKE = 0.5  # the share of op kinds that two models must have in common
@@ -23,30 +22,33 @@ class Experience(Record, frozen=True):
     format_version: int = FORMAT_VERSION
 
 
+def are_alike(ops: Iterable[str], others: Iterable[str]) -> bool:
+    """Whether two models, given by their kinds of op, can learn from each other."""
+    first, second = set(ops), set(others)
+    return len(first & second) >= _ALIKE * len(first | second)
+
+
 def recall(folder: Path, device: str, pattern: Iterable[str]) -> tuple[Lesson, ...]:
-    """A file that cannot be read is passed over, and left as it is."""
-    ops = set(pattern)
-    lessons: list[Lesson] = []
-    for path in sorted((folder / digest(device)).glob("*.json")):
-        with _tolerated():
-            past = read_json(path, Experience, "memory file")
-            if len(ops.intersection(past.pattern)) >= _ALIKE * len(ops.union(past.pattern)):
-                lessons += past.lessons
-    return tuple(lessons)
+    ops, pasts = set(pattern), read_all(folder / digest(device), Experience, None, warn_of_memory)
+    return tuple(lesson for past in pasts.values() if are_alike(ops, past.pattern) for lesson in past.lessons)
+
+
+def read(folder: Path, passed_over: Callable[[str], None]) -> dict[Path, Experience]:
+    """Those of every device."""
+    devices = sorted(path for path in folder.glob("*") if re.fullmatch("[0-9a-f]{16}", path.name))
+    return {path: past for each in devices for path, past in read_all(each, Experience, None, passed_over).items()}
 
 
 def remember(folder: Path, device: str, pattern: Iterable[str], lessons: Iterable[Lesson]) -> None:
     """Each run adds a file, named by its content, so that runs side by side need no lock."""
     experience = Experience(device, tuple(sorted(pattern)), tuple(lessons))
-    path = folder / digest(device) / f"{digest(experience)}.json"
-    if experience.lessons and not os.path.lexists(path):
-        with _tolerated():
-            write_json(path, experience)
-
-
-@contextlib.contextmanager
-def _tolerated() -> Iterator[None]:
     try:
-        yield
+        if experience.lessons:
+            write_new(folder / digest(device), experience, digest)
     except InputError as error:
-        log.warning("memory_unusable", why=str(error))
+        warn_of_memory(str(error))
+
+
+def warn_of_memory(why: str) -> None:
+    """A search goes on without what its memory cannot give or take."""
+    log.warning("memory_unusable", why=why)

@@ -50,7 +50,7 @@ def write_json(path: Path, value: object) -> None:
     write_bytes(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def read_json(path: Path, kind: type[T], what: str) -> T:
+def read_json(path: Path, kind: type[T], what: str, fix: str = "Restore it from a copy, or start a new run.") -> T:
     try:
         data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if (version := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
@@ -61,6 +61,4 @@ def read_json(path: Path, kind: type[T], what: str) -> T:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(
-            f"The {what} {path} is damaged ({error}). Restore it from a copy, or start a new run."
-        ) from None
+        raise InputError(f"The {what} {path} is damaged ({error}). {fix}") from None

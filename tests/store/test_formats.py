@@ -128,7 +128,7 @@ def test_stored_replies_are_found_again_by_their_prompts(stored):
 
 
 def test_lessons_are_recalled(stored):
-    (file,) = (stored / "memory").glob("*/*.json")
+    (file,) = (stored / "memory").glob(f"{'?' * 16}/*.json")
     past = json.loads(file.read_text())
     lessons = experience.recall(stored / "memory", past["device"], past["pattern"])
     assert [lesson.text.partition(" [")[0] for lesson in lessons] == ["Sum the weight first, and the bias with it."]
