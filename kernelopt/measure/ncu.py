@@ -11,8 +11,17 @@ from kernelopt.record import Record
 RANGE = "kernelopt_call_"  # NVTX ranges of this name say which call launched a kernel
 MOST_LAUNCHES = 6  # each is replayed some forty times
 _ADVICE_CHARACTERS = 330
-_UNITS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "nsecond": 1e-6, "usecond": 1e-3, "msecond": 1.0, "second": 1e3}
-_RATES = {"byte/s": 1e-9, "Kbyte/s": 1e-6, "Mbyte/s": 1e-3, "Gbyte/s": 1.0, "Tbyte/s": 1e3}
+# Older releases spell out "second", wherever it stands in a unit.
+_MS = {
+    prefix + second: ms
+    for prefix, ms in {"n": 1e-6, "u": 1e-3, "m": 1.0, "": 1e3}.items()
+    for second in ("s", "second")
+}
+_GB_PER_S = {
+    f"{prefix}byte/{time}": gb * 1e3 / ms
+    for prefix, gb in {"": 1e-9, "K": 1e-6, "M": 1e-3, "G": 1.0, "T": 1e3, "P": 1e6}.items()
+    for time, ms in _MS.items()
+}
 _BEYOND_A_KERNEL = ("MemoryL2Compression",)  # it asks for another kind of allocation
 
 
@@ -102,9 +111,10 @@ def _launch(rows: list[dict[str, str]]) -> Counters | None:
     for row in rows:
         name, unit, value = row["Metric Name"], row["Metric Unit"], _number(row["Metric Value"])
         if value is not None:
-            # "Memory Throughput" stands twice, as a percentage and as a rate.
-            name = "rate" if name == "Memory Throughput" and unit in _RATES else name
-            metrics.setdefault(name, value * (_UNITS | _RATES).get(unit, 1))
+            # "Memory Throughput" stands twice, as a percentage and as a rate. In an unknown unit it is neither.
+            if name == "Memory Throughput" and unit != "%":
+                name = "rate" if unit in _GB_PER_S else unit
+            metrics.setdefault(name, value * (_MS | _GB_PER_S).get(unit, 1))
     if not {"Duration", "Memory Throughput", "Compute (SM) Throughput"} <= metrics.keys():
         return None
     first = rows[0]

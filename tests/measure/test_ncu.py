@@ -1,5 +1,6 @@
 """The recorded report is Nsight Compute's, for four kernels on an H200."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -50,6 +51,28 @@ def test_figures_are_read_in_one_unit_whatever_the_report_uses():
     assert (softmax.memory, softmax.compute, softmax.registers, softmax.grid) == (78.57, 28.64, 38, "(8192, 1, 1)")
     assert [counters.ms for counters in KERNELS.values()] == pytest.approx([0.06445, 0.2269, 0.4316, 0.302], rel=1e-3)
     assert [round(counters.gb_per_s) for counters in KERNELS.values()] == [3780, 700, 574, 14]
+
+
+def test_an_older_release_that_spells_out_seconds_gives_the_same_figures():
+    older, count = re.subn(r'(byte/|"[num]?)s"', r'\1second"', REPORT)
+    assert count > 8
+    assert ncu.distill(older) == tuple(KERNELS.values())
+
+
+@pytest.mark.parametrize(
+    ("unit", "gb_per_s"),
+    [
+        ("byte/second", 3.78e-9),
+        ("Kbyte/second", 3.78e-6),
+        ("Mbyte/s", 3.78e-3),
+        ("byte/nsecond", 3.78),
+        ("bit/s", None),
+    ],
+)
+def test_a_rate_is_read_in_any_unit_and_never_as_the_percentage(unit, gb_per_s):
+    header, *rows = REPORT[REPORT.index('"ID"') :].replace("Tbyte/s", unit).splitlines()
+    (softmax,) = ncu.distill("\n".join([header, *(row for row in reversed(rows) if "row_softmax" in row)]))
+    assert (softmax.gb_per_s, softmax.memory) == (pytest.approx(gb_per_s), 78.57)
 
 
 def test_rules_about_the_whole_kernel_rank_before_those_about_one_unit():
