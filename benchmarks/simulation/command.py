@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -26,11 +26,16 @@ def events_of(run: Path, name: str | None = None) -> list[Event]:
 
 class Command:
     def __init__(
-        self, *arguments: object, environment: Mapping[str, str], module: str = "benchmarks.simulation"
+        self,
+        *arguments: object,
+        environment: Mapping[str, str],
+        module: str = "benchmarks.simulation",
+        program: Sequence[object] = (),
     ) -> None:
+        """`program` takes the place of `python -m module`."""
         self._stdout, self._stderr = (tempfile.TemporaryFile("w+") for _ in range(2))  # noqa: SIM115
         self.process = psutil.Popen(
-            [sys.executable, "-m", module, *map(str, arguments), "--json"],
+            [*map(str, (*(program or (sys.executable, "-m", module)), *arguments)), "--json"],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._stdout,

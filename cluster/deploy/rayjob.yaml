@@ -7,11 +7,15 @@ kind: RayJob
 metadata:
   name: kernelopt
 spec:
-  entrypoint: kernelopt bench /data/KernelBench --select 1,2 --out /data/runs/campaign --resume --device cuda --ray-address auto
+  # KubeRay submits a job only once all of `replicas` run. So it starts with one GPU, and asks for the rest.
+  entrypoint: >-
+    sh -c "python -m cluster.request_gpus 8 &&
+    exec kernelopt bench /data/KernelBench --select 1,2 --out /data/runs/campaign --resume --device cuda --ray-address auto"
   backoffLimit: 3 # each retry has a new cluster, and goes on from the volume
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
     authOptions:
       mode: token
     headGroupSpec:
@@ -35,9 +39,9 @@ spec:
               persistentVolumeClaim: { claimName: kernelopt }
     workerGroupSpecs:
       - groupName: gpus
-        replicas: 8
+        replicas: 1
         minReplicas: 1
-        maxReplicas: 8
+        maxReplicas: 8 # as many as the entrypoint asks for
         rayStartParams: {}
         template:
           spec:

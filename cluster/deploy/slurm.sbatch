@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A campaign on Slurm. This script has never been run on a Slurm cluster.
+# A campaign on Slurm. This script is tested with stand-ins for Slurm's commands, and has never met a real Slurm.
 #
 #   sbatch cluster/deploy/slurm.sbatch RUN PATH... [options of kernelopt bench]
 #
@@ -54,9 +54,17 @@ start_ray() {
     steps+=($!)
 }
 
-start_ray "$SLURMD_NODENAME" --head --port="$port" --ray-client-server-port=$((port + 1)) --include-dashboard=false
+head=(--head --port="$port" --include-dashboard=false)
+# With grpc, Ray starts a client server, by default on the same port for every job. Without, it refuses this option.
+if python -c 'import grpc' 2>/dev/null; then
+    head+=(--ray-client-server-port=$((port + 1)))
+fi
+start_ray "$SLURMD_NODENAME" "${head[@]}"
 until (: <>"/dev/tcp/$SLURMD_NODENAME/$port") 2>/dev/null; do
-    kill -0 "${steps[0]}" # the job fails if the head did
+    if ! kill -0 "${steps[0]}" 2>/dev/null; then
+        echo "error: Ray's head did not start on $address. Its own message is above." >&2
+        exit 2
+    fi
     sleep 1
 done
 for node in "${nodes[@]}"; do
