@@ -31,8 +31,8 @@ demo: install
 # The problems whose id ends in 4, and then, apart, those of levels 1 and 2 whose id ends in 8.
 bench: install
 	@test -n "$(KERNELBENCH)" || { echo "Name a KernelBench checkout: make bench KERNELBENCH=PATH"; exit 2; }
-	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --out runs/sample --resume
-	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*8,2/*8' --effort quick --out runs/held_out --resume
+	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --memory off --out runs/sample --resume
+	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*8,2/*8' --effort quick --memory off --out runs/held_out --resume
 	@printf '\nThe sample\n\n'
 	@$(BIN)/python -m benchmarks.tabulate runs/sample/result.json --geomean 1:10 2:10 3:5 --chart runs/sample/results.svg
 	@printf '\nHeld out\n\n'

@@ -3,7 +3,8 @@
 #   benchmarks/accuracy.sh KERNELBENCH_CHECKOUT OUT
 set -uo pipefail
 problems=$1 out=$2
-python -m kernelopt bench "$problems" --select 1/54,2/24,2/27,3/4,3/37 --effort quick --out "$out" --resume || exit
+python -m kernelopt bench "$problems" --select 1/54,2/24,2/27,3/4,3/37 --effort quick --memory off \
+  --out "$out" --resume || exit
 
 for name in 1_54 2_24 2_27 3_4 3_37; do
   python -m benchmarks.artifact_errors "$problems/KernelBench/level${name%_*}/${name#*_}"_*.py "$out/problems/$name" \

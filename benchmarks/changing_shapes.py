@@ -72,7 +72,7 @@ def main() -> None:
     example = request(8, lengths // 4, config.vocab_size, device)
     result = kernelopt.optimize(
         searched.to(device).eval(), example, dynamic_shapes=dict.fromkeys(example, sizes), autocast=options.autocast,
-        effort="quick", out=options.out,
+        effort="quick", memory="off", out=options.out,
     )  # fmt: skip
     seen = [
         (each["batch"], each["length"]) for each in read_artifact(options.out / "artifact")[0].interface.compile_order

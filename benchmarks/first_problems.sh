@@ -8,7 +8,8 @@ mkdir -p "$out"
 
 optimize() {
   local name=$1_$2 file=("$problems/level$1/$2"_*.py)
-  python -m kernelopt optimize "${file[0]}" --out "$out/runs/$name" --resume --json "${@:3}" > "$out/$name.json"
+  python -m kernelopt optimize "${file[0]}" --memory off --out "$out/runs/$name" --resume --json "${@:3}" \
+    > "$out/$name.json"
 }
 
 optimize 2 14 &

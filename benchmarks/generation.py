@@ -38,7 +38,13 @@ def main() -> None:
         model = hf.AutoModelForCausalLM.from_config(SHAPES[options.shape](), dtype=torch.bfloat16).eval()
     modes, length = ["eager", "default", "reduce-overhead", "max-autotune"], options.context + TIMED_TOKENS
     result = kernelopt.optimize_generation(
-        model, batch=options.batch, max_length=length, effort="quick", timing={"modes": modes}, out=options.out
+        model,
+        batch=options.batch,
+        max_length=length,
+        effort="quick",
+        timing={"modes": modes},
+        memory="off",
+        out=options.out,
     )
     figures = result.to_dict()
     if options.context != TIMED_TOKENS:

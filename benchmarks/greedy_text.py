@@ -39,7 +39,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     settings: dict[str, Any] = {"effort": "quick", "timing": {"modes": ["eager"]}, "gates": {"performance": False}}
-    result = kernelopt.optimize_generation(model, max_length=40, out=options.out, **settings)
+    result = kernelopt.optimize_generation(model, max_length=40, memory="off", out=options.out, **settings)
     fast = kernelopt.load(options.out, model, on_miss="error")
 
     def continued(side: Any, prompt: str) -> list[int]:

@@ -62,6 +62,7 @@ def main() -> int:
                 inputs,
                 device="cpu" if options.tiny else "cuda",
                 effort="quick",
+                memory="off",
                 timing={"modes": modes},
                 budget_minutes=options.budget_minutes,
                 out=options.out / name,

@@ -41,7 +41,7 @@ def main() -> None:
     features = model.preprocess(["A short one.", "And a sentence that is a good deal longer."]).to(options.device)
     sizes = {0: Dim("batch", min=1, max=MOST_SENTENCES), 1: Dim("length", min=2, max=MOST_TOKENS)}
     shapes = {"input": {name: sizes for name, value in features.items() if torch.is_tensor(value)}}
-    result = kernelopt.optimize(model, features, dynamic_shapes=shapes, effort="quick", out=options.out)
+    result = kernelopt.optimize(model, features, dynamic_shapes=shapes, effort="quick", memory="off", out=options.out)
 
     fast, began = kernelopt.load(options.out, model), time.perf_counter()
     kernelopt.warmup(fast)
