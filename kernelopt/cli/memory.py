@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -15,11 +15,12 @@ from kernelopt.report.memory import Entry, as_data, details, listing
 from kernelopt.store import experience, kept_edits
 from kernelopt.store.memory_files import memory_folder
 
-_ACTIONS = "kernelopt memory [list | show ID... | remove ID... | remove --all]"
+_USAGE = "kernelopt memory [list | show ID... | remove ID... | remove --all]"
+_FORMS = {("list", False, False), ("show", True, False), ("remove", True, False), ("remove", False, True)}  # ids, --all
 
 
 def memory(
-    action: Annotated[Literal["list", "show", "remove"], typer.Argument(metavar="[list|show|remove]")] = "list",
+    action: Annotated[str, typer.Argument(metavar="[list|show|remove]")] = "list",
     ids: Annotated[
         list[str] | None, typer.Argument(metavar="[ID]...", help="As listed, or their starts.", show_default=False)
     ] = None,
@@ -35,8 +36,8 @@ def memory(
 ) -> None:
     """List, show or remove the LLM's edits and lessons that earlier runs have kept."""
     with reported(as_json):
-        if bool(ids) + everything != (action != "list") or (everything and action != "remove"):
-            raise InputError(f"The command is: {_ACTIONS}.")
+        if (action, bool(ids), everything) not in _FORMS:
+            raise InputError(f"The command is: {_USAGE}.")
         place = _folder(config, folder, cache_dir)
         entries: dict[Path, Entry] = {**kept_edits.read(place, _warn), **experience.read(place, _warn)}
         if ids:

@@ -20,6 +20,7 @@ from kernelopt.config import resolve
 from kernelopt.ir.dispatch_map import Call, DispatchMap
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site, patterns_of
+from kernelopt.ir.provenance import Provenance
 from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, GraphEdit, KernelEdit, Recipe
 from kernelopt.measure import ncu
 from kernelopt.record import FORMAT_VERSION
@@ -27,7 +28,7 @@ from kernelopt.report.html import write_report
 from kernelopt.report.html_charts import axis
 from kernelopt.report.html_diff import changes
 from kernelopt.report.summary import Row, summarize
-from kernelopt.result import LlmUsage, RoleUsage
+from kernelopt.result import EditSummary, LlmUsage, RoleUsage
 from kernelopt.search.log import SearchLog
 from kernelopt.search.loop import Coordinator
 from kernelopt.search.stored_steps import StoredSteps
@@ -248,6 +249,14 @@ def test_the_cost_is_given_by_role_and_an_unknown_price_is_not_zero(page, tmp_pa
     text = page(finish(tmp_path / "run", ScriptedTeam([]), changed=changed)).text
     assert "2.5 min wall time 42 s GPU time" in text
     assert "planner 2 30,000 $0.25 executor 5 90,000 price unknown total 7 120,000 price unknown" in text
+
+
+def test_remembered_edits_are_named_with_their_origins(page, tmp_path):
+    used = Provenance("1a", "first", "<i>old.py", "anthropic", "a-model", "GPU A", "2026-01-02", 2.0)
+    changed = {"edits": (EditSummary("graph", "fused", "memory", used),), "remembered": (used, replace(used, id="2b"))}
+    text = page(finish(tmp_path / "run", ScriptedTeam([Idea("fused", 2.0)]), changed=changed)).text
+    assert "'fused' was written by a-model (anthropic) for <i>old.py in the run first, on 2026-01-02" in text
+    assert "tried, and not delivered: 2b" in text
 
 
 def test_where_the_time_went_is_shown_for_a_run_and_summed_for_a_campaign(page, tmp_path):
