@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Recipe
-from kernelopt.measure.speed import MARGIN
+from kernelopt.measure.speed import MARGIN, Speed
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.plan_execution import announce
 from kernelopt.search.stored_steps import StoredSteps
@@ -21,6 +21,7 @@ from kernelopt.waiting import settled
 log = structlog.get_logger()
 FINALISTS = 3
 _UNSTEADY_WIDTH = MARGIN**2  # the margin, each way
+_HOST_MS_A_CALL, _HOST_MS_AN_OP = 0.5, 0.05  # several times what a busy host takes
 
 
 class Gating:
@@ -117,8 +118,13 @@ class Gating:
                     worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
                 elif verdict.speed.passes:
                     worth_it = max(worth_it, gates.least_speedup)
-                if verdict.speed.is_by_outside_clock or verdict.speed.width > _UNSTEADY_WIDTH:
+                if verdict.speed.is_by_outside_clock or self._may_wait_for_host(verdict.speed):
                     waiting[:0] = await self._under_cuda_graph(node)
+
+    def _may_wait_for_host(self, speed: Speed) -> bool:
+        """Whether its rounds disagree, in a call that is short for its ops. Without a graph their number is unknown."""
+        ops = sum(len(graph.ops) for graph in self.stock_graphs)
+        return speed.width > _UNSTEADY_WIDTH and (not ops or speed.ms < _HOST_MS_A_CALL + ops * _HOST_MS_AN_OP)
 
     def _has_passed_final(self) -> bool:
         return any(not verdict.failed_gate and verdict.speed and verdict.speed.passes for _, verdict in self.finals)

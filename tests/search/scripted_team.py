@@ -50,6 +50,7 @@ class ScriptedTeam:
     stock_ms: dict[str, float] = field(default_factory=lambda: {"eager": 20.0, "default": 10.0})
     disturbed: list[dict[str, float]] = field(default_factory=list)  # what the first surveys find instead
     call: tuple[str, str] = ("triton", "fused")  # the kind and name of the model's only call
+    graphs: tuple = ()
     floor_ms: int = 0
     host_ms: float = 0.0  # what the outside clock sees at least, without a CUDA graph
     host_stall: float = 1.0  # the factor by which the host slows one final round, without a CUDA graph
@@ -128,7 +129,7 @@ class ScriptedTeam:
     async def profile(self, setup, recipe, counters):
         await self._serve(f"profile {recipe.label}")
         call = Call(0, *self.call, (), (), (), (), 10.0, 1, 0)
-        return Profile(DispatchMap((), (call,), {"hash": ""} if call.kind == "triton" else {}), None, 1.0)
+        return Profile(DispatchMap(self.graphs, (call,), {"hash": ""} if call.kind == "triton" else {}), None, 1.0)
 
     async def analyze(self, setup, profile, ms):
         await self._serve()

@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 
 from kernelopt.config import resolve
 from kernelopt.errors import DeviceLost, KernelOptError
+from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import Recipe
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.gating import Gating
@@ -203,6 +204,13 @@ def test_a_winner_whose_final_rounds_disagree_is_tried_as_a_cuda_graph(search, s
     result, recipe, _ = search(team)
     assert (recipe.label, result.speedup) == (label, pytest.approx(3.0, rel=0.01))
     assert len(steps_of(team, "search")) == len(recipe.edits)
+
+
+@pytest.mark.parametrize(("ops", "trials"), [(4, 1), (100, 2)])
+def test_noise_is_put_down_to_the_host_only_in_a_call_that_is_short_for_its_ops(search, ops, trials):
+    graph = Graph("g", tuple(Op(f"relu{place}", "aten.relu.default", {}) for place in range(ops)))
+    search(team := ScriptedTeam([Idea("a", 3.0, noise=1.05)], graphs=(graph,)))
+    assert len(steps_of(team, "search")) == trials
 
 
 def test_noise_that_a_cuda_graph_does_not_cure_costs_one_trial(search):
