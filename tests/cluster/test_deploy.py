@@ -70,10 +70,10 @@ def test_the_slurm_job_runs_a_campaign_requeues_when_time_is_up_and_ends_its_own
     with Command(*arguments, environment=environment, program=["bash", DEPLOY / "slurm.sbatch"]) as job:
         campaign.started.append(job)
         job.until(lambda: campaign.events("problem_done", run="p0"))
+        job.until(lambda: "Multi-node Ray clusters are not supported" in job.stderr)
         assert "raylet" in map(name_of, job.descendants)
         job.process.send_signal(signal.SIGUSR1)
         assert job.wait() == 143, job.stderr
-        assert "Multi-node Ray clusters are not supported" in job.stderr
         campaign.check_nothing_left()
     called = [line.split() for line in calls.read_text().splitlines()]
     assert called[-1] == ["scontrol", "requeue", str(job_id)]
