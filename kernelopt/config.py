@@ -17,12 +17,12 @@ from kernelopt.text import decoded
 # How each effort differs from the defaults.
 _EFFORTS: dict[str, dict[str, Any]] = {
     "quick": {
-        "search": {"iterations": 2, "tune_seconds": 30},
+        "search": {"iterations": 2, "improvements": 1, "tune_seconds": 30},
         "limits": {"compile_seconds": 180},
         "timing": {"modes": ["eager", "default", "reduce-overhead"], "rounds": 3, "final_rounds": 6},
     },
     "thorough": {
-        "search": {"iterations": 10, "plans": 8, "beam": 8, "tune_seconds": 600},
+        "search": {"iterations": 10, "plans": 8, "beam": 8, "improvements": 4, "tune_seconds": 600},
         "limits": {"compile_seconds": 1800, "run_seconds": 300},
         "timing": {"rounds": 8, "final_rounds": 20},
     },

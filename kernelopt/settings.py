@@ -26,6 +26,8 @@ class Search(Record, frozen=True):
     plans: Annotated[int, Meta(ge=1, le=256)] = 4
     beam: Annotated[int, Meta(ge=1, le=256)] = 4
     retries: Annotated[int, Meta(ge=0, le=16)] = 4
+    improvements: Annotated[int, Meta(ge=0, le=16)] = 2  # how often an LLM may try to speed up its correct code
+    own_kernels: bool = True  # whether an LLM may import from kernelopt.kernels
     tune_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 90  # for a Triton or Helion file's launch settings
     dispatch_aware: bool = True  # whether an LLM sees the dispatch map and Inductor's kernels
     ncu: bool = True  # hardware counters, for an LLM and for `kernelopt profile`

@@ -20,7 +20,7 @@ def test_options_override_the_file_which_overrides_the_effort(config):
     config.write_text('effort = "thorough"\nseed = 1\nvendor = "keep"\n[search]\nplans = 2\n')
     settings = resolve(config, seed=0, vendor=None, search={"beam": 3})
     assert (settings.seed, settings.vendor) == (0, "keep")
-    assert settings.search == Search(iterations=10, plans=2, beam=3, tune_seconds=600)
+    assert settings.search == Search(iterations=10, plans=2, beam=3, improvements=4, tune_seconds=600)
 
 
 def test_quick_effort_leaves_out_max_autotune():

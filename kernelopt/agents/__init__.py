@@ -1,1 +1,1 @@
-"""The five agents, one to a file, and their prompts."""
+"""The five agents, one to a file, their prompts, and what goes into those."""

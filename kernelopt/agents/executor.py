@@ -1,5 +1,7 @@
 """The executor: it turns one plan into an edit."""
 
+from kernelopt.agents.bundling import BadImport, Bundle, as_written, bundled
+from kernelopt.agents.own_kernels import offers_for
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import resolve
@@ -18,6 +20,7 @@ class Execution(Record, frozen=True):
     reply: Reply | None = None  # where a model answered, and so can be corrected
     contract: str = ""
     failure: Failure | None = None  # of the service
+    is_empty: bool = False  # the model gave no source, which is how it says that it is done
 
 
 async def execute(ask: Ask, context: PlanningContext, plan: Plan, corrections: tuple[Correction, ...]) -> Execution:
@@ -44,7 +47,8 @@ async def _execute_with_llm(
         **known,
         plan=plan,
         contract=target.contract,
-        previous=target.previous,
+        previous=as_written(target.previous),
+        own_kernels=offers_for(target.ops, context.setup),
         counters=target.counters,
     )
     name = f"{context.iteration}-code-{digest(context.recipe.id, plan)[:8]}"
@@ -52,9 +56,19 @@ async def _execute_with_llm(
     if reply.failure not in (None, "cut_off"):
         return Execution(None, f"No code was written: {reply.detail}.", failure=reply.failure)
     try:
-        edit = target.edit(parse(reply, _Code).source)
-    except Malformed as error:
+        source = parse(reply, _Code).source
+        bundle = bundled(source) if _may_import(context) else Bundle(source, source)
+    except (Malformed, BadImport) as error:
         return Execution(None, str(error), reply)
-    if objection := static.objection(edit, context.setup.settings.vendor, context.profile.dispatch.file):
-        return Execution(None, objection, reply)
-    return Execution(edit, "", reply, target.contract)
+    # The model's own text first, so that nothing of ours can stand in for a part that it lacks.
+    for text in dict.fromkeys(bundle):
+        if objection := static.objection(
+            target.edit(text), context.setup.settings.vendor, context.profile.dispatch.file
+        ):
+            return Execution(None, objection, reply, is_empty=not source.strip())
+    return Execution(target.edit(bundle.whole), "", reply, target.contract)
+
+
+def _may_import(context: PlanningContext) -> bool:
+    """A Triton or Helion file stays the user's own."""
+    return context.setup.settings.search.own_kernels and not context.profile.dispatch.file

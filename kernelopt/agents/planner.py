@@ -9,10 +9,11 @@ import structlog
 from msgspec import Meta
 
 from kernelopt.agents.outline import outline
+from kernelopt.agents.own_kernels import offers_for
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, render
 from kernelopt.agents.targets import SETTINGS, BadTarget, resolve
-from kernelopt.ir.graph import Graph
+from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.plan import Kind, OfferedDirection, Plan
 from kernelopt.ir.recipe import DispatchEdit, Edit, GraphEdit
 from kernelopt.llm.exchange import Ask, Correction, Failure, Malformed, Prompt, parse, schema_of
@@ -74,7 +75,7 @@ async def plan_with_llm(ask: Ask, context: PlanningContext, count: int) -> Advic
     prompt = Prompt(
         name,
         "planner",
-        render("planner_system", **known),
+        render("planner_system", **known, own_kernels=offers_for(_all_ops(context), context.setup)),
         render("planner_request", **known, count=count, outline=outline(context), offers=_offers(context)),
         schema_of(_Ideas),
     )
@@ -97,6 +98,13 @@ async def plan_with_llm(ask: Ask, context: PlanningContext, count: int) -> Advic
         prompt = msgspec.structs.replace(
             prompt, corrections=(*prompt.corrections, Correction(reply, "\n".join(objections)))
         )
+
+
+def _all_ops(context: PlanningContext) -> list[Op]:
+    """With those that the recipe's edits replaced, which a revision may do otherwise."""
+    patterns = (each for edit in context.recipe.edits if isinstance(edit, GraphEdit) for each in edit.patterns)
+    replaced = [op for pattern in patterns for op in pattern.ops]
+    return [op for graph in context.profile.dispatch.graphs for op in graph.ops] + replaced
 
 
 def _offers(context: PlanningContext) -> list[Plan]:

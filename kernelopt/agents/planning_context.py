@@ -24,6 +24,7 @@ class PlanningContext(Record, frozen=True):
     iteration: int = 1
     history: tuple[str, ...] = ()  # a line for each plan tried so far
     contracts: dict[str, str] = {}  # noqa: RUF012 (what each LLM edit had to meet, by its id)
+    speedup: float = 1.0  # the recipe's, over the baseline
 
     def proposals(self) -> list[Proposal]:
         """What the built-in rules would try here, within the vendor setting."""

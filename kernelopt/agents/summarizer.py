@@ -1,5 +1,6 @@
 """The summarizer: it turns an attempt into a lesson."""
 
+from kernelopt.agents.bundling import as_written
 from kernelopt.agents.prompt_text import render
 from kernelopt.ir.lesson import Lesson
 from kernelopt.ir.plan import Plan
@@ -45,7 +46,7 @@ class _Lesson(Record, frozen=True):
 
 async def _summarize_with_llm(ask: Ask, attempt: Attempt) -> Lesson:
     """The measured figure is added by us, and stands alone if the model gives no lesson."""
-    request = render("summarizer_request", attempt=attempt, source=getattr(attempt.edit, "source", None))
+    request = render("summarizer_request", attempt=attempt, source=as_written(getattr(attempt.edit, "source", "")))
     name = f"{attempt.iteration}-lesson-{digest(attempt.plan, attempt.edit, attempt.gain and attempt.gain > 1)[:8]}"
     reply = await ask(Prompt(name, "summarizer", render("summarizer_system"), request, schema_of(_Lesson)))
     try:

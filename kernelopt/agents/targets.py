@@ -9,7 +9,7 @@ from kernelopt.agents.call_places import EDIT_OPS
 from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.prompt_text import about, ops_named, render
 from kernelopt.ir.dispatch_map import Call
-from kernelopt.ir.graph import Graph
+from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site, patterns_of
 from kernelopt.ir.plan import Direction, Plan
 from kernelopt.ir.recipe import WHOLE_FILE, DispatchEdit, Edit, GraphEdit, KernelEdit
@@ -23,6 +23,7 @@ SETTINGS: dict[str, Direction] = {
     "contiguous": "memory_format",
     "cuda_graph": "cuda_graph",
 }
+_MOST_PATTERNS = 6
 
 
 class BadTarget(Exception):
@@ -37,6 +38,11 @@ class Target:
     contract: str = ""
     previous: str = ""  # the source that it revises
     counters: tuple[Counters, ...] = ()
+
+    @property
+    def ops(self) -> list[Op]:
+        """Those that a graph edit replaces."""
+        return [op for each in self.blank.patterns for op in each.ops] if isinstance(self.blank, GraphEdit) else []
 
     def edit(self, source: str) -> Edit:
         return msgspec.structs.replace(self.blank, source=source)
@@ -73,8 +79,12 @@ def _revision(context: PlanningContext, plan: Plan) -> Target:
     edit = context.recipe.edits[_numbers(plan, len(context.recipe.edits), "edit")[0]]
     if isinstance(edit, DispatchEdit):
         raise BadTarget("A dispatch edit has no code to revise.")
-    entry = edit.entry if isinstance(edit, GraphEdit) else "launch"
-    contract = context.contracts.get(edit.id, f"Keep the signature and the results of `{entry}`.")
+    if edit.id in context.contracts:
+        contract = context.contracts[edit.id]
+    elif isinstance(edit, GraphEdit):
+        contract = render("revision_contract", edit=edit, most_patterns=_MOST_PATTERNS)
+    else:
+        contract = "Keep the signature and the results of `launch`."
     blank = msgspec.structs.replace(edit, name=plan.name, origin="llm")
     return Target(blank, contract, edit.source, context.profile.counters)
 

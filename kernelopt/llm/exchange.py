@@ -69,7 +69,7 @@ class Prompt(Record, frozen=True):
         """The whole conversation as one document, for a reader that takes no turns."""
         parts = [self.system, self.request]
         for correction in self.corrections:
-            parts += ["# Your earlier answer", correction.reply.text, "# What was wrong with it", correction.feedback]
+            parts += ["# Your earlier answer", correction.reply.text, "# What came of it", correction.feedback]
         return "\n\n".join(part.strip() for part in parts)
 
 

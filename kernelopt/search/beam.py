@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 
+from kernelopt.ir.plan import Plan
 from kernelopt.search.tree import Node, Tree, leader
 
 EXPLORATION = 1.4
@@ -13,9 +15,19 @@ def ucb(node: Node, total_expansions: int) -> float:
     return node.score + EXPLORATION * math.sqrt(math.log(1 + total_expansions) / (1 + node.expansions))
 
 
-def select(tree: Tree, width: int) -> list[Node]:
+def superseded(plans: Mapping[Node, Plan]) -> set[Node]:
+    """The versions of an LLM's edit that a faster one, for the same plan, has overtaken."""
+    versions = defaultdict(list)
+    for node, plan in plans.items():
+        if plan.origin == "llm":
+            versions[node.parent, plan].append(node)
+    return {node for nodes in versions.values() for node in sorted(nodes, key=lambda node: -node.score)[1:]}
+
+
+def select(tree: Tree, width: int, barred: Collection[Node] = ()) -> list[Node]:
     """The best of each chain that has gained, then the rest by UCB. Parents compete with their children."""
     nodes = [node for node in tree.viable() if not node.parent or node.score >= _SETBACK * node.parent.score]
+    nodes = [node for node in nodes if node not in barred]
     chains: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         chains[node.chain].append(node)

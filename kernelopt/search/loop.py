@@ -22,7 +22,7 @@ from kernelopt.search.gating import Gating
 from kernelopt.search.learning import Learning
 from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
-from kernelopt.search.plan_execution import Try, execute_plan
+from kernelopt.search.plan_execution import Try, execute_plan, kept
 from kernelopt.search.remembered_edits import RememberedEdits
 from kernelopt.search.rivalry import combined, varied
 from kernelopt.search.stored_steps import StoredSteps
@@ -148,7 +148,7 @@ class Coordinator:
 
     def _beam(self) -> list[Node]:
         """Each costs a profile, and rules would offer a slower variant of an edit what they offer the faster."""
-        nodes = beam.select(self.tree, self.settings.search.beam)
+        nodes = beam.select(self.tree, self.settings.search.beam, beam.superseded(self.plans))
         if self.settings.llm.is_on:
             return nodes
         return [node for node in nodes if not any(self._is_slower_variant(node, other) for other in nodes)]
@@ -184,6 +184,7 @@ class Coordinator:
                 iteration,
                 self.learning.history,
                 {edit.id: self.contracts[edit.id] for edit in node.recipe.edits if edit.id in self.contracts},
+                node.score,
             )
             for node, (profile, analysis) in zip(nodes, studies, strict=True)
         }
@@ -277,9 +278,9 @@ class Coordinator:
 
     def _learn_from(self, parent: Node, plan: Plan, tries: list[Try], iteration: int) -> None:
         """Where no model answered, nothing is known about the plan."""
-        if not (answered := [tried.execution for tried in tries if not tried.execution.failure]):
+        if not (answered := [tried for tried in tries if not tried.execution.failure]):
             return
-        last, verdict, gain, noisy = answered[-1], None, None, False
+        last, verdict, gain, noisy = kept(answered).execution, None, None, False
         if last.edit:
             verdict = self.gating.verdicts[parent.recipe.extended(last.edit).id]
             if verdict.speed and not verdict.failed_gate and parent.score:

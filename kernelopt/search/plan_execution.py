@@ -1,4 +1,4 @@
-"""Executing one plan: the executor's first answer, the gates, and retries with their feedback."""
+"""Executing one plan: the executor's first answer, the gates, and the corrections and improvements that follow."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import structlog
 
 from kernelopt.agents.executor import Execution
+from kernelopt.agents.feedback import speed_feedback
 from kernelopt.agents.planning_context import PlanningContext
+from kernelopt.agents.profiler import dearest_of
+from kernelopt.agents.region_time import region_time
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.llm.exchange import Correction
@@ -34,6 +37,11 @@ class Try:
     verdict: Verdict | None = None  # where there was an edit to examine
 
     @property
+    def speedup(self) -> float:
+        """Over the baseline, or 0 if it is not known to be correct."""
+        return self.verdict.speed.speedup if self.verdict and self.verdict.speed and not self.problem else 0.0
+
+    @property
     def problem(self) -> str:
         if self.verdict and (edit := self.execution.edit) and does_not_apply([edit], self.verdict):
             return f"It does not apply to this model. {self.verdict.reason}"
@@ -43,26 +51,67 @@ class Try:
 
 
 async def execute_plan(steps: StoredSteps, context: PlanningContext, plan: Plan, bar: float, tries: list[Try]) -> None:
-    """What went wrong goes back into the same conversation. `tries` keeps its entries if a budget ends this."""
+    """What went wrong, or how fast it ran, goes back into the same conversation.
+
+    `tries` keeps its entries if a budget ends this.
+    """
     corrections: tuple[Correction, ...] = ()
+    retries, improvements = steps.settings.search.retries, steps.settings.search.improvements
     while True:
         execution = await steps.within_budget(steps.team.execute(context, plan, corrections))
+        best = max((each.speedup for each in tries), default=0.0)
+        if best and (execution.is_empty or any(_repeats(execution, each) for each in tries)):
+            return
         verdict = None
         if execution.edit:
-            recipe = context.recipe.extended(execution.edit)
+            recipe, by_llm = context.recipe.extended(execution.edit), execution.reply is not None
             # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
-            verdict = await steps.examine(recipe, "search", None if execution.reply is None else bar)
+            above, diagnosed = max(bar, best) if by_llm else None, execution.edit if by_llm and improvements else None
+            verdict = await steps.examine(recipe, "search", above, diagnosed)
             announce("candidate", recipe, verdict, execution.edit)
         else:
             log.info("no_edit", plan=plan.name, why=execution.problem)
         tries.append(latest := Try(execution, verdict))
-        cannot_retry = execution.reply is None or (verdict and verdict.our_fault)
-        if not latest.problem or cannot_retry or len(corrections) == steps.settings.search.retries:
+        if execution.reply is None or (verdict and verdict.our_fault):
             return
-        assert execution.reply is not None
-        corrections += (
-            Correction(execution.reply, f"{latest.problem}\n\nAnswer again, with the whole corrected module."),
-        )
+        feedback = None
+        if latest.problem and retries:
+            retries -= 1
+            feedback = _correction(latest, is_optional=bool(best))
+        elif not latest.problem and improvements:
+            improvements -= 1
+            feedback = await _how_it_ran(steps, context, latest, best)
+        if feedback is None:
+            return
+        corrections += (Correction(execution.reply, feedback),)
+
+
+def kept(tries: Sequence[Try]) -> Try:
+    """The fastest correct version, or with none the last answer."""
+    return max(reversed(tries), key=lambda each: each.speedup)
+
+
+def _repeats(execution: Execution, earlier: Try) -> bool:
+    return bool(earlier.speedup) and execution.edit == earlier.execution.edit
+
+
+def _correction(failed: Try, is_optional: bool) -> str:
+    way_out = " Or keep your fastest correct version, by answering with an empty `source`." * is_optional
+    return f"{failed.problem}\n\nAnswer again, with the whole corrected module.{way_out}"
+
+
+async def _how_it_ran(steps: StoredSteps, context: PlanningContext, latest: Try, best: float) -> str | None:
+    """None where the region is too near its floor for another version to pay. A figure that is missing is left out."""
+    edit, verdict = latest.execution.edit, latest.verdict
+    assert edit is not None
+    assert verdict is not None
+    recipe = context.recipe.extended(edit)
+    dispatch = await steps.calls_of(recipe)
+    if (region := region_time(context, edit, dispatch)) and not region.has_room:
+        return None
+    counters = await steps.counters_of(recipe, dearest_of(dispatch, region.after)) if region else ()
+    before = context.speedup
+    return speed_feedback(context, latest.speedup / before, best / before or None, region, verdict.kernels, counters)
 
 
 def announce(event: str, recipe: Recipe, verdict: Verdict, newest: Edit | None = None) -> None:

@@ -15,8 +15,11 @@ from msgspec.structs import replace
 from kernelopt.agents.analyst import Analysis
 from kernelopt.agents.profiler import Profile, mappable
 from kernelopt.cost import Stage
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.dispatch_map import DispatchMap
+from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.measure.baselines import Baselines, corrected
+from kernelopt.measure.edit_counters import EditCounters
+from kernelopt.measure.ncu import Counters
 from kernelopt.record import digest
 from kernelopt.search.team import Team
 from kernelopt.search.time_budget import OutOfBudget, TimeBudget
@@ -24,7 +27,7 @@ from kernelopt.settings import Settings
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.gates import STRICTNESS, Examination, Verdict
-from kernelopt.verify.operations import Examine, Prepare, Survey
+from kernelopt.verify.operations import CountCalls, Examine, Prepare, Survey
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Setup
 from kernelopt.workload.spec import Workload
@@ -118,9 +121,14 @@ class StoredSteps:
         return profile, await self.team.analyze(self.setup, profile, ms or profile.dispatch.ms)
 
     async def examine(
-        self, recipe: Recipe, timing: Literal["none", "search", "final"], model_gate_above: float | None
+        self,
+        recipe: Recipe,
+        timing: Literal["none", "search", "final"],
+        model_gate_above: float | None,
+        diagnosed: Edit | None = None,
     ) -> Verdict:
-        profile_key = self._key(f"profile/{mappable(recipe).id}", Profile)
+        """For an LLM's edit that is `diagnosed`, the worker also takes what `calls_of` gives, and its registers."""
+        profile_key = self._key(f"{'calls' if diagnosed else 'profile'}/{mappable(recipe).id}", Profile)
         edits = frozenset(edit.id for edit in recipe.edits)
 
         async def work() -> Verdict:
@@ -129,8 +137,10 @@ class StoredSteps:
             modes, surveyed = tuple(self.baselines.ms), self.baselines.ms[self.baselines.best]
             examination = Examination(spec, self.baselines.best, timing, model_gate_above, self._known, modes, surveyed)
             examination = self._with_earlier_findings(examination, edits)
-            if timing == "search" and self._maps_itself(recipe) and profile_key not in self._running:
-                examination = replace(examination, map_above=1.0)
+            if timing == "search" and self._maps_itself(recipe, diagnosed) and profile_key not in self._running:
+                examination = replace(examination, map_above=0.0 if diagnosed else 1.0)
+            if diagnosed:
+                examination = replace(examination, diagnosed=recipe.edits.index(diagnosed))
             verdict = await self.team.verify(Examine(self.setup, examination))
             if verdict.dispatch and profile_key not in self._running:
                 self.snapshot.put(profile_key, Profile(verdict.dispatch))
@@ -151,9 +161,29 @@ class StoredSteps:
         tuned = {key: config for part in parts for key, config in part.tuned.items()}
         return replace(examination, tuned=tuned, regions=tuple(key for part in parts for key in part.regions))
 
-    def _maps_itself(self, recipe: Recipe) -> bool:
-        """Whether a candidate's worker holds what a profile would compile. An LLM wants counters besides."""
-        return self.workload.language == "torch" and recipe.mode != "eager" and not self.settings.llm.is_on
+    def _maps_itself(self, recipe: Recipe, diagnosed: Edit | None) -> bool:
+        """Whether a candidate's worker holds what a profile would compile. An LLM's planner wants counters besides."""
+        is_wanted = bool(diagnosed) or not self.settings.llm.is_on
+        return self.workload.language == "torch" and recipe.mode != "eager" and is_wanted
+
+    async def calls_of(self, recipe: Recipe) -> DispatchMap:
+        """An examined recipe's dispatch map, which its own worker has mostly left. It is empty if none can be had."""
+        untuned = replace(self.settings, search=replace(self.settings.search, tune_seconds=0))
+        setup, mapped = replace(self.setup, settings=untuned), mappable(recipe)
+        with self._during("profile"):
+            profile = await self.once(f"calls/{mapped.id}", Profile, lambda: self.team.profile(setup, mapped, False))
+        return profile.dispatch
+
+    async def counters_of(self, recipe: Recipe, calls: tuple[int, ...]) -> tuple[Counters, ...]:
+        """For these calls of `calls_of(recipe)`, where they can be had. A failure here may be the candidate's own."""
+        if not (self.settings.search.ncu and self._has_counters and self.setup.hardware.kind == "cuda"):
+            return ()
+        count = CountCalls(self.setup, mappable(recipe), calls)
+        with self._during("profile"):
+            counted = await self.once(f"counters/{count.recipe.id}", EditCounters, lambda: self.team.verify(count))
+        if counted.problem:
+            log.info("no_edit_counters", recipe=recipe.label, why=counted.problem)
+        return counted.counters
 
     async def once(self, name: str, kind: type[T], work: Callable[[], Awaitable[T]], budgeted: bool = True) -> T:
         """Equal steps are done once, even when they are asked for together."""

@@ -9,7 +9,7 @@ import msgspec
 
 from kernelopt.errors import InputError
 from kernelopt.ir.dispatch_map import DispatchMap
-from kernelopt.ir.recipe import Mode
+from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.measure.race import as_ours, race, time_alone
 from kernelopt.measure.speed import Speed, least_gaining, with_stock
 from kernelopt.record import Record
@@ -33,6 +33,7 @@ class Examination(Record, frozen=True):
     map_above: float | None = None  # the speedup from which its worker also maps its calls, which spares a profile
     tuned: dict[str, Any] = {}  # noqa: RUF012 (from the verdicts of this recipe and of its parts)
     regions: tuple[str, ...] = ()  # those that passed gate 2 there; a final verdict checks them again
+    diagnosed: int | None = None  # the place of an edit whose kernels' registers are wanted
 
 
 class Verdict(Record, frozen=True):
@@ -54,6 +55,7 @@ class Verdict(Record, frozen=True):
     unverifiable: bool = False  # it passed every draw, but so would a wrong answer
     dispatch: DispatchMap | None = None
     least_elements: int = 0  # in a range, `speed` is that of the candidate with smaller calls left to the stock mode
+    kernels: tuple[p.KernelUse, ...] = ()  # those of the edit that was diagnosed
 
 
 def why_unverifiable(setup: Setup) -> str | None:
@@ -126,9 +128,18 @@ class _Run:
             self.note(speed=measured)
             if exam.model_gate_above and measured.speedup > exam.model_gate_above:
                 await self._check_model(candidate)
-            if exam.map_above and measured.speedup > exam.map_above and isinstance(exam.spec, p.Edited):
-                with contextlib.suppress(WorkerFailed):  # the profiler then tries in a worker of its own
-                    self.note(dispatch=(await candidate.ask(p.MapDispatch(exam.spec.recipe), p.Mapped)).dispatch)
+            if isinstance(exam.spec, p.Edited):
+                await self._diagnose(candidate, exam.spec.recipe, measured)
+
+    async def _diagnose(self, candidate: Handle, recipe: Recipe, measured: Speed) -> None:
+        """The verdict is complete, and no failure here changes it."""
+        exam = self.examination
+        if exam.map_above is not None and measured.speedup > exam.map_above:
+            with contextlib.suppress(WorkerFailed):  # the profiler then tries in a worker of its own
+                self.note(dispatch=(await candidate.ask(p.MapDispatch(recipe), p.Mapped)).dispatch)
+        if exam.diagnosed is not None and self.setup.hardware.kind == "cuda":
+            with contextlib.suppress(WorkerFailed):
+                self.note(kernels=(await candidate.ask(p.ListKernels(exam.diagnosed), p.Listed)).kernels)
 
     def _roles(self) -> list[Role | None]:
         """Of the kept workers that will do for the candidate and its baseline. Only the search's timing takes any."""

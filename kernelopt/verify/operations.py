@@ -2,7 +2,8 @@
 
 from typing import ClassVar, Protocol, TypeVar
 
-from kernelopt.measure import baselines
+from kernelopt.ir.recipe import Recipe
+from kernelopt.measure import baselines, edit_counters
 from kernelopt.record import Tagged
 from kernelopt.settings import Settings
 from kernelopt.verify import calibration, gates
@@ -52,4 +53,16 @@ class Examine(Tagged, frozen=True):
         return await gates.examine(client, self.setup, self.examination)
 
 
-AnyOperation = Prepare | Survey | Examine
+class CountCalls(Tagged, frozen=True):
+    """Collect hardware counters for some of a candidate's calls."""
+
+    answer: ClassVar[type] = edit_counters.EditCounters
+    setup: Setup
+    recipe: Recipe
+    calls: tuple[int, ...]
+
+    async def perform(self, client: Client) -> edit_counters.EditCounters:
+        return await edit_counters.count_calls(client, self.setup, self.recipe, self.calls)
+
+
+AnyOperation = Prepare | Survey | Examine | CountCalls

@@ -102,6 +102,16 @@ class Error(Record, frozen=True):
 KnownErrors = dict[str, dict[str, Error]]
 
 
+class KernelUse(Record, frozen=True):
+    """What a compiled Triton kernel takes of a multiprocessor."""
+
+    name: str
+    settings: str  # of its launch, among them an autotuner's choice
+    registers: int  # of a thread
+    spills: int  # 32-bit words of a thread's local memory
+    shared_bytes: int
+
+
 class Stock(Tagged, frozen=True):
     mode: Mode
 
@@ -168,6 +178,10 @@ class Mapped(Tagged, frozen=True):
     dispatch: DispatchMap
 
 
+class Listed(Tagged, frozen=True):
+    kernels: tuple[KernelUse, ...]
+
+
 class Counted(Tagged, frozen=True):
     counters: tuple[Counters, ...]
     problem: str | None  # why there are none
@@ -190,7 +204,19 @@ class Failed(Tagged, frozen=True):
 
 
 Reply = (
-    Done | Measured | Inspected | Answered | SelfTested | Passed | Timed | Batched | Mapped | Counted | Cleared | Failed
+    Done
+    | Measured
+    | Inspected
+    | Answered
+    | SelfTested
+    | Passed
+    | Timed
+    | Batched
+    | Mapped
+    | Listed
+    | Counted
+    | Cleared
+    | Failed
 )
 
 
@@ -271,6 +297,12 @@ class MapDispatch(Tagged, frozen=True):
     tune_seconds: float = 0  # for a Triton or Helion file's launch settings
 
 
+class ListKernels(Tagged, frozen=True):
+    """List the Triton kernels that one edit of the built candidate launches."""
+
+    edit: int  # its place in the recipe
+
+
 class Count(Tagged, frozen=True):
     """Collect hardware counters for some calls of the dispatch map."""
 
@@ -297,6 +329,7 @@ Command = (
     | TimeRound
     | TimeBatch
     | MapDispatch
+    | ListKernels
     | Count
     | Clear
 )

@@ -17,10 +17,11 @@ from kernelopt.compiler import early_stop, flags, phases
 from kernelopt.compiler.backend import Program
 from kernelopt.compiler.internals import on_cuda_init
 from kernelopt.errors import InputError, describe
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.recipe import DispatchEdit, Recipe
 from kernelopt.measure import counters
 from kernelopt.measure.call_times import dispatch_map, expose_calls, recurrent_calls
 from kernelopt.measure.ceilings import measure_hardware
+from kernelopt.measure.registers import kernel_uses
 from kernelopt.measure.stopwatch import Stopwatch
 from kernelopt.runtime.examples import mapped
 from kernelopt.runtime.module import optimized_module
@@ -242,6 +243,15 @@ class Session:
         return [
             mapped(self.judge.samples.inputs(_AS_GIVEN, case, 0)) for case in range(len(self.judge.facts.signatures))
         ]
+
+    @handle.register
+    def _list_kernels(self, command: p.ListKernels) -> p.Reply:
+        assert isinstance(self.spec, p.Edited)
+        recipe = self.spec.recipe
+        if recipe.file or isinstance(edit := recipe.edits[command.edit], DispatchEdit):
+            return p.Listed(())
+        with self._running(recipe) as (_, run_model, _):
+            return p.Listed(kernel_uses(edit.source, run_model))
 
     @handle.register
     def _count(self, command: p.Count) -> p.Reply:

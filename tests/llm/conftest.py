@@ -32,7 +32,11 @@ def server(monkeypatch, tmp_path):
 @pytest.fixture
 def settings(server):
     def settings(config=None, **changes):
-        base = resolve(config) if config else resolve(rules=False, memory="run", search={"iterations": 1, "beam": 1})
+        base = (
+            resolve(config)
+            if config
+            else resolve(rules=False, memory="run", search={"iterations": 1, "beam": 1, "improvements": 0})
+        )
         served = {"provider": "anthropic", "base_url": server.url, "retry_seconds": 0.001, "tries": 3}
         return resolve(None, resolve(None, base, llm=served), **changes)
 

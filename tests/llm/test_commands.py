@@ -36,7 +36,7 @@ def get_inputs():
 SETTINGS = """\
 memory = "run"
 timing = {{ modes = ["eager"], rounds = 3, final_rounds = 5 }}
-search = {{ iterations = {iterations}, plans = 1, beam = 1 }}
+search = {{ iterations = {iterations}, plans = 1, beam = 1, improvements = 0 }}
 """
 LESSON = "Sum the weight first, and the bias with it."
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kernelopt
-from tests.llm.answers import code, idea, lesson, plans, role_of
+from tests.llm.answers import asked, code, idea, lesson, plans, role_of
 
 WIDE = 2048
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
@@ -66,6 +66,9 @@ def test_an_edit_of_one_block_applies_to_twelve_and_inside_another_module(origin
         Block().eval(), (x,), effort="quick", progress=False, cache_dir=compile_cache, out=tmp_path / "run", **settings
     )
     assert (result.outcome, [edit.origin for edit in result.edits]) == ("optimized", [origin])
+    if origin == "llm":  # and its author, who is told how it ran, has nothing to add
+        (feedback,) = asked(server, "executor")[-1].turns[2::2]
+        assert re.search(r"the original took .*went:\n.*- vendor `\w*mm` x1.*came", feedback, re.DOTALL), feedback
     for model in (twelve_blocks(), Outer(twelve_blocks()).eval()):
         fast = kernelopt.load(tmp_path / "run", model, strict=True)
         assert (wide_products(model, x), wide_products(fast, x)) == (12, 0)
