@@ -79,13 +79,12 @@ def _revision(context: PlanningContext, plan: Plan) -> Target:
     edit = context.recipe.edits[_numbers(plan, len(context.recipe.edits), "edit")[0]]
     if isinstance(edit, DispatchEdit):
         raise BadTarget("A dispatch edit has no code to revise.")
-    if edit.id in context.contracts:
-        contract = context.contracts[edit.id]
-    elif isinstance(edit, GraphEdit):
-        contract = render("revision_contract", edit=edit, most_patterns=_MOST_PATTERNS)
-    else:
-        contract = "Keep the signature and the results of `launch`."
     blank = msgspec.structs.replace(edit, name=plan.name, origin="llm")
+    contract = "Keep the signature and the results of `launch`."
+    if isinstance(blank, GraphEdit):
+        contract = render("revision_contract", edit=edit, most_patterns=_MOST_PATTERNS)
+        blank = msgspec.structs.replace(blank, entry="replacement")  # a rule's entry may be imported, and called
+    contract = context.contracts.get(edit.id, contract)
     return Target(blank, contract, edit.source, context.profile.counters)
 
 

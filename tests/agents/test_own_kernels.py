@@ -17,6 +17,7 @@ from kernelopt.ir.graph import Op, TensorType
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.exchange import Reply
+from kernelopt.rules.proposal import whole_source
 from kernelopt.verify import static
 from tests.agents.layered import GPU, Layers, context_of
 from tests.llm.answers import code
@@ -93,6 +94,16 @@ def test_a_revision_shows_the_regions_and_the_llms_own_text_alone():
     assert "# mm_0 = replacement(input0, input1)" in request
     assert IMPORT + ENTRY in request
     assert "def _product_kernel" not in request
+
+
+def test_a_revision_of_a_rules_edit_can_call_that_edits_entry():
+    ruled = replace(
+        executed(IMPORT + ENTRY)[0].edit, origin="rule", source=whole_source("split_matmul"), entry="matmul"
+    )
+    recipe = Recipe("default", (ruled,))
+    execution, request = executed(IMPORT + ENTRY, replace(PLAN, kind="revise", target=("0",)), recipe)
+    assert "the results of the present `matmul`" in request
+    assert [(edit.origin, edit.entry) for edit in recipe.extended(execution.edit).edits] == [("llm", "replacement")]
 
 
 def offers(kind, shape, dtype="float32", hardware=GPU):
