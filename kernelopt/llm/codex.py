@@ -60,7 +60,9 @@ class Codex(CodingAgent):
             fresh = used.input_tokens - used.cached_input_tokens
             usage += billed(self.price(model), fresh, used.output_tokens, read=used.cached_input_tokens)
         usage = msgspec.structs.replace(usage, calls=1, free_calls=min(usage.free_calls, 1))
-        name, answer = "codex" if model == DEFAULT_MODEL else model, text_of(files / "answer")
+        name, answer = "codex" if model == DEFAULT_MODEL else model, ""
+        with contextlib.suppress(FileNotFoundError), (files / "answer").open("rb") as file:
+            answer = text_of(file)
         # An event of type "error" may only tell of a connection that was then made again.
         failures = [event.error.message for event in events if event.type == "turn.failed" and event.error]
         if answer.strip() and not failures and not finished.status:

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import IO, ClassVar
 
 import psutil
 
@@ -110,14 +110,14 @@ class CodingAgent(abc.ABC):
     async def _execute(
         self, arguments: Sequence[str], question: str, variables: Mapping[str, str], files: Path
     ) -> Finished:
-        """Files stand in for pipes, which a child of the command could hold open for ever."""
+        """Files stand in for pipes, which a child of the command could hold open for ever.
+
+        They have no names, so a run that is killed leaves no copy of the user's source behind.
+        """
         (folder := files / "empty").mkdir()
-        (files / "input").write_bytes(question.encode(errors="replace"))
-        with (
-            (files / "input").open("rb") as stdin,
-            (files / "output").open("wb") as stdout,
-            (files / "errors").open("wb") as stderr,
-        ):
+        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            stdin.write(question.encode(errors="replace"))
+            stdin.seek(0)
             # It stays in this process group, and so ends with the Gateway actor.
             process = await asyncio.create_subprocess_exec(
                 self._program,
@@ -128,13 +128,13 @@ class CodingAgent(abc.ABC):
                 stdout=stdout,
                 stderr=stderr,
             )
-        try:
-            status = await process.wait()
-        finally:
-            if process.returncode is None:
-                _kill_tree(process.pid)
-                await process.wait()
-        return Finished(status, text_of(files / "output"), text_of(files / "errors"))
+            try:
+                status = await process.wait()
+            finally:
+                if process.returncode is None:
+                    _kill_tree(process.pid)
+                    await process.wait()
+            return Finished(status, text_of(stdout), text_of(stderr))
 
     def failed(self, reason: str, model: str, usage: Usage) -> Try:
         """The commands report failures in words, so words tell their kind. An unknown one may pass."""
@@ -153,12 +153,10 @@ class CodingAgent(abc.ABC):
         return Try(Reply(failure=failure, detail=detail, model=model), usage, fix=fix)
 
 
-def text_of(path: Path) -> str:
-    """The end of a file, where the result is. One that was never written is empty."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _MOST_BYTES, 0))
-        return file.read(_MOST_BYTES).decode(errors="replace")
-    return ""
+def text_of(file: IO[bytes]) -> str:
+    """The end of a file, where the result is."""
+    file.seek(max(file.seek(0, os.SEEK_END) - _MOST_BYTES, 0))
+    return file.read(_MOST_BYTES).decode(errors="replace")
 
 
 def _question(prompt: Prompt) -> str:
