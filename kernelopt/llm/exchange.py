@@ -99,13 +99,22 @@ def parse(reply: Reply, answer: type[T]) -> T:
     if reply.failure:
         raise Malformed(f"There is no answer: {reply.detail}.")
     try:
-        return msgspec.json.decode(reply.text, type=answer)
+        return _decode(reply.text, answer)
+    except RecursionError:  # a small model can repeat a bracket to the end
+        raise Malformed("Your answer is not one JSON object that fits the schema: it is nested too deeply.") from None
+
+
+def _decode(text: str, answer: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=answer)
     except msgspec.ValidationError as error:
         raise Malformed(f"Your answer does not fit the schema: {error}.") from None
     except msgspec.DecodeError:
-        data, source = _fenced(reply.text, "json"), _fenced(reply.text, "python")
+        data, source = _fenced(text, "json"), _fenced(text, "python")
     if data is None and source is None:
-        data = reply.text[reply.text.find("{") : reply.text.rfind("}") + 1]
+        if "{" not in text:
+            raise Malformed("Your answer is not one JSON object that fits the schema: there is no JSON in it.")
+        data = text[text.find("{") : text.rfind("}") + 1]
     try:
         fields = msgspec.json.decode("{}" if data is None else data, type=dict[str, Any])
         return msgspec.convert(fields | ({} if source is None else {"source": source}), answer)

@@ -103,6 +103,8 @@ class Gateway:
             return entry.reply
         if self.llm.provider == "relay":
             return await self._relay(run, entry)
+        if reply := await self._written_answer(run, entry):  # from before the run changed its provider
+            return reply
         if run not in self._budgets:
             self._budgets[run] = Budget(self.settings.budget_usd, dollars_spent(run) + self._preflight_dollars)
         for attempt in range(1, self.llm.tries + 1):
@@ -152,6 +154,13 @@ class Gateway:
             return Try(Reply(failure="budget", detail="the dollar budget cut the reply off"), tried.usage)
         return tried
 
+    async def _written_answer(self, run: Path, entry: Entry) -> Reply | None:
+        if not relay.answer_path(run, entry.prompt).exists():
+            return None
+        if reply := await asyncio.to_thread(relay.read_answer, run, entry.prompt):
+            Transcript(run).put(Entry(entry.prompt, reply, entry.usage + Usage(calls=1)))
+        return reply
+
     async def _relay(self, run: Path, entry: Entry) -> Reply:
         transcript, prompt = Transcript(run), entry.prompt
         if not relay.request_path(run, prompt).exists():
@@ -163,8 +172,7 @@ class Gateway:
             entry = transcript.get(prompt.id) or entry  # `kernelopt relay` stores its replies here
             if entry.reply and entry.reply.failure in FINAL:
                 return entry.reply
-            if reply := await asyncio.to_thread(relay.read_answer, run, prompt):
-                transcript.put(Entry(prompt, reply, entry.usage + Usage(calls=1)))
+            if reply := await self._written_answer(run, entry):
                 return reply
             if time.monotonic() >= deadline:
                 raise AwaitingRelay.in_folder(run / "relay")

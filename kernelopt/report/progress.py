@@ -37,6 +37,9 @@ def line_for(event: Event) -> str | None:
         case "llm" if event["failure"]:
             fix = f". {event['fix']}" if event.get("fix") else ""
             return f"  The {event['role']} got no usable reply ({event['failure']}): {event['detail'].rstrip('.')}{fix}"
+        case "plans_refused":
+            more = f" (and {len(event['why']) - 1} more)" if len(event["why"]) > 1 else ""
+            return f"  A plan cannot be used: {event['why'][0][:200]}{more}"
         case "no_edit":
             return f"  {event['plan']}: {event['why'][:200]}"
         case "memory_unusable":

@@ -174,7 +174,9 @@ def _llm(evidence: Evidence) -> Iterator[NextStep]:
         if evidence.result.llm.failures.get("cut_off"):
             context = ", or the server's context" if llm.base_url else ""
             yield NextStep("llm", f"Raise llm.max_tokens above {llm.max_tokens:,}{context}: some replies were cut off.")
-        if evidence.result.cause == "correctness":
+        failures, result = evidence.result.llm.failures, evidence.result
+        gave_nothing = result.llm.tokens and not result.candidates and failures.keys() <= {"cut_off"}
+        if result.cause == "correctness" or gave_nothing:
             setting = evidence.spelt("--llm-model", "llm_model")
             yield NextStep("llm", f"Try a stronger LLM ({setting}), or give it more corrections (search.retries).")
     elif headroom > 1 - NEAR_OPTIMAL or evidence.dispatch.recurrent_calls or not evidence.is_model:

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from kernelopt.report.progress import line_for
 from tests.llm.answers import asked, code, dollars, idea, lesson, role_of
 from tests.llm.scripted_device import WRONG, Script, module, plan_name
 from tests.llm.server import Answer, Error
@@ -22,6 +23,8 @@ UNUSABLE = {
     "cut off": (Answer(GOOD[:30], stop_reason="max_tokens"), "cut off at the length limit"),
     "cut off while thinking": (Answer("", stop_reason="max_tokens"), "cut off at the length limit"),
     "prose": (Answer("I would use larger tiles."), "not one JSON object"),
+    "no JSON": (Answer("Done."), "there is no JSON in it"),
+    "endless brackets": (Answer('{"a":' + "[" * 100_000, output_tokens=9), "nested too deeply"),
     "blank": (Answer("\n"), "not one JSON object"),
     "half a character": (Answer("\ud83d"), "not one JSON object"),
     "other fields": (Answer('{"code": "pass"}'), "missing required field `source`"),
@@ -159,3 +162,12 @@ def test_a_broken_stream_is_paid_for(search, troubled, server):
     troubled(Answer(GOOD, thinking="Hm. " * 1000, breaks="error"), times=1)
     result = search().result
     assert dollars(server.requests) <= result.llm.dollars <= 2 * dollars(server.requests)
+
+
+def test_the_user_is_told_of_a_planner_that_gives_no_usable_plan(search, server):
+    server.respond = lambda request: "I would use larger tiles."
+    run = search(search={"retries": 0})
+    assert [line_for(event) for event in run.logged("plans_refused")] == [
+        "  A plan cannot be used: Your answer is not one JSON object that fits the schema: there is no JSON in it."
+    ]
+    assert any("Try a stronger LLM" in step.text for step in run.result.next_steps)

@@ -1,12 +1,17 @@
 """Answers that a person or a coding agent writes as files."""
 
+import asyncio
 import os
 
 import pytest
 
 from kernelopt.errors import AwaitingRelay
-from tests.llm.answers import code, idea, plans
-from tests.llm.scripted_device import WRONG, module
+from kernelopt.llm.gateway import Gateway
+from kernelopt.search.relaying import Relayed, answer_requests
+from kernelopt.store.run import RunDirectory, RunRequest
+from tests.llm.answers import code, idea, plans, role_of
+from tests.llm.scripted_device import WORKLOAD, WRONG, Script, module, plan_name
+from tests.llm.server import Error
 
 SOURCE = module(2)
 FORMS = {
@@ -55,3 +60,27 @@ def test_an_empty_answer_is_waited_for_and_a_wrong_one_comes_back_with_the_reaso
     assert wrong.decode() in correction
     assert WRONG in correction
     assert search(llm="relay").delivered == ["relayed"]
+
+
+def test_written_answers_are_kept_when_the_run_goes_on_with_a_service(search, answer, server):
+    answer(plans(idea("relayed")).encode())
+    server.respond = lambda request: code(SOURCE)
+    assert (search().delivered, [*map(role_of, server.requests)]) == (["relayed"], ["executor"])
+
+
+def test_a_rejected_request_waits_without_holding_the_others_up(search, settings, server, tmp_path):
+    with pytest.raises(AwaitingRelay):
+        search(llm="relay")
+    (run := RunDirectory(tmp_path / "run")).write_request(RunRequest(WORKLOAD, settings(llm="relay")))
+    script = Script([idea("long 2"), idea("slip 3")])
+
+    def respond(request):
+        if role_of(request) == "executor" and plan_name(request) == "long 2":
+            return Error(400, message="The prompt is too long.")
+        return "A slip." if role_of(request) == "executor" and len(request.turns) == 1 else script(request)
+
+    server.respond = respond
+    relayed = asyncio.run(answer_requests([run], Gateway(settings())))
+    assert (relayed.answered, len(relayed.waiting), relayed.why) == (3, 1, "HTTP 400: The prompt is too long")
+    server.respond = script
+    assert asyncio.run(answer_requests([run], Gateway(settings()))) == Relayed(1, [], "")
