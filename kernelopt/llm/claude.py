@@ -31,7 +31,7 @@ _FIXES = {
     "vertex": "It needs the vertex extra, CLOUD_ML_REGION, ANTHROPIC_VERTEX_PROJECT_ID and Google credentials.",
     "bedrock": "It needs the bedrock extra, AWS_REGION and AWS credentials.",
 }
-_MORE_CONTEXT = "Give the server a larger context, or lower llm.max_tokens."
+_MORE_CONTEXT = "Use a server or model with a larger context."
 _CHECK_SETTINGS = "Check --llm-model, --llm-base-url and llm.effort."
 
 
