@@ -1,9 +1,12 @@
 """The options that several commands share. Their values are checked with the settings."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+from kernelopt.config import resolve
+from kernelopt.settings import Settings
 
 PROVIDERS = "anthropic, vertex, bedrock, claude-code, codex or relay"
 ModelFile = Annotated[
@@ -69,3 +72,14 @@ RayAddress = Annotated[
 FreezeWeights = Annotated[
     bool, Option("--freeze-weights", help="Let both sides keep weight-derived values between calls.")
 ]
+
+
+def settings_of(context: Context, base: Settings | None = None) -> Settings:
+    """Every option that is named after a setting overrides it."""
+    options: dict[str, Any] = context.params
+    chosen = {
+        name: None if value is False or value in ((), []) else value  # a flag that is absent overrides nothing
+        for name, value in options.items()
+        if name in Settings.__struct_fields__ or name.startswith(("llm_", "relay_"))
+    }
+    return resolve(options.get("config"), base, rules=False if options.get("no_rules") else None, **chosen)

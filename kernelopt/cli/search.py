@@ -1,7 +1,7 @@
 """The commands that run actors: optimize, bench, resume and profile."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
@@ -27,23 +27,12 @@ with our_packages():
     from kernelopt import campaigns, runs
 
 
-def _settings(context: typer.Context, base: Settings | None = None) -> Settings:
-    """Every option that is named after a setting overrides it."""
-    options: dict[str, Any] = context.params
-    chosen = {
-        name: None if value is False or value in ((), []) else value  # a flag that is absent overrides nothing
-        for name, value in options.items()
-        if name in Settings.__struct_fields__ or name.startswith(("llm_", "relay_"))
-    }
-    return resolve(options.get("config"), base, rules=False if options.get("no_rules") else None, **chosen)
-
-
 def _resumed_settings(context: typer.Context, stored: Settings) -> Settings:
     """One provider's credentials must not go to another's address. The relay keeps the address for whoever answers."""
-    settings = _settings(context, stored)
+    settings = o.settings_of(context, stored)
     if len({stored.llm.provider, settings.llm.provider} - {"builtin", "relay"}) < 2:
         return settings
-    return _settings(context, msgspec.structs.replace(stored, llm=stored.llm.without_endpoint()))
+    return o.settings_of(context, msgspec.structs.replace(stored, llm=stored.llm.without_endpoint()))
 
 
 def optimize(
@@ -75,7 +64,7 @@ def optimize(
 ) -> None:
     """Search for a faster module, verify it, and write it as an artifact."""
     with reported(json) as advice:
-        settings, workload = _settings(context), read_workload(file)
+        settings, workload = o.settings_of(context), read_workload(file)
         run = RunDirectory(_directory(out, file.stem, resume, advice))
         _search(run, workload, settings, resume, ray_address, json)
 
@@ -116,7 +105,7 @@ def bench(
 ) -> None:
     """Optimize many problems, on every GPU there is, and sum the results up."""
     with reported(json) as advice:
-        request = CampaignRequest(tuple(discover(paths, select)), _settings(context), _checked(total_budget_usd))
+        request = CampaignRequest(tuple(discover(paths, select)), o.settings_of(context), _checked(total_budget_usd))
         _campaign(CampaignDirectory(_directory(out, "bench", resume, advice)), request, resume, ray_address, json)
 
 
@@ -180,7 +169,7 @@ def profile(
 ) -> None:
     """Show where the compiled model's time goes, and how much there is to gain. No search."""
     with reported(json):
-        settings, workload = _settings(context), read_workload(file)
+        settings, workload = o.settings_of(context), read_workload(file)
         with Progress() as progress:
             diagnosis = runs.profile(workload, resolve(None, settings, llm="builtin", rules=False), progress)
         if json:

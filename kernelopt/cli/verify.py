@@ -10,7 +10,6 @@ from rich.console import Console
 
 from kernelopt.cli import options as o
 from kernelopt.cli.ending import print_json, reported
-from kernelopt.config import resolve
 from kernelopt.errors import InputError
 from kernelopt.report import terminal
 from kernelopt.report.progress import Progress, send_events_to
@@ -23,6 +22,7 @@ from kernelopt.workload.source import may_define, read_source, read_workload
 
 
 def verify(
+    context: typer.Context,
     reference: Annotated[Path, typer.Argument(help="Defines Model and get_inputs().", show_default=False)],
     candidate: Annotated[Path | None, typer.Argument(help="Defines ModelNew.", show_default="REFERENCE")] = None,
     device: o.Device = None,
@@ -38,16 +38,7 @@ def verify(
 ) -> None:
     """Run the four gates on anyone's ModelNew. Exits with 1 if it is incorrect, or cannot be verified."""
     with reported(json):
-        settings = resolve(
-            config,
-            device=device,
-            effort=effort,
-            precision=precision,
-            seed=seed,
-            cache_dir=cache_dir,
-            cache_gb=cache_gb,
-            pass_env=pass_env or None,
-        )
+        settings = o.settings_of(context)
         workload = read_workload(reference)
         source = read_source(candidate) if candidate else workload.source
         if workload.language != "torch":

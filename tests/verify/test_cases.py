@@ -87,6 +87,11 @@ def test_the_command_exits_with_0_and_prints_only_json_for_a_correct_candidate(c
     assert "against eager alone" in done.stderr
 
 
+def test_the_command_verifies_under_the_autocast_that_it_is_given(command, pair):
+    path = pair("return x @ x.T", "return x.bfloat16() @ x.T.bfloat16()")
+    assert command(path, "--autocast", "bf16").returncode == 0
+
+
 def test_the_command_exits_with_1_for_an_incorrect_candidate(command):
     done = command(CASES / "wrong" / "relu_dropped.py", "--json")
     result = json.loads(done.stdout)
