@@ -41,9 +41,14 @@ class CodeWatch:
         """A filter for Dynamo's guards that keeps them all. They lead to the objects that the traced code used."""
         traced, self._traced = self._traced, set()  # of a frame with no graph, any method may have been traced
         values = [guard.value for guard in guards if guard.has_value]
+        for (
+            guard
+        ) in guards:  # they are built again, and one on an array then meets another tensor, which Dynamo refuses
+            guard.orig_guard.obj_weakref = None
         if any(value is os.environ or value is os.getenv for value in values):
             self._variables = dict(_VARIABLES)
         for kind in {value if isinstance(value, type) else type(value) for value in values}:
+            self._watch([(kind, "__call__")] if issubclass(kind, torch.nn.Module) else [])
             bases = (base for base in kind.__mro__ if base not in (torch.nn.Module, torch.Tensor))
             for name, member in (item for base in bases for item in vars(base).items()):
                 if ran := [function for function in _functions(member) if not traced or function.__code__ in traced]:

@@ -36,7 +36,9 @@ def guarding(backend: Callable[..., Any], is_top: Callable[[types.CodeType], boo
     def compile_guarded(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         config, graph.meta[_GUARDED] = torch._dynamo.config, True
         is_whole = is_top(InstructionTranslator.current_tx().f_code) and not graph.compile_subgraph_reason.graph_break
-        if overlaps := overlap_test(fakes_of(graph)):
+        if any(torch.is_tensor(each) and each.is_neg() for each in inputs):  # kernels would read it without its sign
+            compiled = graph.forward
+        elif overlaps := overlap_test(fakes_of(graph)):
             compiled = _unless_overlapping(
                 None if overlaps(inputs) else backend(graph, inputs), graph, overlaps, is_whole
             )

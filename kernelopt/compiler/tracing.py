@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 
+from kernelopt.compiler.cached_functions import caches_kept
 from kernelopt.compiler.code_watch import CodeWatch
 from kernelopt.compiler.tensor_guards import NO_SHORTCUTS, Outdated, guarding
 
@@ -52,7 +53,7 @@ def traced(
 
     def convert_strictly(*args: Any, **kwargs: Any) -> Any:
         shortcuts = {name: getattr(torch._dynamo.config, name) for name in NO_SHORTCUTS}  # to be put back
-        with torch._dynamo.config.patch(config | shortcuts), settings():
+        with torch._dynamo.config.patch(config | shortcuts), settings(), caches_kept():
             return convert(*args, **kwargs)
 
     vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -176,6 +177,49 @@ def x():
 
 def cosine(model, x):
     return edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"), name="cosine")
+
+
+def on_both_paths(model, x):
+    """With an edit's backend, and as a fallback."""
+    return loaded(model, [setting("contiguous")], x, mode="eager", strict=False), loaded(model, [], x, mode="default")
+
+
+def test_a_cached_function_keeps_its_cache(x):
+    level = {"now": 1.0}
+    first_level, table = functools.lru_cache(lambda: level["now"]), functools.lru_cache(lambda n: torch.ones(n))
+    noise = functools.cache(lambda size: torch.randn(size))
+    model = Function(lambda x: x * first_level() + table(1) + noise(4))
+    modules = on_both_paths(model, x)
+    for change in (lambda: None, lambda: level.update(now=2.0), lambda: table(1).add_(1), first_level.cache_clear):
+        change()
+        assert_close([module(x) for module in modules], [model(x)] * 2)
+
+
+def test_a_cached_constant_breaks_no_graph(x):
+    sizes = functools.cache(lambda size: (size, "rows"))
+    assert len(graphs_of(Function(lambda x: (x.sin() * sizes(3)[0]).cos()), x)) == 1
+
+
+def test_a_negated_view_keeps_its_sign(x):
+    model = Function(lambda x: x.sin() + 1)
+    for module in on_both_paths(model, x):
+        for each in (x, torch._neg_view(x), torch.complex(x, x).conj().imag, x):
+            assert_close(module(each), model(each))
+
+
+def test_an_array_that_forward_reads_is_live(x):
+    array = np.ones(4, np.float32)
+    model = Function(lambda x: x + torch.from_numpy(array))
+    for module in on_both_paths(model, x) * 2:
+        array += 1
+        assert_close(module(x), model(x))
+
+
+def test_a_layers_class_may_get_another_call(x, monkeypatch):
+    modules = on_both_paths(model := Net().eval(), x)
+    assert_close([module(x) for module in modules], [model(x)] * 2)
+    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: self.forward(x) + 1, raising=False)
+    assert_close([module(x) for module in modules], [model(x)] * 2)
 
 
 def test_a_hook_is_noticed_on_the_stock_path_too(x):
