@@ -19,6 +19,11 @@ if not HAS_GPU:
 pytest_plugins = ["tests.verify.fixtures"]
 
 
+def pytest_collection_modifyitems(items):
+    """Files are dealt to the runners in order, and a long one near the end would leave the other runner idle."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/verify/test_cases.py"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
