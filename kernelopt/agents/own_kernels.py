@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernelopt.ir.graph import CONVOLUTION_OPS, Op
+from kernelopt.rules.matching.views import SIXTEEN_BITS
 from kernelopt.rules.proposal import kernel_source
 from kernelopt.workers.client import Setup
 
@@ -36,7 +37,7 @@ def _functions_for(op: Op) -> Iterator[tuple[str, str]]:
         elif is_wide:
             yield "split_matmul", "matmul"
             yield from [("split_products", "split_products")] * is_plain
-        elif is_plain and op.tensor.dtype in ("float16", "bfloat16"):
+        elif is_plain and op.tensor.dtype in SIXTEEN_BITS:
             yield "narrow_products", "products"
     elif op.kind in CONVOLUTION_OPS:
         yield "implicit_gemm", "convolution"

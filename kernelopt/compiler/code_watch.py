@@ -41,9 +41,8 @@ class CodeWatch:
         """A filter for Dynamo's guards that keeps them all. They lead to the objects that the traced code used."""
         traced, self._traced = self._traced, set()  # of a frame with no graph, any method may have been traced
         values = [guard.value for guard in guards if guard.has_value]
-        for (
-            guard
-        ) in guards:  # they are built again, and one on an array then meets another tensor, which Dynamo refuses
+        # The guards are built again, and one on an array then meets another tensor, which Dynamo would refuse.
+        for guard in guards:
             guard.orig_guard.obj_weakref = None
         if any(value is os.environ or value is os.getenv for value in values):
             self._variables = dict(_VARIABLES)

@@ -191,14 +191,15 @@ class Coordinator:
 
     async def _rule_plans(self, contexts: Contexts, best: Node) -> Plans:
         """The most promising over the whole beam, of those that could give a new best, and not all for one region."""
-        offers = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
+        planned = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
+        offers = dict(zip(contexts, planned, strict=False))
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         promising = [
             offer
-            for node, plans in reversed(list(zip(contexts, offers, strict=False)))
+            for node, plans in reversed(offers.items())
             for plan in plans
             if _promise((node, plan)) > best.score
-            for offer in self._compiled(node, plan, dict(zip(contexts, offers, strict=True)))
+            for offer in self._compiled(node, plan, offers)
         ]
         fresh = {
             recipe.effect: (node, plan)

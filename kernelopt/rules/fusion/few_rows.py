@@ -26,7 +26,7 @@ from kernelopt.rules.proposal import Proposal, RuleContext
 _MOST_ROWS = 16
 _DEPTHS = range(16, 32769)  # a longer one needs its sum shared among programs
 _FEWEST_COLUMNS = 16
-# Both are estimates, which only order the proposals.
+# Both are assumed, not measured.
 _BUS_SHARE = 0.9  # of the measured bandwidth, at which the kernel reads weights
 _READING_GAIN = 0.1  # of the time to read the weights, where no vendor call was timed
 

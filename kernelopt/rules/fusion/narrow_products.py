@@ -14,6 +14,7 @@ from kernelopt.rules.matching.layers import Product
 from kernelopt.rules.matching.own_calls import is_contiguous
 from kernelopt.rules.matching.product_groups import Group, before_cast, composed, groups_of, weight_of
 from kernelopt.rules.matching.savings import KERNEL_MS, Match, arithmetic_ms, launch_ms, pass_ms
+from kernelopt.rules.matching.views import SIXTEEN_BITS
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _KERNEL, _ENTRY = "narrow_products", "products_or_cast"
@@ -49,7 +50,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
 def _is_wanted(product: Product) -> bool:
     """Sizes that are multiples of 16 keep rows aligned for TMA and wide loads, in the halves of a gate too."""
     b = product.b.tensor
-    return b.device == "cuda" and b.dtype in ("float16", "bfloat16") and all(size % 16 == 0 for size in b.shape)
+    return b.device == "cuda" and b.dtype in SIXTEEN_BITS and all(size % 16 == 0 for size in b.shape)
 
 
 def _site(context: RuleContext, group: Group, epilogues: list[str]) -> Site:
@@ -85,7 +86,7 @@ def _casts(context: RuleContext, taken: set[tuple[str, str]]) -> Iterator[Match]
     for canonical in context.canonical:
         graph = canonical.graph
         found = [op for product in canonical.products for op in _weight_casts(graph, product)]
-        for dtype in ("float16", "bfloat16"):
+        for dtype in SIXTEEN_BITS:
             casts = [op for op in found if op.tensor.dtype == dtype and (graph.fingerprint, op.name) not in taken]
             for start in range(0, len(casts) - 1, _CASTS_A_LAUNCH):
                 batch = casts[start : start + _CASTS_A_LAUNCH]

@@ -14,8 +14,16 @@ from kernelopt.ir.pattern import Site
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.masks import filled_with, structure_of
-from kernelopt.rules.matching.views import constant_factor, first_result, is_real, is_reshape, permutation, slot
-from kernelopt.rules.matching.written_attention import MILDEST_FILL, SIXTEEN_BITS, Written, written_attention
+from kernelopt.rules.matching.views import (
+    SIXTEEN_BITS,
+    constant_factor,
+    first_result,
+    is_real,
+    is_reshape,
+    permutation,
+    slot,
+)
+from kernelopt.rules.matching.written_attention import MILDEST_FILL, Written, written_attention
 
 _FUSED = tuple(
     f"_scaled_dot_product_{name}"

@@ -15,11 +15,10 @@ from kernelopt.rules.matching.epilogue import with_bodies
 from kernelopt.rules.matching.layers import Product
 from kernelopt.rules.matching.own_calls import is_contiguous
 from kernelopt.rules.matching.tile_epilogue import Source, TileEpilogue, biased, tile_epilogue
-from kernelopt.rules.matching.views import is_reshape, permutation
+from kernelopt.rules.matching.views import SIXTEEN_BITS, is_reshape, permutation
 
 _MOST_PARTS = 3  # as in the kernels
 _FEWEST_ROWS = 64  # below that a product is bound by reading its weight, and wants another kernel
-_NARROW = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def groups_of(
 def before_cast(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
     """The fp32 tensor of which `op` is a 16-bit copy for one reader, and that cast. Or else `op`, and none."""
     source = graph.operand(op, "self") if op.kind == "_to_copy" and graph.sole_user(op) else None
-    if source and source.tensor.dtype == "float32" and op.tensor.dtype in _NARROW:
+    if source and source.tensor.dtype == "float32" and op.tensor.dtype in SIXTEEN_BITS:
         old, new = source.tensor, op.tensor
         if (old.strides, old.device) == (new.strides, new.device):
             return source, [op]

@@ -3,6 +3,7 @@
 from kernelopt.ir.graph import Graph, Op
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
+SIXTEEN_BITS = ("float16", "bfloat16")
 FLOAT_WIDTHS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}  # in bytes
 
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings
-from kernelopt.rules.matching.views import before_reshapes, constant_factor, is_real, is_reshape
+from kernelopt.rules.matching.views import SIXTEEN_BITS, before_reshapes, constant_factor, is_real, is_reshape
 
 MILDEST_FILL = -2e3  # far enough under the scores of usual data
-SIXTEEN_BITS = ("float16", "bfloat16")
 
 Mask = tuple[str, Op, float]  # "add" with a factor, or "fill" with a value
 
