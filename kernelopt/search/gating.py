@@ -1,5 +1,6 @@
 """Which recipes go through which gates, and what their verdicts mean for the tree."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import islice
 
@@ -95,12 +96,12 @@ class Gating:
 
     async def _hold_finals(self) -> None:
         gates = self.steps.settings.gates
-        worth_it = 1 / MARGIN if gates.performance else 0.0
+        worth_it, longest_ms = 1 / MARGIN if gates.performance else 0.0, math.inf
         ranked = [node for node in self.tree.finalists() if not self._has_final(node)]
         waiting, reserves = ranked[:FINALISTS], iter(ranked[FINALISTS:])
         while waiting:
             node = waiting.pop(0)
-            if node.score < worth_it or self._has_final(node):
+            if node.score < worth_it or self._has_final(node) or self._searched_ms(node) > longest_ms:
                 continue
             if self._has_passed_final() and not self.steps.admits_runner_up(node.recipe):
                 continue
@@ -116,12 +117,18 @@ class Gating:
                 if verdict.speed.wins_by(gates.least_speedup):
                     # The outside clock can cut a gain to below a runner-up's, as when the host is the limit.
                     worth_it = max(worth_it, MARGIN * verdict.speed.speedup)
+                    # A baseline that has run faster since cuts every runner-up's gain alike.
+                    longest_ms = min(longest_ms, verdict.speed.ms / MARGIN)
                 elif verdict.speed.passes:
                     worth_it = max(worth_it, gates.least_speedup)
                 if verdict.speed.is_by_outside_clock and node.recipe.wants_cuda_graph:
                     waiting = [other for other in waiting if other.recipe.wants_cuda_graph]  # the rest launch more
                 elif verdict.speed.is_by_outside_clock or self._may_wait_for_host(verdict.speed):
                     waiting[:0] = await self._under_cuda_graph(node)
+
+    def _searched_ms(self, node: Node) -> float:
+        speed = self.verdicts[node.recipe.id].speed
+        return speed.ms if speed else 0.0
 
     def _may_wait_for_host(self, speed: Speed) -> bool:
         """Whether its rounds disagree, in a call that is short for its ops. Without a graph their number is unknown."""

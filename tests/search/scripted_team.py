@@ -55,6 +55,7 @@ class ScriptedTeam:
     host_ms: float = 0.0  # what the outside clock sees at least, without a CUDA graph
     replay_ms: float = 0.0  # the same, with one
     host_stall: float = 1.0  # the factor by which the host slows one final round, without a CUDA graph
+    final_stock_share: float = 1.0  # of its earlier time, that the baseline takes in a final verdict
     device: str = "GPU A"
     lost_at: int | None = None  # the request that fails, counted from 0
     blind: tuple[str, ...] = ()  # the outputs for which the self-test fails
@@ -105,7 +106,7 @@ class ScriptedTeam:
             return Verdict(3, "It is wrong on negative inputs.", device_seconds=1.0)
         gain = math.prod((timing == "final" and idea.final_gain) or idea.gain for idea in ideas)
         noise = math.prod(idea.noise for idea in ideas)
-        stock = [[self.stock_ms[examination.baseline]]] * 3
+        stock = [[self.stock_ms[examination.baseline] * (self.final_stock_share if timing == "final" else 1)]] * 3
         rounds = [[self.stock_ms[recipe.mode] / gain * factor] for factor in (1 / noise, 1, noise)]
         on_host = timing == "final" and not recipe.dispatch("cuda_graph")
         rounds[1][0] *= self.host_stall if on_host else 1

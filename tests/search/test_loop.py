@@ -186,6 +186,14 @@ def test_a_runner_up_that_does_no_better_in_its_own_final_is_not_delivered(searc
     assert steps_of(team, "final") == ["a", "b"]
 
 
+@pytest.mark.parametrize(("final_gain", "finals"), [(3.0, ["a"]), (2.0, ["a", "b"])])
+def test_a_baseline_that_has_become_faster_calls_for_no_runner_up(search, final_gain, finals):
+    ideas = [Idea("a", 3.0, final_gain, kernel="k"), Idea("b", 2.9, kernel="k")]
+    team = ScriptedTeam(ideas, final_stock_share=0.75)
+    assert search(team).result.speedup == pytest.approx(0.75 * max(final_gain, 2.9))
+    assert steps_of(team, "final") == finals
+
+
 def test_under_vendor_keep_no_finalist_is_tried_as_a_cuda_graph(search):
     assert search(ScriptedTeam([Idea("a", 10.0)], host_ms=4.0), vendor="keep").recipe.label == "default + a"
 
