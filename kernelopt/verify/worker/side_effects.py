@@ -190,9 +190,12 @@ class Watch:
 
 
 def _fingerprints(tensors: dict[str, torch.Tensor]) -> dict[str, object]:
-    """Every checksum is queued before the first is read, since each wait gives the GPU to another worker."""
-    sums = {name: checksum(tensor) for name, tensor in tensors.items()}
-    return {name: (tensor.shape, _strides(tensor), int(sums[name])) for name, tensor in tensors.items()}
+    """A device's checksums are read at once, since each wait gives the GPU to another worker."""
+    sums: dict[str, int] = {}
+    for device in {tensor.device for tensor in tensors.values()}:
+        own = {name: checksum(tensor) for name, tensor in tensors.items() if tensor.device == device}
+        sums |= zip(own, torch.stack([*own.values()]).tolist(), strict=True)
+    return {name: (tensor.shape, _strides(tensor), sums[name]) for name, tensor in tensors.items()}
 
 
 def _check_strides(parts: Parts, like: Parts) -> None:
