@@ -1,15 +1,18 @@
 """The operations that the Verifier performs. A new one is a class here, and its place in `AnyOperation`."""
 
-from typing import ClassVar, Protocol, TypeVar
+from collections.abc import Awaitable
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 from kernelopt.ir.recipe import Recipe
 from kernelopt.measure import baselines, edit_counters
 from kernelopt.record import Tagged
 from kernelopt.settings import Settings
 from kernelopt.verify import calibration, gates
+from kernelopt.waiting import together
 from kernelopt.workers.client import Client, Setup
 from kernelopt.workload.spec import Workload
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -21,6 +24,11 @@ class Operation(Protocol[T_co]):
     async def perform(self, client: Client) -> T_co: ...
 
 
+async def _beside(work: Awaitable[T], other: Awaitable[None]) -> T:
+    results: list[Any] = await together(work, other)
+    return cast("T", results[0])
+
+
 class Prepare(Tagged, frozen=True):
     """Learn what the reference does, and choose the draws."""
 
@@ -29,7 +37,8 @@ class Prepare(Tagged, frozen=True):
     settings: Settings
 
     async def perform(self, client: Client) -> calibration.Prepared:
-        return await calibration.prepare(client, self.workload, self.settings)
+        ahead = client.import_ahead(self.workload, self.settings.limits)
+        return await _beside(calibration.prepare(client, self.workload, self.settings), ahead)
 
 
 class PrepareWithoutDomains(Tagged, frozen=True):
@@ -49,7 +58,8 @@ class Survey(Tagged, frozen=True):
     setup: Setup
 
     async def perform(self, client: Client) -> baselines.Baselines:
-        return await baselines.survey(client, self.setup)
+        ahead = client.import_ahead(self.setup.workload, self.setup.settings.limits)
+        return await _beside(baselines.survey(client, self.setup), ahead)
 
 
 class Examine(Tagged, frozen=True):

@@ -8,7 +8,7 @@ import os
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, TypeGuard, TypeVar
 
 import msgspec
 
@@ -17,11 +17,11 @@ from kernelopt.errors import DeviceLost, StorageError
 from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record, digest
-from kernelopt.settings import Settings
+from kernelopt.settings import Limits, Settings
 from kernelopt.waiting import together
 from kernelopt.workers import protocol as p
 from kernelopt.workers.scheduler import Answer, Ask, Book, Describe, Keep, Operation, Release, Reuse
-from kernelopt.workload.spec import Workload
+from kernelopt.workload.spec import LiveWorkload, Workload
 
 R = TypeVar("R")
 Role = (
@@ -29,6 +29,7 @@ Role = (
 )  # of a kept worker: the baseline that it has built, or to build one recipe after another
 _WORKER_BYTES = 2 * 2**30  # a CUDA context, library workspaces and the L2 flush buffer
 _PEAK_MULTIPLE = 4  # a float64 run, beside the inputs and a result in the model's own type
+_IMPORTED, _AHEAD = "imported", 3  # a kind of kept worker, and how many a survey or a final verdict takes
 _DEADLINE_CALLS = 50  # a slow reference extends the run deadline by this many of its own calls
 
 
@@ -101,22 +102,43 @@ class Client:
             settings.autocast,
         )
         booking = uuid.uuid4().hex
-        try:
-            booked = await self.perform(Book(booking, self.owner, count, reserved, limits))
-            self.device_time += booked.device_time
+        async with self._booked(Book(booking, self.owner, count, reserved, limits)):
             roles = dict(enumerate(reuse))
             handles = [Handle(self, booking, index, load, roles.get(index)) for index in range(count)]
             await together(*(handle.load() for handle in handles[: count - spare]))
             yield handles
             await together(*(handle.hand_back() for handle in handles))
-        finally:
-            with contextlib.suppress(DeviceLost):
-                await asyncio.shield(self.perform(Release(booking)))
 
     def workers_for(
         self, count: int, setup: Setup, spare: int = 0, reuse: Sequence[Role | None] = ()
     ) -> contextlib.AbstractAsyncContextManager[list["Handle"]]:
         return self.workers(count, setup.workload, setup.settings, setup.hardware, setup.facts, spare, reuse)
+
+    async def import_ahead(self, workload: Workload, limits: Limits) -> None:
+        """Keeps workers that have imported a live model's libraries and done nothing else, for the next fresh ones.
+
+        That takes seconds, which a GPU's host can spend beside another step.
+        """
+        if not (self.keeps_workers and _has_libraries(workload) and (await self.hardware()).kind == "cuda"):
+            return
+        booking = uuid.uuid4().hex
+
+        async def one(index: int) -> None:
+            if (await self.perform(Ask(booking, index, p.Import(workload)))).reply == p.Answered(True):
+                await self.perform(Keep(booking, index, _IMPORTED, 0))
+
+        async with self._booked(Book(booking, self.owner, _AHEAD, 0, limits)):
+            await together(*map(one, range(_AHEAD)))
+
+    @contextlib.asynccontextmanager
+    async def _booked(self, book: Book) -> AsyncIterator[None]:
+        try:
+            booked = await self.perform(book)
+            self.device_time += booked.device_time
+            yield
+        finally:
+            with contextlib.suppress(DeviceLost):
+                await asyncio.shield(self.perform(Release(book.booking)))
 
     async def with_room(self, work: Callable[[], Awaitable[R]]) -> R:
         """Bookings rest on an estimate. Work that runs out of memory gets the whole device before it fails.
@@ -132,6 +154,10 @@ class Client:
                 if not is_short and self.fresh_only == was_fresh:
                     raise
                 self.whole_device |= is_short
+
+
+def _has_libraries(workload: Workload) -> TypeGuard[LiveWorkload]:
+    return isinstance(workload, LiveWorkload) and bool(workload.libraries)
 
 
 def is_trusted(recipe: Recipe, workload: Workload) -> bool:
@@ -171,6 +197,8 @@ class Handle:
         if self.reuse and client.keeps_workers and not client.fresh_only:
             answer = await client.perform(Reuse(self.booking, self.index, self._kind(self.reuse)))
             self.is_reused = answer.reply == p.Answered(True)
+        if not self.is_reused and _has_libraries(self.problem.workload):
+            await client.perform(Reuse(self.booking, self.index, _IMPORTED))
         await self.ask(self.problem, p.Done)
 
     async def hand_back(self) -> None:

@@ -10,7 +10,7 @@ from kernelopt.measure.ncu import Counters
 from kernelopt.measure.roofline import Hardware
 from kernelopt.record import Record, Tagged
 from kernelopt.settings import DeviceKind, Vendor
-from kernelopt.workload.spec import SourceFile, Workload
+from kernelopt.workload.spec import LiveWorkload, SourceFile, Workload
 
 QUANTUM_SECONDS = 1.0  # for which a worker may keep an autotuning lease for its next steps
 LeaseMode = Literal["none", "shared", "exclusive"]
@@ -236,6 +236,12 @@ class Measure(Tagged, frozen=True):
     device: DeviceKind
 
 
+class Import(Tagged, frozen=True):
+    """Import a live model's libraries ahead of loading it. The answer is whether that left the device untouched."""
+
+    workload: LiveWorkload
+
+
 class Load(Tagged, frozen=True):
     """Load the problem. A worker that was kept has it already, and takes only the facts and its share of memory."""
 
@@ -329,6 +335,7 @@ class Clear(Tagged, frozen=True):
 
 Command = (
     Measure
+    | Import
     | Load
     | Inspect
     | IsDefined

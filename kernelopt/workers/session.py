@@ -39,7 +39,7 @@ from kernelopt.verify.worker.tensors import Rejected, prefixed
 from kernelopt.verify.worker.tuning import tune_sparingly
 from kernelopt.workers import protocol as p
 from kernelopt.workers.link import Link
-from kernelopt.workload.problem import KernelModule, load_problem
+from kernelopt.workload.problem import KernelModule, import_libraries, load_problem
 
 _AS_GIVEN = p.Draw("as given")
 _BRIEF_SHARE, _LEAST_SHARE = 0.4, 0.2  # of a full round: for all cases, and for one
@@ -65,6 +65,11 @@ class Session:
     def _measure(self, command: p.Measure) -> p.Reply:
         with self.link.lease("exclusive", "ceilings"):
             return p.Measured(measure_hardware(command.device))
+
+    @handle.register
+    def _import(self, command: p.Import) -> p.Reply:
+        import_libraries(command.workload)
+        return p.Answered(not torch.cuda.is_initialized())
 
     @handle.register
     def _load(self, command: p.Load) -> p.Reply:

@@ -23,6 +23,8 @@ from kernelopt.workload.problem import Arguments, Domain, as_inputs
 from kernelopt.workload.shape_range import interface_of
 from kernelopt.workload.spec import LiveWorkload
 
+_IN_EVERY_WORKER = {"torch", "numpy", "cloudpickle", "kernelopt", *sys.stdlib_module_names}
+
 
 def _arguments(model: torch.nn.Module, case: Any) -> Arguments:
     """A mapping is keywords, unless the model takes it only whole, as a SentenceTransformer takes its features."""
@@ -59,7 +61,7 @@ def pack(
     flags = read_flags()
     declared = interface_of(model, cases, dynamic_shapes) if cases and dynamic_shapes is not None else None
     try:
-        pickling.save((model, cases, dict(domains), dynamic_shapes, flags), path)
+        modules = pickling.save((model, cases, dict(domains), dynamic_shapes, flags), path)
     except OSError as error:
         raise StorageError(f"Cannot write the model to the temporary folder: {error.strerror}. Set TMPDIR.") from None
     except Exception as error:
@@ -73,9 +75,9 @@ def pack(
         identity = digest(identity, declared.dimensions, [tensor.axes for tensor in declared.examples[0].tensors])
     paths = tuple(str(Path(entry).absolute()) for entry in sys.path)
     in_words = {name: str(value) for name, value in flags.items()}
-    return LiveWorkload(
-        type(model).__name__, identity, str(path), paths, str(Path.cwd()), values_of(model), flags=in_words
-    )
+    libraries = tuple(name for name in modules if name.partition(".")[0] not in _IN_EVERY_WORKER)
+    name, directory = type(model).__name__, str(Path.cwd())
+    return LiveWorkload(name, identity, str(path), paths, directory, values_of(model), "torch", in_words, libraries)
 
 
 def copied_to(model: torch.nn.Module, device: str | None) -> torch.nn.Module:

@@ -6,7 +6,7 @@ import itertools
 import sys
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 import torch
@@ -17,10 +17,15 @@ from kernelopt.workload.imports import fresh_spec
 _NAMESPACES = itertools.count()
 
 
-def save(value: object, path: Path) -> None:
-    """For `torch.load`, with `weights_only` off."""
+def save(value: object, path: Path) -> tuple[str, ...]:
+    """For `torch.load`, with `weights_only` off. Gives the modules that loading will import, in order."""
+
+    class Pickler(_Pickler):
+        imported: ClassVar[dict[str, None]] = {}
+
     with path.open("wb") as file:
-        torch.save(value, file, pickle_module=types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
+        torch.save(value, file, pickle_module=types.SimpleNamespace(__name__="cloudpickle", Pickler=Pickler))
+    return tuple(Pickler.imported)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -28,6 +33,8 @@ class _Pickler(cloudpickle.Pickler):
 
     Such code gets a module of its own there, since Dynamo looks up a function's globals by its module's name.
     """
+
+    imported: ClassVar[dict[str, None]]
 
     def dump(self, value: Any) -> None:
         self._is_importable = functools.cache(_is_importable)
@@ -50,6 +57,7 @@ class _Pickler(cloudpickle.Pickler):
         if name == "__main__" or name not in sys.modules:
             return True
         if self._is_importable(name.partition(".")[0]):
+            self.imported[name] = None
             return False
         module = sys.modules[name]
         if module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():

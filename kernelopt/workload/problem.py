@@ -139,11 +139,21 @@ def explain(error: BaseException, limit: int = 2000) -> str:
 
 
 def load_problem(workload: Workload, device: torch.device, seed: int) -> Problem:
-    with contextlib.suppress(OSError):
-        os.chdir(workload.directory)
     if isinstance(workload, LiveWorkload):
         return _load_live(workload, device, seed)
+    with contextlib.suppress(OSError):
+        os.chdir(workload.directory)
     return _load_file(workload, device, seed)
+
+
+def import_libraries(workload: LiveWorkload) -> None:
+    """As loading it would."""
+    with contextlib.suppress(OSError):
+        os.chdir(workload.directory)
+    sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
+    with blamed("Loading the model in a worker"):
+        for name in workload.libraries:
+            importlib.import_module(name)
 
 
 def import_source(source: SourceFile, name: str) -> ModuleType:
@@ -229,7 +239,7 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
 
 
 def _load_live(workload: LiveWorkload, device: torch.device, seed: int) -> Problem:
-    sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
+    import_libraries(workload)
     with blamed("Loading the model in a worker"):
         model, cases, domains, dynamic_shapes, flags = torch.load(
             workload.pickle_path, map_location=device, weights_only=False

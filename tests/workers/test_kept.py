@@ -2,6 +2,7 @@
 
 import asyncio
 
+import msgspec
 import pytest
 
 from benchmarks.simulation.device import SimulatedScheduler
@@ -14,11 +15,13 @@ from kernelopt.measure.baselines import survey
 from kernelopt.settings import Limits
 from kernelopt.verify.calibration import prepare
 from kernelopt.verify.gates import Examination, examine
+from kernelopt.verify.operations import Prepare, Survey
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client, Setup
 from kernelopt.workers.process import Lost
 from kernelopt.workers.scheduler import Book, Release
 from kernelopt.workload.source import read_workload
+from kernelopt.workload.spec import LiveWorkload
 from tests.compiler.replay import pattern_of
 
 RULE, LLM = (Recipe("default", (GraphEdit("edit", origin, "", "entry"),)) for origin in ("rule", "llm"))
@@ -50,12 +53,26 @@ class Problem:
 
 
 class Worker(SimulatedWorker):
+    imported_ahead = False
+
     def __init__(self, limits, device):
         super().__init__(limits)
         self.device, self.loads, self.built = device, 0, []
 
+    async def _perform(self, command):
+        for _ in range(200 * isinstance(command, p.Import)):  # it outlasts the start of the step beside it
+            await asyncio.sleep(0)
+        async for message in super()._perform(command):
+            yield message
+
     def _reply(self, command):
         self.loads += isinstance(command, p.Load)
+        if isinstance(command, p.Import):
+            self.imported_ahead = True
+            return p.Answered(not self.device.import_takes_device)
+        if isinstance(command, p.Load) and isinstance(command.workload, LiveWorkload):
+            self._allowed_gib = MEMORY_GIB
+            return p.Done()
         if isinstance(command, p.Build):
             self.built.append(command.spec)
             if isinstance(command.spec, p.Edited) and self.device.crashes(self):
@@ -66,6 +83,8 @@ class Worker(SimulatedWorker):
 
 
 class Device(SimulatedForkServer):
+    import_takes_device = False
+
     def __init__(self):
         self.workers, self.crashes, self.hangs = [], lambda worker: False, False
 
@@ -115,6 +134,21 @@ def test_workers_that_are_not_kept(problem, device, recipe, timing, fresh):
     assert not problem.examine(recipe, timing).failed_gate
     (worker,) = device.builders_of(recipe)
     assert (device.loaded() - 3, worker.ended.done()) == (fresh, True)
+
+
+@pytest.mark.parametrize("takes_device", [False, True])
+def test_a_live_models_fresh_workers_have_imported_its_libraries_ahead(problem, device, takes_device):
+    problem.end()
+    device.workers, device.import_takes_device = [], takes_device
+    live = LiveWorkload("Net", "hash", "", (), ".", "weights", libraries=("some.library",))
+    problem.setup = msgspec.structs.replace(problem.setup, workload=live)
+    problem.run(Prepare(live, problem.setup.settings).perform(problem.client()))
+    problem.run(Survey(problem.setup).perform(problem.client()))
+    assert problem.examine(RULE, "final").speed.wins
+    builders = [(worker.imported_ahead, worker.loads, len(worker.built)) for worker in device.workers if worker.built]
+    assert builders == [(not takes_device, 1, 1)] * 5
+    problem.end()
+    assert not device.alive_workers()
 
 
 def test_a_failure_in_a_kept_worker_counts_only_once_a_fresh_one_repeats_it(problem, device):

@@ -15,6 +15,8 @@ from kernelopt.errors import InputError
 from kernelopt.settings import Settings
 from kernelopt.store.run import RunDirectory, RunRequest
 from kernelopt.unnamed import unnamed_file
+from kernelopt.workers import protocol as p
+from kernelopt.workers.session import Session
 from kernelopt.workload.identity import structure_of, values_of
 from kernelopt.workload.live import copied_to, pack
 from kernelopt.workload.problem import load_problem
@@ -41,6 +43,19 @@ def test_the_weights_are_in_no_folder(tmp_path, monkeypatch):
     model, listed = nn.Linear(2, 2), []
     assert torch.equal(sent(model, torch.rand(2), lambda: listed.extend(tmp_path.iterdir())).weight, model.weight)
     assert listed == []
+
+
+def test_the_libraries_of_a_model_are_listed_and_can_be_imported_ahead(tmp_path, monkeypatch):
+    (tmp_path / "some_layers.py").write_text("import torch\nclass Layer(torch.nn.ReLU): ...\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = nn.Sequential(importlib.import_module("some_layers").Layer(), nn.Linear(2, 2))
+    workload = pack(model, [torch.ones(2)], {}, tmp_path / "model")
+    assert workload.libraries == ("some_layers",)
+    assert not pack(model[1], [torch.ones(2)], {}, tmp_path / "plain").libraries
+    del sys.modules["some_layers"]
+    sys.path.remove(str(tmp_path))
+    assert Session(None).handle(p.Import(workload)) == p.Answered(not torch.cuda.is_initialized())
+    assert sys.modules.pop("some_layers")
 
 
 def test_a_worker_gets_the_callers_numerical_flags():
