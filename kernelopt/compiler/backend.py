@@ -28,7 +28,7 @@ from kernelopt.compiler.in_place import write_in_place
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
 from kernelopt.compiler.padded_outputs import pack_outputs
-from kernelopt.compiler.preconditions import conditions_of, guarded
+from kernelopt.compiler.preconditions import conditions_of, guarded, question
 from kernelopt.compiler.symbols import is_symbolic
 from kernelopt.compiler.tensor_guards import is_guarded
 from kernelopt.ir.graph import Graph
@@ -119,6 +119,8 @@ class Backend:
         try:
             with contextlib.nullcontext() if self.is_stock else self.configurations.compiling():
                 compiled = self._compile(program, captured, inputs)
+            replayed = self.cuda_graphs.around_check
+            questions = [question(each, inputs, self.frozen, replayed) for each in program.conditions]
         except (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback):  # Dynamo tries again another way
             raise
         except Exception as error:
@@ -128,10 +130,8 @@ class Backend:
         if self.recipe.wants_cuda_graph:
             compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights, program.state)
         run = functools.partial(self._run, program, compiled, captured)
-        if not program.conditions:
-            return run
         has_effects = bool(program.written) or program.is_random
-        return guarded(run, captured, program.conditions, self.frozen, self.cuda_graphs.around_check, has_effects)
+        return guarded(run, captured, questions, has_effects) if questions else run
 
     def _run(self, program: Program, compiled: Callable[..., Any], captured: GraphModule, *arguments: Any) -> Any:
         if program.detour:

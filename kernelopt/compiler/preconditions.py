@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import innermost_fn
+from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule, Node
 
 from kernelopt.compiler import flags
@@ -26,6 +28,7 @@ from kernelopt.ir.recipe import GraphEdit
 _OUT_OF_RANGE = "a weight or factor that an edit folds is too large, too small or not finite"
 _RECORDED = "a CUDA graph round the module could not check the weights that an edit folds"
 Function = Callable[..., Any]
+Question = Callable[[Sequence[Any]], torch.Tensor]
 
 
 def conditions_of(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> list[GraphModule]:
@@ -79,17 +82,12 @@ def assert_conditions(module: GraphModule, conditions: Sequence[GraphModule]) ->
     module.recompile()
 
 
-def guarded(
-    run: Function, captured: GraphModule, conditions: Sequence[GraphModule], frozen: bool,
-    replayed: Callable[[Function, int], Function], waits_first: bool,
-) -> Function:  # fmt: skip
+def guarded(run: Function, captured: GraphModule, questions: Sequence[Question], waits_first: bool) -> Function:
     """`run`, for the calls on which the conditions hold, and the captured graph for all others.
 
     On a GPU the question is queued, then the call, and only then does the host wait for the answer. So the GPU has
     work meanwhile. A graph that writes or draws random numbers cannot be run in vain, and `waits_first`.
-    `replayed` makes one launch of a function of so many weights.
     """
-    questions = [_question(condition, frozen, replayed) for condition in conditions]
     stock, unchecked = uncompiled(captured, _OUT_OF_RANGE), uncompiled(captured, _RECORDED)
 
     def call(*arguments: Any) -> Any:
@@ -105,10 +103,13 @@ def guarded(
     return call
 
 
-def _question(
-    condition: GraphModule, frozen: bool, replayed: Callable[[Function, int], Function]
-) -> Callable[[Sequence[Any]], torch.Tensor]:
-    """Frozen weights are watched, so they are read only after a write."""
+def question(
+    condition: GraphModule, inputs: Sequence[Any], frozen: bool, replayed: Callable[[Function, int], Function]
+) -> Question:
+    """Asks a condition of a call's arguments. Frozen weights are watched, so they are read only after a write.
+
+    `replayed` makes one launch of a function of so many weights.
+    """
     read = _read_by(condition)
     for unread in set(condition.graph.find_nodes(op="placeholder")).difference(read.values()):
         condition.graph.erase_node(unread)
@@ -118,5 +119,18 @@ def _question(
         if frozen:
             answer = Derived(lambda weights: ask(*weights)[0].cpu())
             return lambda arguments: answer.of([arguments[at] for at in read])
-        ask = replayed(ask, len(read))
+        if read and all(inputs[at].is_cuda for at in read):
+            ask = replayed(fused(condition, [inputs[at] for at in read]), len(read))
     return lambda arguments: ask(*[arguments[at] for at in read])[0]
+
+
+def fused(condition: GraphModule, weights: Sequence[torch.Tensor]) -> Function:
+    """Op by op, a condition takes dozens of kernels and several passes over a weight. Inductor makes it one pass.
+
+    Its kernels have one configuration each, so that nothing is tuned where an artifact is loaded.
+    """
+    untuned = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
+    with torch._guards.tracing(None), torch.no_grad():  # apart from the graph that Dynamo is compiling
+        examples = [weight.detach() for weight in weights]
+        compiled = flags.without_autocast(compile_fx)(condition, examples, config_patches=untuned)
+    return flags.without_autocast(innermost_fn(compiled))

@@ -1,5 +1,6 @@
 """An edit that folds weights runs only on values for which it holds, whoever wrote them and wherever it runs."""
 
+import itertools
 import math
 
 import pytest
@@ -9,6 +10,8 @@ from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
 
+from kernelopt.compiler.graph_edit import copy_of
+from kernelopt.compiler.preconditions import fused
 from kernelopt.ir.recipe import Recipe
 from kernelopt.kernelbench import graph_source, whole_graph
 from kernelopt.rules.algebra import pool_through_layer, sum_through_convolution, sum_through_linear
@@ -109,6 +112,19 @@ def test_subnormal_weights_of_a_product_with_no_factor_are_not_pooled_to_zero():
     model.layer.weight[:4, 0], x[0, 0, 0] = 2.0**-149, math.inf
     assert model(x)[0, 0, 0] == fast(x)[0, 0, 0] == 1
     assert counts(fast) == (1, 1)
+
+
+def test_the_check_that_a_gpu_compiles_answers_as_its_ops_do():
+    verified, edit, x = folded()
+    (fast := verified.module(edit))(x)
+    (condition,) = fast.forward.backend.programs[0].conditions
+    weights = [torch.ones(node.meta["val"].shape) for node in condition.graph.find_nodes(op="placeholder")]
+    ask, answers = fused(copy_of(condition), weights), []
+    for weight, value in itertools.product(weights, (0.0, 1e-40, 1e36, -math.inf, math.nan, 1.0)):
+        weight.view(-1)[-1] = value
+        answers.append(bool(ask(*weights)[0]))
+        assert answers[-1] == condition(*weights)[0]
+    assert answers.count(True) == 4
 
 
 def test_a_range_is_guarded_at_every_size():
