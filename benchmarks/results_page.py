@@ -21,7 +21,7 @@ from kernelopt.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_WHOLE = "kernelbench.json"
+_WHOLE, _SEVENS = "kernelbench.json", "sevens.json"
 _CLOCKS_AGREE = 0.1  # a wider gap between the two clocks is shown
 
 
@@ -58,7 +58,11 @@ def _conditions(row: Row) -> str:
 
 def _in_parts(tables: dict[str, list[Row]]) -> list[tuple[str, str, str]]:
     lines = []
-    for folder, which in (("sample", "tuned on"), ("held_out", "held out")):
+    for folder, which in (
+        ("sevens", "ids ending in 7, partly tuned on"),
+        ("sample", "tuned on"),
+        ("held_out", "held out"),
+    ):
         for level, group in groupby(tables[folder], lambda row: row.name.partition("/")[0]):
             rows = list(group)
             counts = Counter(_conditions(row) for row in rows if not row.is_outdated)
@@ -256,6 +260,17 @@ def _search_cost(folder: Path) -> str:
     return markdown(("Seconds", "GPU", "Candidates", "In all", *stages.values(), "Under leases"), rows)
 
 
+def _campaign_cost(path: Path) -> str:
+    campaign, purposes = _load(path), ("timing", "autotune", "load", "first call", "calibrate", "verify")
+    problems = campaign["problems"]
+    totals = (
+        campaign["wall_seconds"],
+        *(sum(each["lease_seconds"].get(purpose, 0) for each in problems) for purpose in purposes),
+    )
+    row = (f"{len(problems)} problems", gpu(problems[0]), *(f"{total / len(problems):.1f}" for total in totals))
+    return markdown(("Seconds a problem", "GPU", "Wall time", *(f"Leased: {purpose}" for purpose in purposes)), [row])
+
+
 def _mixed(folder: Path) -> str:
     rows = []
     for name, title in (("in_order", "In order of arrival"), ("fair", "Fair, as now")):
@@ -285,6 +300,7 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "checks": (_checks, ".", "[Checks](#checks)"),
     "scaling": (_scaling, "scaling.json", "[Scaling](#scaling-on-simulated-devices)"),
     "search_cost": (_search_cost, "search_cost", "What a search costs"),
+    "campaign_cost": (_campaign_cost, _SEVENS, "What a campaign costs"),
     "mixed": (_mixed, "mixed_sizes", "[Small problems beside large ones](#small-problems-beside-large-ones)"),
 }
 
@@ -314,7 +330,9 @@ def _marked_tables(results: Path, tables: dict[str, list[Row]]) -> dict[str, str
 def pages(root: Path = ROOT) -> dict[Path, str]:
     """The text that each file should have."""
     results = root / "benchmarks" / "results"
-    tables = published(results)
+    tables = published(results) | {
+        "sevens": [Row(each["problem"], each) for each in _load(results / _SEVENS)["problems"]]
+    }
     made = _marked_tables(results, tables)
     texts = {
         path: _MARKED.sub(lambda found: f"{found[1]}\n{made[found[2]]}\n\n{found[3]}", path.read_text("utf-8"))
