@@ -16,6 +16,7 @@ from kernelopt.compiler.instrumented import InstrumentedBackend
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.rules.fusion import fused_layers
 from kernelopt.rules.proposal import kernel_source
+from kernelopt.runtime.cuda_graph import CudaGraphs
 from kernelopt.verify.static import objection
 from tests.compiler import traced_cases
 from tests.kernels.variants import variants
@@ -237,7 +238,7 @@ def test_gate_2_gives_the_edit_the_layout_that_it_runs_on_and_the_model_its_own(
 
     inputs = normal(device, (2, 1, 2, 3), (16, 1, 1, 1), (2, 16, 1, 1))
     (proposal,) = proposed(fused_layers, trace(function, inputs), hardware=GATHERING)
-    backend = InstrumentedBackend(Recipe("eager", (on(device, proposal.edit),)), None)
+    backend = InstrumentedBackend(Recipe("eager", (on(device, proposal.edit),)), CudaGraphs())
     with torch.no_grad():
         assert_close(torch.compile(function, backend=backend)(*inputs), function(*inputs), rtol=1e-2, atol=1e-2)
     assert backend.failure is None
