@@ -28,5 +28,6 @@ def imported_packages(tree: ast.AST) -> set[str]:
     return {name.partition(".")[0] for name in names}
 
 
+@functools.cache
 def uses_triton(source: str) -> bool:
     return "triton" in imported_packages(ast.parse(source))

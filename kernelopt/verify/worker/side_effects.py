@@ -112,7 +112,7 @@ def library_functions() -> dict[str, Any]:
 
 
 def check_unpatched(before: dict[str, Any]) -> None:
-    now = library_functions()
+    now = library_functions() if before else {}
     if patched := [name for name, value in before.items() if now.get(name) is not value]:
         raise Rejected(f"It replaces {', '.join(patched[:3])}, on which the reference and the timers rely.")
 
