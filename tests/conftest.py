@@ -46,6 +46,14 @@ def fresh_torch():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def unprofiled_guards():
+    """Dynamo flushes the CPU's caches after each compile, only to log how long its guards take."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def no_users_memory(tmp_path_factory):
     """A search tries the edits that its cache's memory holds, so no test may use the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
