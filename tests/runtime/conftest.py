@@ -6,3 +6,8 @@ import torch
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 4)

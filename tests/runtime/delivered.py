@@ -16,7 +16,7 @@ from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
 from kernelopt.store.artifact import write_artifact
 from kernelopt.workload.shape_range import case_at, interface_of
-from tests.compiler.replay import setting
+from tests.compiler.replay import edit_of, graphs_of, pattern_of, setting
 
 ROWS = {"x": {0: Dim("rows", min=1, max=40)}}
 
@@ -29,6 +29,10 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.linear(x).sin()
+
+
+def cosine(model, x):
+    return edit_of("torch.cos", pattern_of(graphs_of(model, x)[0], "sin"), name="cosine")
 
 
 class Verified:

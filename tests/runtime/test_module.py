@@ -40,11 +40,6 @@ class Broken(nn.Module):
 
 
 @pytest.fixture
-def x():
-    return torch.randn(2, 4)
-
-
-@pytest.fixture
 def model():
     return Net()
 
