@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 Parts = list[list[Any]]  # a dimension split into `[size, is_summed]`, from the outermost part
+_LEAST_IN_BLOCK, _MOST_IN_BLOCK = 8, 64
 _LEAST_FOLDED = 2.0**-110  # its share of a mean is still a normal number
 
 
@@ -83,7 +84,7 @@ def _product(left: list[torch.Tensor], right: list[torch.Tensor]) -> torch.Tenso
 
 def _with_nans(result: torch.Tensor, *twins: torch.Tensor) -> torch.Tensor:
     for twin in twins:
-        result = torch.where(twin.isnan(), twin, result)
+        result = torch.where(twin != twin, twin, result)  # on a CPU, Inductor's isnan is not vectorized
     return result
 
 
@@ -92,8 +93,21 @@ def _sum(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> 
         if _count(parts) > 1:
             dims = [dim + place for place, (_, is_summed) in enumerate(parts) if is_summed]
             split = tensor.unflatten(dim, [size for size, _ in parts])
-            tensor = split.sum(dims, keepdim=True, dtype=dtype).flatten(dim, dim + len(parts) - 1)
+            tensor = (
+                _in_blocks(split, dims[-1], dtype)
+                .sum(dims, keepdim=True, dtype=dtype)
+                .flatten(dim, dim + len(parts) - 1)
+            )
     return tensor
+
+
+def _in_blocks(tensor: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    """Partial sums along an outer dimension. On a CPU, Inductor would walk its whole length for every few columns."""
+    size, stride = tensor.shape[dim], tensor.stride(dim)
+    if tensor.device.type != "cpu" or not (isinstance(size, int) and isinstance(stride, int)) or stride <= 1:
+        return tensor
+    block = math.gcd(size, _MOST_IN_BLOCK)
+    return tensor.unflatten(dim, (-1, block)).sum(dim + 1, dtype=dtype) if _LEAST_IN_BLOCK <= block < size else tensor
 
 
 def _count(parts: Parts) -> int:

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -127,3 +128,17 @@ def test_the_replayed_edit_has_no_product_and_follows_new_weights():
     assert module.forward.backend.programs[0].graph.of_kind("mm", "addmm") == []
     model.weight.neg_()
     assert_close(module(x), model(x))
+
+
+@pytest.mark.parametrize(("columns", "compiles"), [(40, False), (67, False), (128, True)])
+def test_many_terms_keep_their_mean_and_their_infinities(columns, compiles):
+    def function(x, weight):
+        return F.linear(x, weight).mean(-1)
+
+    x, weight = torch.randn(8, 24), torch.randn(columns, 24)
+    weight[:, :2], weight[-1, 1] = 1, -1
+    x[0, 0] = x[1, 1] = math.inf
+    module = rewritten([sum_through_linear], function, [x, weight], ms=0)
+    ours = (torch.compile(module) if compiles else module)(x, weight)
+    assert_close(ours, function(x, weight), equal_nan=True)
+    assert ours[0].isinf() and ours[1].isnan()
