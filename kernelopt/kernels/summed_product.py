@@ -92,12 +92,8 @@ def _sum(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> 
     for dim, parts in summed.items():
         if _count(parts) > 1:
             dims = [dim + place for place, (_, is_summed) in enumerate(parts) if is_summed]
-            split = tensor.unflatten(dim, [size for size, _ in parts])
-            tensor = (
-                _in_blocks(split, dims[-1], dtype)
-                .sum(dims, keepdim=True, dtype=dtype)
-                .flatten(dim, dim + len(parts) - 1)
-            )
+            split = _in_blocks(tensor.unflatten(dim, [size for size, _ in parts]), dims[-1], dtype)
+            tensor = split.sum(dims, keepdim=True, dtype=dtype).flatten(dim, dim + len(parts) - 1)
     return tensor
 
 

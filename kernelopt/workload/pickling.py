@@ -18,7 +18,7 @@ _NAMESPACES = itertools.count()
 
 
 def save(value: object, path: Path) -> tuple[str, ...]:
-    """For `torch.load`, with `weights_only` off. Gives the modules that loading will import, in order."""
+    """For `torch.load`, with `weights_only` off. Gives the importable modules that its code comes from."""
 
     class Pickler(_Pickler):
         imported: ClassVar[dict[str, None]] = {}

@@ -139,21 +139,25 @@ def explain(error: BaseException, limit: int = 2000) -> str:
 
 
 def load_problem(workload: Workload, device: torch.device, seed: int) -> Problem:
+    _enter(workload)
     if isinstance(workload, LiveWorkload):
         return _load_live(workload, device, seed)
-    with contextlib.suppress(OSError):
-        os.chdir(workload.directory)
     return _load_file(workload, device, seed)
 
 
 def import_libraries(workload: LiveWorkload) -> None:
-    """As loading it would."""
-    with contextlib.suppress(OSError):
-        os.chdir(workload.directory)
-    sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
-    with blamed("Loading the model in a worker"):
+    """Ahead of loading it, which may not need them all."""
+    _enter(workload)
+    with blamed("Importing the model's libraries"):
         for name in workload.libraries:
             importlib.import_module(name)
+
+
+def _enter(workload: Workload) -> None:
+    with contextlib.suppress(OSError):
+        os.chdir(workload.directory)
+    if isinstance(workload, LiveWorkload):
+        sys.path[:0] = [path for path in workload.import_paths if path not in sys.path]
 
 
 def import_source(source: SourceFile, name: str) -> ModuleType:
@@ -239,7 +243,6 @@ def _load_file(workload: FileWorkload, device: torch.device, seed: int) -> Probl
 
 
 def _load_live(workload: LiveWorkload, device: torch.device, seed: int) -> Problem:
-    import_libraries(workload)
     with blamed("Loading the model in a worker"):
         model, cases, domains, dynamic_shapes, flags = torch.load(
             workload.pickle_path, map_location=device, weights_only=False

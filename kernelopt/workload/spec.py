@@ -58,7 +58,7 @@ class LiveWorkload(Tagged, frozen=True):
     weights: str  # a digest of their values, which may change within a run, as `hash` may not
     language: Language = "torch"
     flags: dict[str, str] = {}  # noqa: RUF012 (the caller's numerical flags, in words)
-    libraries: tuple[str, ...] = ()  # the modules that a worker must import to load it
+    libraries: tuple[str, ...] = ()  # the modules that its code comes from
 
 
 Workload = FileWorkload | LiveWorkload

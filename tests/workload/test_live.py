@@ -4,6 +4,7 @@ import tempfile
 from types import SimpleNamespace
 
 import cloudpickle
+import msgspec
 import pytest
 import torch
 from torch import nn
@@ -56,6 +57,12 @@ def test_the_libraries_of_a_model_are_listed_and_can_be_imported_ahead(tmp_path,
     sys.path.remove(str(tmp_path))
     assert Session(None).handle(p.Import(workload)) == p.Answered(not torch.cuda.is_initialized())
     assert sys.modules.pop("some_layers")
+
+
+def test_a_library_that_cannot_be_imported_ahead_does_not_stop_a_load(tmp_path):
+    workload = msgspec.structs.replace(pack(nn.ReLU(), [torch.ones(2)], {}, tmp_path / "model"), libraries=("absent",))
+    assert isinstance(Session(None).answer(p.Import(workload)), p.Failed)
+    assert isinstance(load_problem(workload, torch.device("cpu"), 0).model, nn.ReLU)
 
 
 def test_a_worker_gets_the_callers_numerical_flags():
