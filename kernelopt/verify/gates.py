@@ -159,6 +159,7 @@ class _Run:
         if exam.timing != "search":
             return []
         is_ours = isinstance(exam.spec, p.Edited) and is_trusted(exam.spec.recipe, self.setup.workload)
+        is_ours &= not self.setup.settings.freeze_weights  # what an earlier build left can hide writes from the watch
         return ["trials" if is_ours and exam.model_gate_above is None else None, exam.baseline]
 
     def _limited(self, measured: Speed) -> Speed:

@@ -151,6 +151,13 @@ def test_a_live_models_fresh_workers_have_imported_its_libraries_ahead(problem, 
     assert not device.alive_workers()
 
 
+def test_with_frozen_weights_each_candidate_gets_a_fresh_worker(problem, device):
+    frozen = msgspec.structs.replace(problem.setup.settings, freeze_weights=True)
+    problem.setup = msgspec.structs.replace(problem.setup, settings=frozen)
+    assert all(problem.examine(RULE).speed.wins for _ in range(2))
+    assert [worker.loads for worker in device.builders_of(RULE)] == [1, 1]
+
+
 def test_a_failure_in_a_kept_worker_counts_only_once_a_fresh_one_repeats_it(problem, device):
     device.crashes = lambda worker: worker.loads > 1
     assert problem.examine(RULE).speed.wins
