@@ -19,6 +19,7 @@ LIBRARY_MODELS = {
 }
 NOT_MEASURED = "not measured again"
 _REMOVED_SETTINGS = {"cuDNN algorithm search", "cuBLASLt"}
+_SLOWED_RULES = {"sum through linear", "sum through convolution", "pool through layer", "scale into weights"}
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,15 @@ class Row:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether 0.1.0 won with a setting that is gone, or with a convolution that may have used TF32 unduly."""
+        """Whether 0.1.0 won with a setting that is gone, a rule that now does more, or maybe with undue TF32."""
         if not self.is_from_first_release:
             return False
         edits = {edit["name"] for edit in self.result["edits"]}
         inputs = " ".join(case["inputs"] for case in self.result["cases"])
         is_16_bit = "float16" in inputs and "float32" not in inputs
-        return bool(edits & _REMOVED_SETTINGS) or ("implicit-GEMM convolution" in edits and not is_16_bit)
+        return bool(edits & (_REMOVED_SETTINGS | _SLOWED_RULES)) or (
+            "implicit-GEMM convolution" in edits and not is_16_bit
+        )
 
 
 def rows_in(folder: Path) -> list[Row]:
