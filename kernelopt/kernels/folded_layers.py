@@ -10,6 +10,7 @@ weights get a *twin*, with zeros where their terms differ in sign. Its product i
 Infinite factors and convolution weights have no twin. `_folds_finitely` keeps such a model from these entries.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ import torch.nn.functional as F
 Steps = list[list[Any]]
 Geometry = dict[str, Any]
 View = dict[str, list[int]]
+_ROUNDING = 2.0**-16  # of a product of factors; more is lost only where a step overflows or underflows
 _LEAST_FOLDED = 2.0**-110  # its share of a mean is still a normal number
 
 
@@ -44,7 +46,7 @@ if not hasattr(torch.ops.ieee_fp32, "convolution"):
 def scaled_layer(*tensors: torch.Tensor, steps: Steps, geometry: Geometry, view: View) -> torch.Tensor:
     x, weight = tensors[:2]
     if "flipped" not in geometry:
-        weight, bias = _folded(tensors, steps, geometry)
+        weight, bias, _ = _folded(tensors, steps, geometry)
         return _arranged(_convolve(x, weight, bias, geometry), view)
     x, weight = _matrices(x, weight, geometry)
     scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
@@ -70,8 +72,9 @@ def summed_convolution(
     scale, shift = _scale_and_shift(tensors, steps, sizes[1])
     weight, scale = _nan_for_infinity(weight.to(scale.dtype)), _nan_for_infinity(scale)
     if 1 in dims:
+        scale, gain = _shrinking(scale, steps)
         weight = weight * (scale / sizes[1]).view(*weight.shape[:2], *[1] * (weight.ndim - 2))
-        scale, shift = scale.new_ones(1), shift.mean(0, keepdim=True)
+        scale, shift = scale.new_ones(1) * gain, shift.mean(0, keepdim=True)
     summed = [dim for dim in range(2, x.ndim) if dim in dims or sizes[dim] == 1]
     kept = [dim for dim in range(2, x.ndim) if dim not in summed]
     sums = _tap_sums(x, tensors[1].shape, sizes, summed, 0 in dims, geometry)
@@ -112,10 +115,12 @@ def pooled_layer(
     if "flipped" in geometry:
         x, weight = _matrices(x, weight, geometry)
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
+        scale, gain = _shrinking(scale, steps)
         rows = (weight * _nan_for_infinity(scale)).mT
         rows = _with_twin(rows, lambda terms: (terms / windows[2][0]).unfold(-2, *windows[2]).sum(-1), -2).to(x.dtype)
-        return _arranged(_without_twin(x @ rows.mT, -1) + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
-    weight, bias = _folded(tensors, steps, geometry)
+        total = _without_twin(x @ rows.mT, -1) * gain
+        return _arranged(total + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
+    weight, bias, gain = _folded(tensors, steps, geometry, shrinks=True)
     weight = _nan_for_infinity(weight)
     padded = any(geometry["padding"] + geometry["output_padding"])
     if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
@@ -126,18 +131,41 @@ def pooled_layer(
             shares = shares.unfold(dim, *windows[dim])
         means = shares.sum(list(range(len(sizes), shares.ndim))).to(x.dtype)
         total = _convolve(means, weight.to(x.dtype), None, geometry, ieee)
+    total = total * gain
     return _arranged(total if bias is None else total + bias.view(-1, *[1] * (total.ndim - 2)), view)
 
 
-def _folds_finitely(*tensors: torch.Tensor, steps: Steps, **_: Any) -> list[torch.Tensor]:
-    """Whether no weight times its factor underflows, and they are small enough that no sum of them overflows."""
+def _shrinking(scale: torch.Tensor, steps: Steps) -> tuple[torch.Tensor, Any]:
+    """Factors of at most 1, and what the result is then multiplied by.
+
+    A larger one, folded into the weights, could make terms overflow that cancel in the model.
+    """
+    if all(kind == "add" for kind, _, _ in steps):
+        return scale, 1
+    gain = scale.abs().amax().clamp(min=1)
+    return scale / gain, gain
+
+
+def _folds_finitely(
+    *tensors: torch.Tensor, steps: Steps, most_factor: float = math.inf, **_: Any
+) -> list[torch.Tensor]:
+    """Whether no factor, and no weight times its factor, underflows, and no sum of them overflows."""
     weight, factors = tensors[1], [step for step in steps if step[0] != "add"]
     wide = torch.promote_types(weight.dtype, torch.float32)
     (least, most), limit = _extent(weight, wide), torch.finfo(wide).max / 2**24
     if not factors:
         return [most <= limit, least > _LEAST_FOLDED]
-    lowest, highest = _extent(_scale_and_shift([weight, *tensors[1:]], factors, 1)[0], wide)
-    return [highest <= limit, highest.clamp(min=1) * most <= limit, lowest.clamp(max=1) * least > _LEAST_FOLDED]
+    scale, exact = (
+        _scale_and_shift([weight.new_ones(1, dtype=each), *tensors[1:]], factors, 1)[0]
+        for each in (wide, torch.float64)
+    )
+    lowest, highest = _extent(scale, wide)
+    return [
+        ((scale - exact).abs() <= _ROUNDING * exact.abs()).all(),
+        highest <= min(limit, most_factor),
+        highest.clamp(min=1) * most <= limit,
+        lowest / highest.clamp(min=1) * least > _LEAST_FOLDED,
+    ]
 
 
 def _extent(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -146,7 +174,8 @@ def _extent(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, tor
     return sizes.masked_fill(sizes == 0, math.inf).amin().to(dtype), sizes.amax().to(dtype)
 
 
-scaled_layer_holds = summed_convolution_holds = pooled_layer_holds = _folds_finitely
+summed_convolution_holds = pooled_layer_holds = _folds_finitely
+scaled_layer_holds = functools.partial(_folds_finitely, most_factor=1)  # it has no later step to take a larger one
 
 
 def _matrices(x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> list[torch.Tensor]:
@@ -293,13 +322,14 @@ def _is_shifted(steps: Steps) -> bool:
 
 
 def _folded(
-    tensors: Sequence[torch.Tensor], steps: Steps, geometry: Geometry
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The scaled weight, by group and at least float32, and a bias if one is needed: it costs cuDNN a pass."""
+    tensors: Sequence[torch.Tensor], steps: Steps, geometry: Geometry, shrinks: bool = False
+) -> tuple[torch.Tensor, torch.Tensor | None, Any]:
+    """The scaled weight, by group and at least float32, a bias if one is needed, and the gain of `_shrinking`."""
     weight = _by_group(tensors[1], geometry)
     scale, shift = _scale_and_shift(tensors, steps, weight.shape[0] * weight.shape[1])
-    bias = shift.to(weight.dtype) if _is_shifted(steps) else None
-    return weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2)), bias
+    scale, gain = _shrinking(scale, steps) if shrinks else (scale, 1)
+    bias = shift.to(weight.dtype) if _is_shifted(steps) else None  # it costs cuDNN a pass
+    return weight * scale.view(*weight.shape[:2], *[1] * (weight.ndim - 2)), bias, gain
 
 
 def _by_group(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:

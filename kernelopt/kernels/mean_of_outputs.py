@@ -12,6 +12,8 @@ import triton.language as tl
 _PROGRAMS = 120  # enough to draw a GPU's whole bandwidth
 _SECTOR_BYTES, _WIDEST_BYTES = 32, 256  # of the weights' columns that one program reads
 _TERMS = tl.constexpr(4096)  # of an offset, at once
+_LIFT = tl.constexpr(2.0**64)  # for a mean under 2^-108, which would lose digits as a subnormal number
+_ALIKE, _LIFTED = tl.constexpr(1), tl.constexpr(2)  # a column's marks: its terms have one sign; its mean is lifted
 
 
 @triton.jit
@@ -32,11 +34,11 @@ def _mean(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 )
 @triton.jit
 def _weights_kernel(
-    weight: tl.tensor, first: tl.tensor, second: tl.tensor, means: tl.tensor, alike: tl.tensor, shift: tl.tensor,
+    weight: tl.tensor, first: tl.tensor, second: tl.tensor, means: tl.tensor, marks: tl.tensor, shift: tl.tensor,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, COUNTS: tl.constexpr, FACTORS: tl.constexpr,
     SHARERS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`alike` is 0 for a column whose terms differ in sign. Sums are in float64, where they cannot overflow."""
+    """Sums are in float64, where they cannot overflow."""
     COLUMNS: tl.constexpr = WIDTH // SHARERS
     ROWS: tl.constexpr = TILE // COLUMNS
     if tl.program_id(0) == 0:
@@ -55,8 +57,11 @@ def _weights_kernel(
             terms = tl.load(weight + row.to(tl.int64) * DEPTH + column[None, :], exists, 0.0).to(tl.float32)
             total += terms.to(tl.float64)
             signs += (terms > 0).to(tl.int32) - (terms < 0).to(tl.int32)
-        tl.store(means + column, (tl.sum(total, 0) / OUTPUTS).to(tl.float32), column < DEPTH)
-        tl.store(alike + column, (tl.abs(tl.sum(signs, 0)) == OUTPUTS).to(tl.int8), column < DEPTH)
+        mean = tl.sum(total, 0) / OUTPUTS
+        is_tiny = tl.abs(mean) < 2.0**-108
+        tl.store(means + column, tl.where(is_tiny, mean * _LIFT, mean).to(tl.float32), column < DEPTH)
+        is_alike = tl.abs(tl.sum(signs, 0)) == OUTPUTS
+        tl.store(marks + column, (is_alike * _ALIKE + is_tiny * _LIFTED).to(tl.int8), column < DEPTH)
 
 
 @triton.autotune(
@@ -65,7 +70,7 @@ def _weights_kernel(
 )
 @triton.jit
 def _rows_kernel(
-    x: tl.tensor, means: tl.tensor, alike: tl.tensor, shift: tl.tensor, out: tl.tensor,
+    x: tl.tensor, means: tl.tensor, marks: tl.tensor, shift: tl.tensor, out: tl.tensor,
     COUNT: tl.constexpr, DEPTH: tl.constexpr, PADDED: tl.constexpr, SCALE: tl.constexpr, OFFSET: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -76,9 +81,10 @@ def _rows_kernel(
         column = start + tl.arange(0, COLUMNS)[None, :]
         exists = (row[:, None] < COUNT) & (column < DEPTH)
         values = tl.load(x + row[:, None].to(tl.int64) * DEPTH + column, exists, 0.0).to(tl.float32)
-        mean, is_alike = tl.load(means + column, column < DEPTH, 0.0), tl.load(alike + column, column < DEPTH, 0)
+        mean, mark = tl.load(means + column, column < DEPTH, 0.0), tl.load(marks + column, column < DEPTH, 0)
+        values *= tl.where(mark & _LIFTED != 0, 1 / _LIFT, 1.0)
         # An infinity that meets weights of both signs gives `inf - inf` in the model.
-        total += values * mean + tl.where(is_alike != 0, 0.0, values * 0.0)
+        total += values * mean + tl.where(mark & _ALIKE != 0, 0.0, values * 0.0)
     tl.store(out + row, tl.sum(total, 1) * SCALE + (tl.load(shift) + OFFSET), row < COUNT)
 
 
@@ -99,14 +105,14 @@ def mean_of_outputs(
             factors[slot] = float(number)
     offsets = [tensors[slot] for slot in factors]
     means, shift = (x.new_empty(size, dtype=torch.float32) for size in (depth, 1))
-    alike, out, count = x.new_empty(depth, dtype=torch.int8), x.new_empty(view["shape"]), x.numel() // depth
+    marks, out, count = x.new_empty(depth, dtype=torch.int8), x.new_empty(view["shape"]), x.numel() // depth
     widest = 1 << max((depth // _PROGRAMS).bit_length() - 1, 0)
     width = min(max(widest, _SECTOR_BYTES // x.element_size()), _WIDEST_BYTES // x.element_size())
     _weights_kernel[lambda own: (1 + triton.cdiv(depth * own["SHARERS"], width),)](
-        weight, *[*offsets, None, None][:2], means, alike, shift, outputs, depth, width,
+        weight, *[*offsets, None, None][:2], means, marks, shift, outputs, depth, width,
         (*(each.numel() for each in offsets), 0), (*factors.values(), 0.0),
     )  # fmt: skip
     _rows_kernel[lambda own: (triton.cdiv(count, own["ROWS"]),)](
-        x, means, alike, shift, out, count, depth, triton.next_power_of_2(depth), scale, offset
+        x, means, marks, shift, out, count, depth, triton.next_power_of_2(depth), scale, offset
     )
     return out

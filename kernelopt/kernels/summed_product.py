@@ -12,7 +12,6 @@ import torch
 
 Parts = list[list[Any]]  # a dimension split into `[size, is_summed]`, from the outermost part
 _LEAST_IN_BLOCK, _MOST_IN_BLOCK = 8, 64
-_LEAST_FOLDED = 2.0**-110  # its share of a mean is still a normal number
 
 
 def summed_product(
@@ -22,9 +21,12 @@ def summed_product(
     view: dict[str, list[int]],
     parts: list[Parts],
 ) -> torch.Tensor:
-    """The mean of `scale * (x @ weight) + shift` over `parts` of its batch, its rows and its channels."""
+    """The mean of `scale * (x @ weight) + shift` over `parts` of its batch, its rows and its channels.
+
+    The model never forms these sums and products. In a far wider type, none of them overflows or underflows.
+    """
     dtype, (batch, rows, channels) = tensors[0].dtype, parts
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = torch.float64
     x, weight = (tensor.reshape(-1, *tensor.shape[-2:]) for tensor in tensors[:2])
     if geometry["flipped"]:
         x, weight = x.mT, weight.mT
@@ -42,17 +44,10 @@ def summed_product(
     return total.to(dtype).reshape(view["sizes"]).permute(view["order"]).reshape(view["shape"])
 
 
-def summed_product_holds(*tensors: torch.Tensor, steps: list[list[Any]], parts: list[Parts], **_: Any) -> list[Any]:
-    """The factor is finite, and no weight that it is folded into overflows or underflows."""
-    wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    scale = _scale_and_shift(tensors, steps, wide)[0]
-    if not isinstance(scale, torch.Tensor):
-        return []
-    if not (_count(parts[2]) > 1 and _varies(scale)):
-        return [scale.isfinite().all()]
-    factors, sizes = scale.abs(), tensors[1].abs()
-    lowest, least = (each.masked_fill(each == 0, math.inf).amin().to(wide) for each in (factors, sizes))
-    return [(factors.amax() * sizes.amax()).isfinite(), lowest.clamp(max=1) * least > _LEAST_FOLDED]
+def summed_product_holds(*tensors: torch.Tensor, steps: list[list[Any]], **_: Any) -> list[Any]:
+    """The factor is finite."""
+    scale = _scale_and_shift(tensors, steps, torch.float64)[0]
+    return [scale.isfinite().all()] if isinstance(scale, torch.Tensor) else []
 
 
 def _means(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> list[torch.Tensor]:
@@ -63,14 +58,15 @@ def _means(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -
     mean = _mean(tensor, summed, dtype)
     if (count := math.prod(map(_count, summed.values()))) == 1:
         return [mean]
-    return [mean, torch.where(_sum(tensor.sign(), summed, dtype).abs() == count, mean, 0)]
+    return [
+        mean,
+        torch.where(_sum(tensor.sign(), summed, torch.float32 if count <= 2**24 else dtype).abs() == count, mean, 0),
+    ]
 
 
 def _mean(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> torch.Tensor:
-    """The model never forms this sum, which may overflow where none of its own do. So it is taken in a wider type."""
-    if (count := math.prod(map(_count, summed.values()))) == 1:
-        return tensor.to(dtype)
-    return (_sum(tensor, summed, torch.float32 if tensor.dtype == torch.float16 else torch.float64) / count).to(dtype)
+    count = math.prod(map(_count, summed.values()))
+    return _sum(tensor, summed, dtype) / count if count > 1 else tensor.to(dtype)
 
 
 def _product(left: list[torch.Tensor], right: list[torch.Tensor]) -> torch.Tensor:

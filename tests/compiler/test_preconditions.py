@@ -14,7 +14,7 @@ from kernelopt.compiler.graph_edit import copy_of
 from kernelopt.compiler.preconditions import fused
 from kernelopt.ir.recipe import Recipe
 from kernelopt.kernelbench import graph_source, whole_graph
-from kernelopt.rules.algebra import pool_through_layer, sum_through_convolution, sum_through_linear
+from kernelopt.rules.algebra import pool_through_layer, scale_into_weights, sum_through_convolution, sum_through_linear
 from kernelopt.runtime.export import export
 from kernelopt.runtime.loading import stats
 from kernelopt.runtime.module import optimized_module
@@ -100,7 +100,48 @@ def test_one_channel_that_would_underflow_is_not_hidden_by_the_others(rule):
     fast(x)
     model.layer.weight[1], model.divisor[1], x[0, 0, 0] = 1e-24, 1e24, math.inf
     assert_close(fast(x), model(x))
-    assert counts(fast) == (1, 1)
+    assert counts(fast) == ((2, 0) if rule is sum_through_linear else (1, 1))  # that one folds in float64
+
+
+class Factors(nn.Module):
+    def __init__(self, rule, first, second):
+        super().__init__()
+        make, self.reduce = LAYERS.get(rule, (lambda: nn.Conv1d(2, 4, 1), lambda y: y))
+        self.layer, shape = make(), (16,) if rule is sum_through_linear else (4, 1)
+        self.first, self.second = nn.Parameter(torch.full(shape, first)), nn.Parameter(torch.tensor(second))
+
+    def forward(self, x):
+        return self.reduce(self.layer(x) * self.first / self.second)
+
+
+@pytest.mark.parametrize("rule", [*LAYERS, scale_into_weights])
+@pytest.mark.parametrize(
+    ("weight", "first", "second", "value", "cancels"),
+    [
+        (1.0, 1e-25, 1e25, 1e30, False),
+        (1.0, 1e-45, 3.0, 1e35, False),
+        (1.0, 1e-45, 3.0, math.inf, False),
+        (1.0, 1e10, 1.0, 1e30, True),
+        (1e-40, 1.0, 3.0, 1e36, False),
+    ],
+)
+def test_factors_and_weights_of_extreme_sizes_give_the_models_answer(rule, weight, first, second, value, cancels):
+    model, x = Factors(rule, 0.5, 1.0).eval(), torch.rand(16, 2, 24)
+    verified = Verified(model, x)
+    (proposal,) = rule.propose(context([verified.graph], hardware=SLOW))
+    (fast := verified.module(proposal.edit))(x)
+    assert counts(fast) == (1, 0)
+    for tensor, new in (
+        (model.layer.weight, weight),
+        (model.layer.bias, 0),
+        (model.first, first),
+        (model.second, second),
+    ):
+        tensor.fill_(new)
+    x.zero_()[:, 0, 0] = value
+    if cancels:
+        x[(slice(None), 0, 1) if rule is sum_through_linear else (slice(None), 1, 0)] = -value
+    assert_close(fast(x), model(x), rtol=1e-4, atol=0)
 
 
 def test_subnormal_weights_of_a_product_with_no_factor_are_not_pooled_to_zero():

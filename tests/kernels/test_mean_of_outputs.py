@@ -70,6 +70,14 @@ def test_infinities_and_huge_values_come_out_as_the_models(place, value, is_posi
     assert_close(replaced(function, *inputs), function(*inputs), equal_nan=True, rtol=1e-4, atol=1e-9)
 
 
+def test_a_subnormal_mean_keeps_its_digits(device):
+    def function(x, weight):
+        return F.linear(x, weight).sum(-1)
+
+    x, weight = torch.randn(4, 9, device=device) * 1e37, torch.randn(500, 9, device=device) * 1e-43
+    assert_close(replaced(function, x, weight), function(x.double(), weight.double()).float(), rtol=1e-4, atol=0)
+
+
 @pytest.mark.parametrize(
     "function",
     [

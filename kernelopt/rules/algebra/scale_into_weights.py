@@ -1,7 +1,8 @@
 """s * layer(x, W, b) + t = layer(x, s * W, s * b + t), for scales and shifts of whole channels and eval BatchNorm.
 
 The weights are scaled on every call, so they must be much smaller than the result. Inductor fuses these steps into
-any elementwise work next to them, and so the rule fires only where a pass over the result goes away.
+any elementwise work next to them, and so the rule fires only where a pass over the result goes away. A factor
+over 1 could make terms overflow that cancel in the model, so a call with one is a miss.
 """
 
 from collections.abc import Iterator
