@@ -12,6 +12,7 @@ import torch
 
 Parts = list[list[Any]]  # a dimension split into `[size, is_summed]`, from the outermost part
 _LEAST_IN_BLOCK, _MOST_IN_BLOCK = 8, 64
+_MOST_OCTAVES = 150  # from 1, as in float32
 
 
 def summed_product(
@@ -45,9 +46,11 @@ def summed_product(
 
 
 def summed_product_holds(*tensors: torch.Tensor, steps: list[list[Any]], **_: Any) -> list[Any]:
-    """The factor is finite."""
+    """The factor is finite. A float64 model has no wider type, so its values must be far from their type's limits."""
     scale = _scale_and_shift(tensors, steps, torch.float64)[0]
-    return [scale.isfinite().all()] if isinstance(scale, torch.Tensor) else []
+    sizes = [tensor.abs() for tensor in tensors if tensor.dtype == torch.float64]
+    moderate = [((each == 0) | ~each.isfinite() | (each.log2().abs() < _MOST_OCTAVES)).all() for each in sizes]
+    return moderate + ([scale.isfinite().all()] if isinstance(scale, torch.Tensor) else [])
 
 
 def _means(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> list[torch.Tensor]:

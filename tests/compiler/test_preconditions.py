@@ -144,6 +144,17 @@ def test_factors_and_weights_of_extreme_sizes_give_the_models_answer(rule, weigh
     assert_close(fast(x), model(x), rtol=1e-4, atol=0)
 
 
+def test_a_float64_model_near_its_types_limits_is_a_miss():
+    model, x = Factors(sum_through_linear, 0.5, 1.0).double().eval(), torch.rand(16, 2, 24).double()
+    verified = Verified(model, x)
+    (proposal,) = sum_through_linear.propose(context([verified.graph], hardware=SLOW))
+    (fast := verified.module(proposal.edit))(x)
+    model.layer.weight.fill_(1), model.first.fill_(1e10)
+    x[:, :, 0], x[:, :, 1], x[:, :, 2:] = 1e300, -1e300, 0
+    assert_close(fast(x), model(x))
+    assert counts(fast) == (1, 1)
+
+
 def test_subnormal_weights_of_a_product_with_no_factor_are_not_pooled_to_zero():
     model, x = Scaled(nn.Linear(24, 16), lambda y: F.avg_pool1d(y, 4), False).eval(), torch.rand(16, 2, 24) + 1
     verified = Verified(model, x)
