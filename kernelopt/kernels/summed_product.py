@@ -102,7 +102,10 @@ def _in_blocks(tensor: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tens
     if tensor.device.type != "cpu" or not (isinstance(size, int) and isinstance(stride, int)) or stride <= 1:
         return tensor
     block = math.gcd(size, _MOST_IN_BLOCK)
-    return tensor.unflatten(dim, (-1, block)).sum(dim + 1, dtype=dtype) if _LEAST_IN_BLOCK <= block < size else tensor
+    if not _LEAST_IN_BLOCK <= block < size:
+        return tensor
+    # With this dimension first, the partial sums are laid out as the terms are, and eager's sum is vectorized.
+    return tensor.movedim(dim, 0).unflatten(0, (-1, block)).sum(1, dtype=dtype).movedim(0, dim)
 
 
 def _count(parts: Parts) -> int:
