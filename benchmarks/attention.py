@@ -78,8 +78,8 @@ def calls(case: Case, every_tile: bool) -> Iterator[tuple[str, Callable[..., tor
     else:
         for tile in tiled_attention.TILES[q.element_size(), size][: None if every_tile else 1]:
             yield f"tile {tile}", partial(tiled_attention.attention, *tensors, **options, by_query=True, tile=tile)
-    if case.dtype != torch.float32 and not case.varying:  # with no fill, since Inductor fuses what that adds
-        yield "own arguments", partial(vendor_attention.attention, *tensors, **options | {"fill": None})
+    if case.dtype != torch.float32 and not case.varying:
+        yield "own arguments", partial(vendor_attention.vendor_attention, *tensors, **options)
 
 
 def replayed_ms(call: Callable[[], torch.Tensor]) -> float:

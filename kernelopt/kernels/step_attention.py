@@ -1,6 +1,6 @@
 """One step of attention over a cache: the query's and key's norms and rotations, the cache write, and the mix.
 
-A program takes the queries that share a key head, and reads only the keys that the mask shows. No program reads the
+A program takes the queries that share a key head, and reads only the cache's filled part. No program reads the
 place that is being written: the new key and value are in registers. A long cache is shared among programs, whose
 results a second launch merges.
 """
@@ -69,20 +69,18 @@ def _visible(mask: tl.tensor, line: tl.tensor, SIZES: tl.constexpr, HIDING: tl.c
 
 
 @triton.jit
-def _span(mask: tl.tensor, SIZES: tl.constexpr, HIDING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that the mask shows, and the end of those."""
-    first, end = tl.full((_SCANNED,), SIZES[_COUNT], tl.int32), tl.zeros((_SCANNED,), tl.int32)
+def _shown_end(mask: tl.tensor, SIZES: tl.constexpr, HIDING: tl.constexpr) -> tl.tensor:
+    """The end of the keys that the mask shows."""
+    end = tl.zeros((_SCANNED,), tl.int32)
     for start in range(0, SIZES[_COUNT], _SCANNED):
         line = start + tl.arange(0, _SCANNED)
-        seen = _visible(mask, line, SIZES, HIDING)
-        first, end = tl.where(seen, tl.minimum(first, line), first), tl.where(seen, line + 1, end)
-    return tl.min(first), tl.max(end)
+        end = tl.where(_visible(mask, line, SIZES, HIDING), line + 1, end)
+    return tl.max(end)
 
 
 @triton.jit
 def _scored(scores: tl.tensor, shown: tl.tensor, counted: tl.tensor, HIDING: tl.constexpr) -> tl.tensor:
-    if HIDING[_FILL] != -math.inf:
-        scores = tl.where(shown, scores, (0.0 if HIDING[_OVERWRITES] else scores) + HIDING[_FILL])
+    scores = tl.where(shown, scores, (0.0 if HIDING[_OVERWRITES] else scores) + HIDING[_FILL])
     return tl.where(counted, scores, -math.inf)
 
 
@@ -131,27 +129,26 @@ def _step_kernel(
     query_heads = _heads(query, query_gain, query_cos, query_sin, sample, head, SIZES, QUERY)
     key_heads = _heads(key, key_gain, key_cos, key_sin, sample, key_head, SIZES, KEY)
     new_value = tl.load(value + sample * VALUE[0] + key_head * VALUE[1] + element, exists, 0.0)
-    first, end = _span(mask, SIZES, HIDING)
+    end = _shown_end(mask, SIZES, HIDING)
     queries, new_key = _normed(query_heads, SIZES, QUERY).to(DTYPE), _normed(key_heads, SIZES, KEY).to(DTYPE)
     # Where a finite fill hides every key, all of them count.
     reads_all = (end == 0) & (HIDING[_FILL] != -math.inf) if HIDING[_SKIPS] else end >= 0
-    first, end = tl.where(reads_all, 0, first), tl.where(reads_all, SIZES[_COUNT], end)
 
     at = tl.where(at < 0, at + SIZES[_COUNT], at)
     _require((at >= 0) & (at < SIZES[_COUNT]))
     at, writes = at.to(tl.int32), part == 0
+    end = tl.where(reads_all, SIZES[_COUNT], tl.maximum(end, at))
     tl.store(keys + at * CACHE[2] + element, new_key, writes & exists)
     tl.store(values + at * CACHE[2] + element, new_value, writes & exists)
     is_shown = _visible(mask, at, SIZES, HIDING)
-    counts = writes & (is_shown | reads_all)
-    top = _scored(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, is_shown, counts, HIDING)
+    top = _scored(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, is_shown, writes, HIDING)
     total = tl.exp(top - _offset(top))
-    mixed = total[:, None] * tl.where(counts, new_value.to(tl.float32), 0.0)
+    mixed = total[:, None] * tl.where(writes, new_value.to(tl.float32), 0.0)
 
-    for start in range((first // N + part) * N, end, PARTS * N):
+    for start in range(part * N, end, PARTS * N):
         line = tl.multiple_of(start, N) + tl.arange(0, N)
         shown = _visible(mask, line, SIZES, HIDING)
-        counted = (shown | reads_all) & (line < end) & (line != at)
+        counted = (line < end) & (line != at)
         places, wanted = line[:, None] * CACHE[2] + element, counted[:, None] & exists
         scores = tl.dot(queries, tl.load(keys + places, wanted, 0.0).T, input_precision="ieee") * SCALE
         scores = _scored(scores, shown[None, :], counted[None, :], HIDING)
@@ -198,7 +195,8 @@ def step_attention(
     strides. `query`, `key` and `value` have the slot `x`. The first two may have `eps` and the slot `gain` for an RMS
     norm, and the slots `cos` and `sin` for a rotation of each head's halves. A key is seen where the mask is `shown`.
     Elsewhere `fill` is added to the score, or `overwrites` it. None is -inf, and a sample that then sees no key gives
-    zeros, unless `empty_is_nan`. With `skips`, hidden keys are not read while any is seen.
+    zeros, unless `empty_is_nan`. With `skips`, the unfilled places are not read: those past the position and past every
+    key that is seen.
     """
     keys, values = (tensors[slot] for slot in writes)
     samples, key_heads, count, size = keys.shape

@@ -6,7 +6,8 @@ accuracy, or which met an infinity or a NaN, is left as NaN, and a last kernel c
 A few queries over many keys need no tensor cores: they are computed in plain fp32, with the keys shared out in parts.
 
 A hidden score is the *fill*, or has the fill added. Tiles are skipped only where the norms of the queries and keys
-show that no score can make up for a finite fill. The host reads nothing back.
+show that no score can make up for a finite fill, and all is finite: the model gets NaN from a hidden NaN or infinity.
+The host reads nothing back.
 
 The kernels take their sizes and strides in groups. For one shape these are the constants `FIXED`, and for a range
 of shapes they are `coded` at run time.
@@ -127,7 +128,7 @@ def _block_kernel(
     key: tl.tensor, value: tl.tensor, key_terms: tl.tensor, value_terms: tl.tensor, statistics: tl.tensor,
     FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The largest norm in a block of keys. In fp32, also the terms of its keys and values, padded with zeros.
+    """The largest norm in a block of keys, and its largest value. In fp32, also their terms, padded with zeros.
 
     `HEAD` is the query heads for each key head, and the size and the padded size of a key and of a value.
     """
@@ -136,9 +137,11 @@ def _block_kernel(
     head, line = tl.program_id(0) // blocks, tl.program_id(0) % blocks * _BLOCK + tl.arange(0, _BLOCK)
     sample, own = head // key_heads, statistics + tl.program_id(0).to(tl.int64) * _STATISTICS
     keys = _tile(_lines(key, sample, head % key_heads, line, FIXED, coded, _KEY), line < count, 0, HEAD[1], HEAD[2])
-    if key_terms is not None:
-        lines = _lines(value, sample, head % key_heads, line, FIXED, coded, _VALUE)
-        values = _tile(lines, line < count, 0, HEAD[3], HEAD[4])
+    lines = _lines(value, sample, head % key_heads, line, FIXED, coded, _VALUE)
+    values = _tile(lines, line < count, 0, HEAD[3], HEAD[4])
+    if key_terms is None:
+        tl.store(own + _VALUE_PEAK, tl.max(_finite(tl.abs(values.to(tl.float32)))))
+    else:
         scale, undo = _scales(tl.max(_finite(tl.abs(keys))))
         _store_terms(keys * scale, key_terms, HEAD[2])
         tl.store(own + _KEY_UNDO, undo)
@@ -159,6 +162,22 @@ def _largest(statistics: tl.tensor, blocks: tl.tensor) -> tl.tensor:
         block = start + tl.arange(0, 64)
         largest = tl.maximum(largest, tl.load(statistics + block * _STATISTICS, block < blocks, 0))
     return tl.max(largest)
+
+
+@triton.jit
+def _of_head(
+    statistics: tl.tensor, sample: tl.tensor, head: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The statistics of the keys that this query head reads, and how many blocks they have."""
+    heads, _, count = _group(FIXED, coded, _SIZES)
+    blocks = tl.cdiv(count, _BLOCK)
+    return statistics + (sample.to(tl.int64) * (heads // HEAD[0]) + head // HEAD[0]) * blocks * _STATISTICS, blocks
+
+
+@triton.jit
+def _is_finite(bound: tl.tensor, statistics: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Whether a head's values are, and the scores that have this bound."""
+    return (bound < math.inf) & (_largest(statistics + _VALUE_PEAK, blocks) < math.inf)
 
 
 @triton.jit
@@ -278,8 +297,7 @@ def _attention_kernel(
     row = tl.minimum(place, rows - 1)
     queries = _tile(_lines(query, sample, head, row, FIXED, coded, _QUERY), row >= 0, 0, HEAD[1], WIDTH)
     if statistics is not None:
-        blocks = tl.cdiv(count, _BLOCK)
-        statistics += (sample.to(tl.int64) * (heads // HEAD[0]) + head // HEAD[0]) * blocks * _STATISTICS
+        statistics, blocks = _of_head(statistics, sample, head, FIXED, coded, HEAD)
         bound = tl.max(_norms(queries)) * _largest(statistics + _KEY_NORM, blocks) * SCALE
     if TWO_TERMS:
         scale, undo = _scales(tl.max(_finite(tl.abs(queries))))
@@ -301,10 +319,12 @@ def _attention_kernel(
     if mask is not None or HIDING[_CAUSAL]:
         begin, stop = tl.min(first) // N * N, tl.max(end)
         plain_begin, plain_stop = tl.max(first), tl.where(holes == 0, tl.min(end), 0)
-        if -math.inf != FILL:
-            may_skip = holes < 0
-            if statistics is not None:
-                may_skip = (tl.min(end - first) > 0) & (2 * bound + _NEGLIGIBLE < -FILL)
+        if statistics is None:
+            begin, stop = 0, count
+        elif not TWO_TERMS or -math.inf != FILL:
+            may_skip = True if TWO_TERMS else _is_finite(bound, statistics, blocks)  # in fp32 such a row is repaired
+            if -math.inf != FILL:
+                may_skip = (tl.min(end - first) > 0) & (2 * bound + _NEGLIGIBLE < -FILL) & may_skip
             begin, stop = tl.where(may_skip, begin, 0), tl.where(may_skip, stop, count)
     else:
         begin, stop, plain_begin, plain_stop = 0, count, 0, count
@@ -392,18 +412,29 @@ def _seen(
 @triton.jit
 def _repair_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
-    FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr,
+    statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
+    HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes again, in plain fp32, each block of rows in which one was left as NaN."""
+    """Computes again, in plain fp32, each block of rows in which one was left as NaN.
+
+    Given `statistics`, it is those in which one meets a query, key or value that is not finite.
+    """
     VALUE_WIDTH: tl.constexpr = HEAD[4]
     heads, rows, count = _group(FIXED, coded, _SIZES)
     sample, head, tile = _place(heads, tl.cdiv(rows, _CHECKED_ROWS), False)
     checked = tile * _CHECKED_ROWS + tl.arange(0, _CHECKED_ROWS)
-    marks = tl.load(_lines(out, sample, head, checked, FIXED, coded, _OUT), checked < rows, 0)
-    begin = tl.min(tl.where(marks != marks, checked, rows))
+    if statistics is None:
+        marks = tl.load(_lines(out, sample, head, checked, FIXED, coded, _OUT), checked < rows, 0)
+        is_due = marks != marks
+    else:
+        statistics, blocks = _of_head(statistics, sample, head, FIXED, coded, HEAD)
+        lines = _lines(query, sample, head, checked, FIXED, coded, _QUERY)
+        bounds = _norms(_tile(lines, checked < rows, 0, HEAD[1], HEAD[2])) * _largest(statistics + _KEY_NORM, blocks)
+        is_due = (checked < rows) & ~_is_finite(bounds * SCALE, statistics, blocks)
+    begin = tl.min(tl.where(is_due, checked, rows))
     if begin < rows:
         lane, element = tl.arange(0, _REPAIR_BLOCK), tl.arange(0, HEAD[4])[None, :]
-        stop = tl.max(tl.where(marks != marks, checked + 1, 0))
+        stop = tl.max(tl.where(is_due, checked + 1, 0))
         for top_row in range(begin, stop, _REPAIR_BLOCK):
             row = tl.minimum(top_row + lane, rows - 1)
             queries = _lines(query, sample, head, row, FIXED, coded, _QUERY)
@@ -426,8 +457,9 @@ def _repair_kernel(
                 )
                 new_top = tl.maximum(top, tl.max(scores, 1))
                 weights, shrink = tl.exp(scores - _offset(new_top)[:, None]), tl.exp(top - _offset(new_top))
-                lines = _lines(value, sample, head // HEAD[0], line, FIXED, coded, _VALUE)
-                product = tl.dot(weights, _tile(lines, line < count, 0, HEAD[3], HEAD[4]), input_precision="ieee")
+                starts = _lines(value, sample, head // HEAD[0], line, FIXED, coded, _VALUE)
+                values = _tile(starts, line < count, 0, HEAD[3], HEAD[4]).to(tl.float32)
+                product = tl.dot(weights, values, input_precision="ieee")
                 # Summed by blocks, as one long chain errs more than a vendor's product does.
                 mixed = tl.fma(mixed, shrink[:, None], product)
                 top, total = new_top, total * shrink + tl.sum(weights, 1)
@@ -463,14 +495,12 @@ def _few_queries_kernel(
     for start in range(tl.program_id(1) * N, count, PARTS * N):
         line = start + tl.arange(0, N)[None, :, None]
         inside = line < count
-        seen, wanted = _seen(mask, sample, head, row, line, inside, FIXED, coded, HIDING), inside
-        if mask is not None and HIDING[_FILL] == -math.inf:
-            wanted = tl.max(seen.to(tl.int32), 0, keep_dims=True) == 1
+        seen = _seen(mask, sample, head, row, line, inside, FIXED, coded, HIDING)
         keys = _lines(key, sample, key_head, line, FIXED, coded, _KEY) + key_element
         values = _lines(value, sample, key_head, line, FIXED, coded, _VALUE) + element
         keys, values = (
-            tl.load(keys, wanted & (key_element < HEAD[1]), 0),
-            tl.load(values, wanted & (element < HEAD[3]), 0),
+            tl.load(keys, inside & (key_element < HEAD[1]), 0),
+            tl.load(values, inside & (element < HEAD[3]), 0),
         )
         scores = tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 2, keep_dims=True) * SCALE
         scores = _finished(scores, biases, seen, sample, head, row, line, inside, FIXED, coded, HIDING)
@@ -526,23 +556,33 @@ def attention(
     one compiled kernel serves every batch and length. For one shape, `tile` is otherwise chosen by timing `TILES`.
     """
     query, key, value = (_rows(_viewed(tensors[slot], views)) for slot, *views in operands)
-    (samples, heads, rows, size), (_, key_heads, count, value_size) = query.shape, value.shape
-    size, value_size = int(size), int(value_size)
-    head = int(heads // key_heads), size, _padded(size), value_size, _padded(value_size)
-    fill = -math.inf if fill is None or fill < _LOWEST else float(fill)  # Triton would take such a number for fp64
+    (samples, heads, rows, _), count, value_size = query.shape, value.shape[2], int(value.shape[3])
     factors = (float(factor) for _, factor in biases)
-    hiding = causal, not mask or bool(mask[1]), fill, overwrites, float(not empty_is_nan), *factors
+    hiding = causal, not mask or bool(mask[1]), _in_fp32(fill), overwrites, float(not empty_is_nan), *factors
     out = query.new_empty((samples, rows, heads, value_size) if by_query else (samples, heads, rows, value_size))
     out = out.transpose(1, 2) if by_query else out
     with torch.cuda.device_of(query):
         added = tuple(_by_key(tensors[slot], count, False, varying) for slot, _ in biases)
         shown = _by_key(tensors[mask[0]], count, mask[2], varying) if mask else None
-        call = _Call(query, key, value, out, added or None, shown, head, hiding, float(scale), varying)
+        call = _Call(query, key, value, out, added or None, shown, hiding, float(scale), varying)
         if parts:
             call.with_few_queries(parts)
         else:
             call.in_tiles(tile)
     return _viewed(out, result)
+
+
+def mend_causal(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scale: float, fill: float | None,
+    varying: bool,
+) -> torch.Tensor:  # fmt: skip
+    """`out`, from a kernel that skipped the hidden keys, as it is where `fill` is added to their scores instead."""
+    hiding = True, True, _in_fp32(fill), False, 1.0
+    query, key, value, out = map(_rows, (query, key, value, out))
+    with torch.cuda.device_of(query):
+        call = _Call(query, key, value, out, None, None, hiding, float(scale), varying)
+        call.repair(call.block_statistics(None, None))
+    return out
 
 
 def attention_inputs(*tensors: torch.Tensor, operands: list[list[Any]], **settings: Any) -> list[torch.Tensor]:
@@ -560,12 +600,14 @@ class _Call:
 
     def __init__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor,
-        biases: tuple[torch.Tensor, ...] | None, mask: torch.Tensor | None, head: tuple[int, ...],
-        hiding: tuple[Any, ...], scale: float, varying: bool,
+        biases: tuple[torch.Tensor, ...] | None, mask: torch.Tensor | None, hiding: tuple[Any, ...], scale: float,
+        varying: bool,
     ) -> None:  # fmt: skip
         self.tensors: tuple[Any, ...] = query, key, value, out, biases, mask
-        self.head, self.hiding, self.scale, self.varying = head, hiding, scale, varying
+        self.hiding, self.scale, self.varying = hiding, scale, varying
         (self.samples, self.heads, self.rows, _), (_, self.key_heads, self.count, _) = query.shape, key.shape
+        size, value_size = int(query.shape[3]), int(value.shape[3])
+        self.head = int(self.heads // self.key_heads), size, _padded(size), value_size, _padded(value_size)
 
     def numbers(self, key: torch.Tensor, value: torch.Tensor, spans: torch.Tensor | None = None) -> tuple[Any, Any]:
         query, _, _, out, biases, mask = self.tensors
@@ -573,28 +615,36 @@ class _Call:
         groups = (self.heads, self.rows, self.count), *map(_broadcast_strides, tensors)
         return _passed(groups, self.varying, aligned=range(_QUERY.value, _OUT.value + 1))
 
+    def block_statistics(self, key_terms: torch.Tensor | None, value_terms: torch.Tensor | None) -> torch.Tensor:
+        _, key, value, *_ = self.tensors
+        blocks = self.samples * self.key_heads * _cdiv(self.count, _BLOCK.value)
+        statistics = key.new_empty(blocks * _STATISTICS.value, dtype=torch.float32)
+        _block_kernel[(blocks,)](
+            key, value, key_terms, value_terms, statistics, *self.numbers(key, value), self.head,
+            num_warps=max(4, self.head[2] // 16, self.head[4] // 16),
+        )  # fmt: skip
+        return statistics
+
+    def repair(self, statistics: torch.Tensor | None) -> None:
+        _repair_kernel[(self.samples * self.heads * _cdiv(self.rows, _CHECKED_ROWS.value),)](
+            *self.tensors, statistics, *self.numbers(*self.tensors[1:3]), self.head, self.hiding, self.scale,
+            num_stages=1, maxnreg=128,
+        )  # fmt: skip
+
     def in_tiles(self, tile: Sequence[int] | None) -> None:
         query, key, value, out, biases, mask = self.tensors
         two_terms, fill, spans, statistics = query.dtype == torch.float32, self.hiding[_FILL.value], None, None
         blocks = _cdiv(self.count, _BLOCK.value)
         if mask is not None and mask.shape[2] != 1:
             spans = query.new_empty((*mask.shape[:3], 3 + blocks), dtype=torch.int64)
-        numbers = self.numbers(key, value, spans)
-        if spans is not None:
             grid = (mask.shape[0] * mask.shape[1] * _cdiv(self.rows, _SURVEYED_ROWS.value),)
-            _survey_kernel[grid](mask, spans, *numbers, self.hiding, bool(mask.shape[1] != 1))
-        if two_terms or (fill != -math.inf and biases is None):
+            _survey_kernel[grid](mask, spans, *self.numbers(key, value, spans), self.hiding, bool(mask.shape[1] != 1))
+        if two_terms:
             lines = self.samples, self.key_heads, blocks * _BLOCK.value
-            statistics = query.new_empty(
-                self.samples * self.key_heads * blocks * _STATISTICS.value, dtype=torch.float32
-            )
-            widths = self.head[2], self.head[4]
-            terms = [query.new_empty((*lines, 2 * each), dtype=torch.float16) if two_terms else None for each in widths]
-            grid = (self.samples * self.key_heads * blocks,)
-            _block_kernel[grid](
-                key, value, *terms, statistics, *numbers, self.head, num_warps=max(4, max(widths) // 16)
-            )
-            key, value = terms if two_terms else (key, value)
+            key, value = (query.new_empty((*lines, 2 * self.head[at]), dtype=torch.float16) for at in (2, 4))
+            statistics = self.block_statistics(key, value)
+        elif (mask is not None or self.hiding[_CAUSAL.value]) and (fill == -math.inf or biases is None):
+            statistics = self.block_statistics(None, None)
 
         unit = _LOG2_E.value if biases is None else 1.0
         fill = fill if fill == -math.inf else max(fill * unit, _LOWEST)
@@ -619,9 +669,7 @@ class _Call:
         else:
             _tuned(kind)[tiles](*arguments)
         if two_terms:
-            _repair_kernel[tiles({"M": _CHECKED_ROWS.value})](
-                *self.tensors, *numbers, self.head, self.hiding, self.scale, num_stages=1, maxnreg=128
-            )
+            self.repair(None)
 
     def with_few_queries(self, parts: int) -> None:
         query, key, value, out, _, _ = self.tensors
@@ -685,6 +733,11 @@ def _broadcast_strides(tensor: Any) -> tuple[int, ...]:
     if tensor is None:
         return ()
     return tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _in_fp32(fill: float | None) -> float:
+    """Triton would take a number below fp32's range for fp64."""
+    return -math.inf if fill is None or fill < _LOWEST else float(fill)
 
 
 def _padded(size: int) -> int:

@@ -125,16 +125,57 @@ def test_a_bias_as_low_as_the_fill_lets_hidden_keys_count(device):
     assert_as_accurate(*operands(device, 4, 70, heads=(1, 1)), **options)
 
 
+class Unlaunched:
+    def __getitem__(self, grid):
+        return lambda *args, **kwargs: None
+
+
 @pytest.mark.parametrize("kind", ["causal", "right padding", "left padding", "window", "position bias"])
 def test_ordinary_data_needs_no_repair_and_hidden_tiles_are_not_read(kind, device, monkeypatch):
-    launches = type("Unlaunched", (), {"__getitem__": lambda *_: lambda *args, **kwargs: None})
-    monkeypatch.setattr(tiled_attention, "_repair_kernel", launches())
+    monkeypatch.setattr(tiled_attention, "_repair_kernel", Unlaunched())
     q, k, v = operands(device, 9, 260, heads=(2, 2))
     options = masks(kind, 9, 260, device) | {"tile": (64, 64, 4, 2)}
     assert ours(q, k, v, **options).isfinite().all()
+    # A NaN that the statistics do not show is noticed only if its tile is read.
+    monkeypatch.setattr(tiled_attention._Call, "block_statistics", lambda *_: torch.ones(40, device=device))
     v[:, :, 0 if kind == "left padding" else -1] = math.nan
     options.pop("bias", None)
     assert ours(q.half(), k.half(), v.half(), **options).isfinite().all()
+
+
+def with_hidden_oddities(device, rows, count, dtype):
+    """The last key or value of each head but the first holds a NaN or an infinity."""
+    q, k, v = operands(device, rows, count, heads=(5, 5), dtype=dtype)
+    k[0, 1:3, -1, 2] = v[0, 3:, -1, 2] = torch.tensor([math.nan, math.inf], dtype=dtype, device=device)
+    return q, k, v
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.float32, {"parts": 2}),
+        (torch.float16, {}),
+        (torch.float16, {"fill": -65504.0}),
+        (torch.float16, {"fill": -1e4, "overwrites": True}),
+    ],
+    ids=str,
+)
+def test_a_hidden_nan_or_infinity_reaches_what_it_does_when_written_out(dtype, options, device):
+    q, k, v = with_hidden_oddities(device, 4, 70, dtype)
+    options = options | {"mask": torch.arange(70, device=device) < 5}
+    expected = written(q.float(), k.float(), v.float(), **options)
+    assert expected[0, 3:].isnan().any() and expected[0, 3:].isfinite().any()
+    assert_close(ours(q, k, v, **options).float(), expected, equal_nan=True, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("fill", [None, -65504.0])
+def test_a_causal_flag_is_mended_where_the_mask_that_it_stands_for_lets_a_nan_through(fill, device):
+    q, k, v = with_hidden_oddities(device, 9, 9, torch.float16)
+    out = tiled_attention.mend_causal(q, k, v, torch.full_like(v, 7), 0.3, fill, varying=bool(fill))
+    expected = written(q.float(), k.float(), v.float(), causal=True, fill=fill)
+    assert (out[0, 0] == 7).all()
+    assert_close(out[0, 1:].float(), expected[0, 1:], equal_nan=True, rtol=0, atol=3e-3)
 
 
 def test_a_size_that_is_new_to_a_range_runs_from_a_tape(device):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.verify import gates
+from kernelopt.verify.worker.nonfinite import excused
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client
 from tests.compiler.replay import Function, edit_of, graphs_of, pattern_of
@@ -128,6 +129,32 @@ def test_a_region_may_not_swap_an_infinity_and_a_nan(judge, write, result, reaso
     verdict = examine(judge, write(SUMMED), edit)
     assert verdict.failed_gate == (2 if reason else None), verdict.reason
     assert reason in verdict.reason
+
+
+DIAGONAL = """
+    class Model(nn.Module):
+        def forward(self, a, b):
+            return a.diag() @ b
+
+    def get_inputs():
+        return [torch.rand(8), torch.rand(8, 16)]
+"""
+SPREAD = "a[:, None] * b + (b[None] * 0).masked_fill(torch.eye(8).bool()[..., None], 0).sum(1)"
+
+
+@pytest.mark.parametrize(("result", "failed_gate"), [(SPREAD, None), ("a[:, None] * b", 2)])
+def test_an_llms_edit_must_keep_the_nan_of_a_product_with_zero(judge, write, result, failed_gate):
+    with torch.no_grad():
+        (graph,) = graphs_of(Function(lambda a, b: a.diag() @ b), torch.rand(8), torch.rand(8, 16))
+    edit = replace(edit_of(f"lambda a, b: {result}", pattern_of(graph, "diag_embed", "mm")), origin="llm")
+    verdict = examine(judge, write(DIAGONAL), edit, model_gate_above=0.0)
+    assert verdict.failed_gate == failed_gate, verdict.reason
+
+
+def test_a_stock_modes_difference_excuses_only_the_same_one():
+    nan, inf = torch.nan, torch.inf
+    actual, stock = torch.tensor([1, 1, nan, inf, inf]), torch.tensor([2, nan, nan, inf, -inf])
+    assert excused(actual, stock, torch.zeros(5, dtype=torch.float64)).tolist() == [0, 1, 0, 0, inf]
 
 
 LOSS = """

@@ -4,7 +4,6 @@ Our tiled kernel takes fp32 as two fp16 terms, and skips hidden keys. In 16 bits
 too, with a causal flag and grouped heads. fp32 heads too wide for a tile become two-term products.
 """
 
-import math
 from collections.abc import Callable, Iterator
 
 from kernelopt.ir.pattern import Site
@@ -41,7 +40,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     yield from offer(context, "tiled attention", "tiled_attention.attention", "tensor_cores", evidence, matches(_tiled))
     evidence = "attention is given a written-out mask or repeated heads, or is planned for each shape"
     yield from offer(
-        context, "attention's own arguments", "vendor_attention.attention", "fusion", evidence, matches(_vendor)
+        context, "attention's own arguments", "vendor_attention.vendor_attention", "fusion", evidence, matches(_vendor)
     )
     if wide := matches(_wide):
         source = whole_source("wide_attention")
@@ -113,7 +112,7 @@ def _vendor(context: RuleContext, found: Attention) -> Match | None:
         return None
     share = _BIASED_VENDOR_SHARE if found.mask else _FLASH_SHARE if is_varying else _VENDOR_SHARE
     ms = _flops(found) * (0.6 if found.causal else 1) / (context.hardware.flops_per_ms["half"] * share)
-    ms += 2 * KERNEL_MS if found.causal and math.isfinite(found.fill) else 0  # to look for keys that are not finite
+    ms += 2 * KERNEL_MS if found.causal and not found.overwrites else 0  # to look for values that are not finite
     return _site(found), _stock_ms(context, found) - ms
 
 

@@ -7,7 +7,7 @@ from kernelopt.ir.pattern import Site
 from kernelopt.ir.plan import Direction
 from kernelopt.rules.matching.layers import Layer
 from kernelopt.rules.matching.views import FLOAT_WIDTHS
-from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
 KERNEL_MS = 0.002  # the least that one more kernel adds on the device
 LEAST_SHARE = 0.02  # of the call, which a proposal must promise
@@ -84,5 +84,5 @@ def offer(
     sites, saving = [site for site, _ in taken], sum(saved for _, saved in taken)
     if sites and saving >= LEAST_SHARE * context.ms:
         module, function = entry.split(".")
-        edit = context.edit(name, kernel_source(module), function, sites)
+        edit = context.edit(name, whole_source(module), function, sites)
         yield Proposal(edit, direction, f"{evidence} (sites: {len(sites)})", saving)

@@ -14,11 +14,11 @@ from kernelopt.compiler.tracing import room_to_compile
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode, Precision
 from kernelopt.verify import accuracy
 from kernelopt.verify.accuracy import Tally
-from kernelopt.verify.worker import side_effects
+from kernelopt.verify.worker import nonfinite, side_effects
 from kernelopt.verify.worker.expected import Expected, eager_result, expect, undefined_if_it_raises
 from kernelopt.verify.worker.reference import Parts, Reference, Runner, Undefined, observe, once
 from kernelopt.verify.worker.samples import AS_GIVEN, Samples
-from kernelopt.verify.worker.tensors import Rejected, is_real, prefixed
+from kernelopt.verify.worker.tensors import Rejected, dense, is_real, prefixed
 from kernelopt.verify.worker.ties import unexplained
 from kernelopt.workers.link import Link
 from kernelopt.workers.protocol import Draw, Error, Facts, KnownErrors, Passed
@@ -36,7 +36,7 @@ class Candidate:
     take_weights: Callable[[], object] = lambda: None
     own: frozenset[str] = frozenset()  # stored tensors that stand for none of the reference's, such as workspaces
     unplaced: tuple[str, ...] = ()  # weights of the reference that it could not be given
-    exact: bool = False  # it must keep the reference's infinities, and may not give NaN for them
+    exact: bool = False  # it must keep every NaN and infinity of the reference, and may not give one for the other
 
 
 class Judge:
@@ -241,18 +241,26 @@ class _Trial:
         )
         errors, misplaced = expected.measure(parts)
         for path, (count, reason) in misplaced.items():
-            if not (self.draw.nonfinite and self._stock_misplaces(expected, path, count, seed)):
+            if not (self.draw.nonfinite and self._stock_misplaces(expected, parts, path, count, seed)):
                 raise Rejected(reason)
         for name, error in errors.items():
             self.tallies[name].candidate += error
         self._check_exact(parts, expected, seed)
 
-    def _stock_misplaces(self, expected: Expected, path: str, count: int, seed: int) -> bool:
-        """Whether a stock mode itself treats a NaN or an infinity unlike eager, at as many positions."""
+    def _stock_misplaces(self, expected: Expected, parts: Parts, path: str, count: int, seed: int) -> bool:
+        """Whether a stock mode itself treats a NaN or an infinity unlike eager, at as many positions.
+
+        For an exact candidate they must be the same positions.
+        """
         for mode in self.modes:
-            parts = self.judge.run_stock(mode, self.judge.samples.fresh(self.draw, self.case, seed), seed)
-            is_alike = parts and side_effects.shapes(parts) == side_effects.shapes(expected.truth)
-            if parts and is_alike and expected.measure(parts)[1].get(path, (0,))[0] >= count:
+            stock = self.judge.run_stock(mode, self.judge.samples.fresh(self.draw, self.case, seed), seed)
+            if not stock or side_effects.shapes(stock) != side_effects.shapes(expected.truth):
+                continue
+            if self.candidate.exact:
+                own = nonfinite.excused(*(dense(each[path]) for each in (parts, stock, expected.truth)))
+                if path not in expected.measure(parts | {path: own})[1]:
+                    return True
+            elif expected.measure(stock)[1].get(path, (0,))[0] >= count:
                 return True
         return False
 

@@ -1,8 +1,8 @@
 """Draws with a NaN or infinities among the inputs, and where a candidate's result may then be NaN or infinite.
 
-It may not be finite where the reference is NaN, and must be finite where the reference is. One that skips a product
-with zero need not spread a NaN as the reference does. A `ModelNew` that reorders sums of products may also turn an
-infinity into NaN in the results that it feeds. An LLM's edit, which is delivered, is held to be `exact`: it may not.
+It may not be finite where the reference is NaN, and must be finite where the reference is. A `ModelNew` that skips a
+product with zero need not spread a NaN as the reference does, and one that reorders sums of products may turn an
+infinity into NaN in the results that it feeds. An LLM's edit, which is delivered, is `exact`: it may do neither.
 """
 
 import contextlib
@@ -76,15 +76,17 @@ def _spots(inputs: Inputs, kind: NonFinite, seed: int, domains: Mapping[int | st
 
 
 def fed_positions(reference: Reference, inputs: Inputs, kind: NonFinite | None, seed: int, exact: bool) -> Fed:
-    if kind in (None, "NaN where it is ignored"):
+    if exact or kind in (None, "NaN where it is ignored"):
         return Fed({}, {})
     with _probing(reference, inputs, seed, _spots(inputs, kind, seed, reference.problem.domains)) as run:
-        reached = run(math.nan) if kind == "infinities" and reference.facts.products and not exact else {}
+        reached = run(math.nan) if kind == "infinities" and reference.facts.products else {}
         reached = {path: part.isnan() for path, part in reached.items()}
         return Fed(_dependent(run, _PROBES), reached)
 
 
-def lost_nans(reference: Reference, inputs: Inputs, candidate: Callable[[], Parts]) -> Iterator[tuple[int, str, int]]:
+def lost_nans(
+    reference: Reference, inputs: Inputs, candidate: Callable[[], Parts], exact: bool
+) -> Iterator[tuple[int, str, int]]:
     """With one infinity in each of a region's largest inputs in turn, the reference's NaNs that a candidate lacks.
 
     Yields the input's place, the output, and how many. The dear runs are made only where a NaN is missing.
@@ -100,11 +102,11 @@ def lost_nans(reference: Reference, inputs: Inputs, candidate: Callable[[], Part
             lost = {path: nans & ~dense(parts[path]).isnan() for path, nans in lost.items()}
             if lost := {path: nans for path, nans in lost.items() if nans.any()}:
                 truth = reference.truth(inputs, 0)
-                near, far = _dependent(run, _PROBES), _dependent(run, _FAR_PROBES)
+                if not exact:
+                    near, far = _dependent(run, _PROBES), _dependent(run, _FAR_PROBES)
+                    lost = {path: nans & (near[path] | far[path]) for path, nans in lost.items()}
                 for path, nans in lost.items():
-                    if count := int(
-                        (nans & dense(truth[path]).isnan().to(nans.device) & (near[path] | far[path])).sum()
-                    ):
+                    if count := int((nans & dense(truth[path]).isnan().to(nans.device)).sum()):
                         yield place, path, count
         spot.view.copy_(before)
 
@@ -150,7 +152,7 @@ def latitude(eager: torch.Tensor, truth: torch.Tensor, fed: Fed, path: str, exac
     for own, true, dependent, reached, may, must in chunks(eager, truth, *masks, found.may, found.must):
         true = true.to(own.device)
         may.copy_(~(own.isfinite() & true.isfinite()) | reached)
-        must.copy_((own.isinf() & (own == true)) | (own.isnan() & true.isnan() & dependent))
+        must.copy_((own.isinf() & (own == true)) | (own.isnan() & true.isnan() & (dependent | exact)))
     return found
 
 
@@ -163,3 +165,12 @@ def misplaced(actual: torch.Tensor, truth: torch.Tensor, allowed: Latitude) -> t
         spread += int((~finite & ~may).sum())
         hidden += int((must & (finite | other)).sum())
     return spread, hidden
+
+
+def excused(actual: torch.Tensor, stock: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """`actual`, with the truth wherever it is finite, NaN or infinite just as a stock mode's result is."""
+    result = torch.empty_like(actual)
+    for own, other, true, out in chunks(actual, stock, truth, result):
+        is_alike = (own.isfinite() & other.isfinite()) | (own.isnan() & other.isnan()) | (own == other)
+        out.copy_(torch.where(is_alike, true.to(own), own))
+    return result

@@ -153,7 +153,7 @@ def _check_nans_kept(judge: Judge, candidate: Candidate, draw: Draw) -> None:
         with candidate_code("A call with an infinity"):
             return judge.reference.run(candidate.call, inputs, 0)
 
-    for place, path, count in nonfinite.lost_nans(judge.reference, inputs, run):
+    for place, path, count in nonfinite.lost_nans(judge.reference, inputs, run, candidate.exact):
         raise Rejected(
             f"With an infinity in input {place}: {path} is not NaN at {count} positions where the reference is. "
             f"Even an infinity will not do, since a later op could make it finite. {KEEP_NAN}"

@@ -270,12 +270,9 @@ def test_half_precision_goes_to_the_vendors_kernel_with_its_own_arguments(name, 
         return F.scaled_dot_product_attention(q, k, v, torch.where(MASKS[name][0](q), q.new_zeros(()), -65504.0))
 
     inputs = [x.half() for x in signed((2, 4, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8), device=device)]
-    inputs[1][0, 0, 5, 0] = math.nan
-    module = trace(function, inputs)
-    rewritten(module, VENDOR)
-    graph = on_gpu(describe(module))
-    (found,) = attentions(graph)
-    assert found.core.args["is_causal"] == (name == "packed") and VENDOR not in edits(graph)
+    inputs[1][0, 0, 5, 0] = inputs[2][1, 0, 5, 0] = math.nan
+    constants = rewritten(module := trace(function, inputs), VENDOR)
+    assert ("causal" in constants, "mask" in constants) == (name == "packed", name == "padded")
     assert_close(module(*inputs), function(*inputs), equal_nan=True, rtol=0, atol=4e-3)
 
 

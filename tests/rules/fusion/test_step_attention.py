@@ -142,12 +142,20 @@ def test_a_score_can_make_up_for_a_mild_fill_and_cudnns_gets_a_proposal_for_that
     assert [each.edit.patterns[0].constants["skips"] for each in both] == [True, False]
 
 
-def test_hidden_keys_are_not_read(device):
+def test_the_unfilled_part_is_not_read(device):
     inputs = step_inputs(1, 2, 1, 12, 8, device=device)
     module, expected = edited(step, inputs), step(*copies(inputs))
     for cache in inputs[3:5]:
-        cache.masked_fill_(~inputs[6].mT, torch.nan)
+        cache[:, :, inputs[5] :] = torch.nan
     assert_close(module(*inputs), expected)
+
+
+@pytest.mark.parametrize("attend", [fused, written_out])
+def test_a_hidden_nan_in_the_filled_part_reaches_what_it_does_in_the_model(device, attend):
+    inputs = step_inputs(1, 3, 2, 12, 8, device=device)
+    inputs[6][..., 0] = False
+    inputs[3][0, 0, 0, 1] = inputs[4][0, 1, 3, 2] = torch.nan
+    check(spelt(PREPARATIONS[0], attend), inputs)
 
 
 def step_outside_the_cache(device):
