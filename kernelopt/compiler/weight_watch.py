@@ -28,8 +28,9 @@ def stamp(weight: torch.Tensor) -> tuple[object, int, int]:
             _MARKS[storage] = object()
             if not _mark(weight):
                 warnings.warn(
-                    "A frozen weight lies in shared or file-mapped memory, or has a NumPy view. Writes cannot be seen "
-                    "there, so it is read on every call. For the full speedup, give the model a copy of its weights.",
+                    "A frozen weight lies in shared or file-mapped memory, or is also held by NumPy, DLPack or another "
+                    "tensor, as in a state_dict that you keep. Writes cannot be seen there, so it is read on every "
+                    "call. For the full speedup, delete that holder, or give the model a copy of its weights.",
                     KernelOptWarning,
                     stacklevel=1,
                 )
@@ -38,8 +39,8 @@ def stamp(weight: torch.Tensor) -> tuple[object, int, int]:
 
 def _mark(weight: torch.Tensor) -> bool:
     storage = weight.untyped_storage()
-    # NumPy keeps its pointer. Taking one fixes the storage's size, and adds a user to the weight and `storage`.
-    if weight.is_cpu and not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
+    # NumPy and DLPack keep a pointer, and show only as one more user of the weight, or of its storage beside these two.
+    if weight._use_count() > 1 or torch._C._storage_Use_Count(storage._cdata) > 2:
         return False
     try:
         torch._lazy_clone(weight.detach())

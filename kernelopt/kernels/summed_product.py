@@ -27,49 +27,46 @@ def summed_product(
     The model never forms these sums and products. In a far wider type, none of them overflows or underflows.
     """
     dtype, (batch, rows, channels) = tensors[0].dtype, parts
-    wide = torch.float64
     x, weight = (tensor.reshape(-1, *tensor.shape[-2:]) for tensor in tensors[:2])
     if geometry["flipped"]:
         x, weight = x.mT, weight.mT
-    scale, shift = _scale_and_shift(tensors, steps, wide)
+    scale, shift = _scale_and_shift(tensors, steps)
     if isinstance(scale, torch.Tensor):
         scale = scale - (scale - scale)  # NaN for an infinite one, whose result would turn on every term's sign
     if _count(channels) > 1 and _varies(scale):
         weight, scale = weight * scale, 1.0
     if _varies(shift):
-        shift = _mean(shift, {0: channels}, wide)
+        shift = _mean(shift, {0: channels})
     shared = weight.shape[0] == 1
-    left = _means(x, {1: rows} | ({0: batch} if shared else {}), wide)
-    total = _product(left, _means(weight, {2: channels}, wide))
-    total = (total if shared else _mean(total, {0: batch}, wide)) * scale + shift
+    left = _means(x, {1: rows} | ({0: batch} if shared else {}))
+    total = _product(left, _means(weight, {2: channels}))
+    total = (total if shared else _mean(total, {0: batch})) * scale + shift
     return total.to(dtype).reshape(view["sizes"]).permute(view["order"]).reshape(view["shape"])
 
 
 def summed_product_holds(*tensors: torch.Tensor, steps: list[list[Any]], **_: Any) -> list[Any]:
     """The factor is finite. A float64 model has no wider type, so its values must be far from their type's limits."""
-    scale = _scale_and_shift(tensors, steps, torch.float64)[0]
+    scale = _scale_and_shift(tensors, steps)[0]
     sizes = [tensor.abs() for tensor in tensors if tensor.dtype == torch.float64]
     moderate = [((each == 0) | ~each.isfinite() | (each.log2().abs() < _MOST_OCTAVES)).all() for each in sizes]
     return moderate + ([scale.isfinite().all()] if isinstance(scale, torch.Tensor) else [])
 
 
-def _means(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> list[torch.Tensor]:
+def _means(tensor: torch.Tensor, summed: dict[int, Parts]) -> list[torch.Tensor]:
     """The means along these dimensions and, if there are any, a twin with zeros where the terms differ in sign.
 
     An infinity that meets such terms gives `inf - inf` in the model. Against the twin it gives `inf * 0`.
     """
-    mean = _mean(tensor, summed, dtype)
+    mean = _mean(tensor, summed)
     if (count := math.prod(map(_count, summed.values()))) == 1:
         return [mean]
-    return [
-        mean,
-        torch.where(_sum(tensor.sign(), summed, torch.float32 if count <= 2**24 else dtype).abs() == count, mean, 0),
-    ]
+    signs = _sum(tensor.sign(), summed, torch.float32 if count <= 2**24 else torch.float64)
+    return [mean, torch.where(signs.abs() == count, mean, 0)]
 
 
-def _mean(tensor: torch.Tensor, summed: dict[int, Parts], dtype: torch.dtype) -> torch.Tensor:
+def _mean(tensor: torch.Tensor, summed: dict[int, Parts]) -> torch.Tensor:
     count = math.prod(map(_count, summed.values()))
-    return _sum(tensor, summed, dtype) / count if count > 1 else tensor.to(dtype)
+    return _sum(tensor, summed, torch.float64) / count if count > 1 else tensor.double()
 
 
 def _product(left: list[torch.Tensor], right: list[torch.Tensor]) -> torch.Tensor:
@@ -116,12 +113,12 @@ def _varies(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() > 1
 
 
-def _scale_and_shift(tensors: Sequence[torch.Tensor], steps: list[list[Any]], dtype: torch.dtype) -> tuple[Any, Any]:
+def _scale_and_shift(tensors: Sequence[torch.Tensor], steps: list[list[Any]]) -> tuple[Any, Any]:
     """Each stays a Python number until a tensor enters it."""
     scale: Any = 1.0
     shift: Any = 0.0
     for kind, slot, number in steps:
-        value = number if slot is None else tensors[slot].to(dtype).reshape([-1] if tensors[slot].ndim else [])
+        value = number if slot is None else tensors[slot].double().reshape([-1] if tensors[slot].ndim else [])
         if kind == "add":
             shift = shift + (value if slot is None or number == 1 else number * value)
         elif kind == "mul":

@@ -17,7 +17,7 @@ from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client, Handle, Role, Setup, WorkerFailed, is_trusted
 
 GATE_NAMES = {1: "static", 2: "multi-seed", 3: "model level", 4: "performance"}
-STRICTNESS = 4  # raised whenever a gate tightens, so that what an earlier release stored is checked again
+STRICTNESS = 5  # raised whenever a gate tightens, so that what an earlier release stored is checked again
 _OUTSIDE_DOMAINS = (
     "It fails outside the declared input domains. The delivered module accepts any values, so an edit must answer as "
     "the model does wherever the model is defined, and may assume nothing about an input's range or contents."

@@ -86,7 +86,15 @@ def test_a_frozen_stock_mode_is_compiled_again_only_for_other_values():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("view", [lambda bias: bias.share_memory_().data, lambda bias: bias.detach().numpy()])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda bias: bias.share_memory_().data,
+        lambda bias: bias.detach().numpy(),
+        lambda bias: torch.from_dlpack(bias.detach()),
+        lambda bias: torch.from_dlpack(bias.requires_grad_(False)),
+    ],
+)
 def test_a_weight_whose_writes_cannot_be_seen_is_read_on_every_call(view):
     model, x = Normalized().eval(), torch.randn(2, 3, 5, 5)
     bias = view(model.conv.bias)
