@@ -23,10 +23,17 @@ from transformers import BertConfig, BertModel
 
 import kernelopt
 from benchmarks.library_models import TINY
+from kernelopt.runtime.device import lease_name
 from kernelopt.runtime.warming import cover_range
 from kernelopt.store.artifact import read_artifact
+from kernelopt.workers.host_lock import alone_on
 
-REQUESTS, REPEATS = 200, 3
+REQUESTS = 200
+LEAST_REPEATS, MOST_REPEATS, REQUEST_MS = (
+    3,
+    25,
+    150,
+)  # a short request is repeated more, since the host's noise is larger
 Request = dict[str, torch.Tensor]
 
 
@@ -100,11 +107,15 @@ def main() -> None:
     def in_turns(inputs: Request) -> dict[str, float]:
         return {name: threads[name].submit(timed, side, inputs).result() for name, side in sides.items()}
 
-    in_turns(example)
-    rounds = [list(map(in_turns, requests)) for _ in range(1 + REPEATS)]
-    medians = [
-        {name: statistics.median(each[name] for each in own) for name in sides} for own in zip(*rounds[1:], strict=True)
-    ]
+    def repeated(inputs: Request) -> dict[str, float]:
+        rounds = [in_turns(inputs) for _ in range(LEAST_REPEATS)]
+        while len(rounds) < MOST_REPEATS and sum(sum(each.values()) for each in rounds) < REQUEST_MS:
+            rounds.append(in_turns(inputs))
+        return {name: statistics.median(each[name] for each in rounds) for name in sides}
+
+    with alone_on(lease_name(model.device)):
+        in_turns(example)
+        firsts, medians = list(map(in_turns, requests)), list(map(repeated, requests))
     counts = kernelopt.stats(fast)
     figures: dict[str, Any] = {
         "device": result.device,
@@ -113,8 +124,9 @@ def main() -> None:
         "autocast": options.autocast,
     }
     figures |= {"outcome": result.outcome, "edits": [edit.name for edit in result.edits], "missed": counts["missed"]}
+    figures |= {"search_speedup": result.speedup, "least_elements": result.least_elements}
     figures["compiled_after_warmup"] = counts["compiled"] - warm["compiled"]
-    for name, times in (("first", rounds[0]), ("repeated", medians)):
+    for name, times in (("first", firsts), ("repeated", medians)):
         totals = {side: sum(each[side] for each in times) for side in sides}
         best = min(("default", "eager"), key=totals.__getitem__)
         ratios = sorted((each[best] / each["kernelopt"], shape) for each, shape in zip(times, shapes, strict=True))

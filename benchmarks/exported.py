@@ -25,7 +25,9 @@ import kernelopt
 from benchmarks.changing_shapes import request
 from benchmarks.library_models import TINY
 from kernelopt.ir.interface import Dimension
+from kernelopt.runtime.device import lease_name
 from kernelopt.runtime.export import export
+from kernelopt.workers.host_lock import alone_on
 
 SERVE = Path(__file__).with_name("exported_serving.py")
 
@@ -89,7 +91,10 @@ def main() -> int:
     stock.join()
     if stock.exitcode:
         return 1
-    served = subprocess.run([sys.executable, "-P", SERVE, options.out], stdout=subprocess.PIPE, text=True, check=True)
+    with alone_on(lease_name(model.device)):
+        served = subprocess.run(
+            [sys.executable, "-P", SERVE, options.out], stdout=subprocess.PIPE, text=True, check=True
+        )
     device = "cpu" if options.tiny else torch.cuda.get_device_name()
     facts = {"device": device, "torch": str(torch.__version__), "layers": model.config.num_hidden_layers}
     record = {"export_seconds": seconds, "package": msgspec.to_builtins(package)}

@@ -18,8 +18,10 @@ from kernelopt.compiler.launch_tape import taped
 from kernelopt.ir.pattern import Pattern, Site, patterns_of
 from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
 from kernelopt.rules.proposal import kernel_source
+from kernelopt.runtime.device import lease_name
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
+from kernelopt.workers.host_lock import alone_on
 
 ROUNDS, CALLS = 15, 100
 
@@ -65,7 +67,8 @@ def microseconds(call: Callable[..., Any], x: torch.Tensor) -> float:
 
 
 def medians(calls: dict[str, Callable[..., Any]], x: torch.Tensor) -> dict[str, int]:
-    rounds = [{name: microseconds(call, x) for name, call in calls.items()} for _ in range(1 + ROUNDS)][1:]
+    with alone_on(lease_name(x.device)):
+        rounds = [{name: microseconds(call, x) for name, call in calls.items()} for _ in range(1 + ROUNDS)][1:]
     return {name: round(statistics.median(each[name] for each in rounds)) for name in calls}
 
 

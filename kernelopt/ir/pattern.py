@@ -184,7 +184,11 @@ class _Index:
             if op.target in _PLACEHOLDERS or not data.isdisjoint(op.operands):
                 data.add(op.name)
             is_leaf = op.target in _PLACEHOLDERS or (op.name in data and _is_drawn(op))
-            origins[op.name] = "" if is_leaf else digest(self.signatures[op.name], [origins[n] for n in op.operands])
+            if op.kind in ("slice", "alias") and op.type == self.graph.by_name[op.operands[0]].type:
+                origins[op.name] = origins[op.operands[0]]  # one tracer writes the `:` of `x[:, None]`, and another not
+            else:
+                read = [origins[name] for name in op.operands]
+                origins[op.name] = "" if is_leaf else digest(self.signatures[op.name], read)
         return origins
 
     def has_ops_of(self, pattern: Pattern) -> bool:

@@ -14,6 +14,7 @@ from kernelopt.errors import describe
 from kernelopt.ir.generation import Pace, Timed
 from kernelopt.ir.recipe import WITHOUT_CUDA_GRAPHS, Mode
 from kernelopt.measure import speed
+from kernelopt.runtime.device import lease_name
 from kernelopt.runtime.generation.buffers import Buffers
 from kernelopt.runtime.generation.prompt import chunk_width, read_prompt
 from kernelopt.runtime.generation.step import prefill, prompt_inputs
@@ -67,7 +68,7 @@ def compare(
             missing[mode] = describe(error, 300)
     runs: dict[Any, Runs] = {side: [] for side in sides}
     for done in range(1, rounds + 1):
-        with alone_on(_identity(model.device)):
+        with alone_on(lease_name(model.device)):
             for side, generate in sides.items():
                 runs[side].append(run(generate))
         if done == _LEAST_ROUNDS:
@@ -90,14 +91,9 @@ def gaining_chunks(chunk: Any, buffers: Buffers) -> int:
     ours = functools.partial(read_prompt, chunk, buffers, tokens, mask)
     theirs = functools.partial(prefill, decoder, tokens[:1, :2], **prompt_inputs(decoder, mask[:1, :2]))
     ours(), theirs()
-    with alone_on(_identity(decoder.device)):
+    with alone_on(lease_name(decoder.device)):
         chunk_ms, eager_ms = (min(_wall_ms(each) for _ in range(_PROMPT_RUNS)) for each in (ours, theirs))
     return int(eager_ms / (chunk_ms * speed.MARGIN))
-
-
-def _identity(device: torch.device) -> str | None:
-    """The GPU's name among the leases."""
-    return str(torch.cuda.get_device_properties(device).uuid).replace("-", "") if device.type == "cuda" else None
 
 
 def _totals(runs: Runs) -> speed.Rounds:

@@ -1,4 +1,4 @@
-"""The name of a device, as results and artifacts give it."""
+"""The names of a device: as results and artifacts give it, and among the leases."""
 
 import platform
 from pathlib import Path
@@ -13,3 +13,8 @@ def device_name(kind: str) -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return f"{models[0] if models else platform.machine()} (CPU, {torch.get_num_threads()} threads)"
+
+
+def lease_name(device: torch.device) -> str | None:
+    """None for a CPU, which no lock between processes covers."""
+    return str(torch.cuda.get_device_properties(device).uuid).replace("-", "") if device.type == "cuda" else None

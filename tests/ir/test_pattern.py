@@ -63,6 +63,8 @@ def test_a_value_that_the_pattern_reads_twice_must_be_one_value():
     ("mask", "count"),
     [
         (lambda x: torch.ones(4, 4).tril() == 0, 1),
+        (lambda x: torch.ops.aten.slice(torch.ones(4, 4), 0, 0, 2**63 - 1).tril() == 0, 1),
+        (lambda x: torch.ones(5, 4)[1:].tril() == 0, 0),
         (lambda x: torch.ones(4, 4).tril(1) == 0, 0),
         (lambda x: torch.ones(4, 4).triu() == 0, 0),
         (lambda x: x == 0, 0),
