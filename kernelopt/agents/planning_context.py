@@ -36,6 +36,7 @@ class PlanningContext(Record, frozen=True):
             self.setup.hardware,
             settings.precision,
             self.setup.facts.interface.suits_cuda_graphs,
+            self.setup.facts.clears_cache,
         )
         proposals = catalog.proposals(context) if settings.rules else ()
         return [

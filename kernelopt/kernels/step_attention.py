@@ -1,6 +1,6 @@
 """One step of attention over a cache: the query's and key's norms and rotations, the cache write, and the mix.
 
-A program takes the queries that share a key head, and reads only the cache's filled part. No program reads the
+A program takes the queries that share a key head, and may read only the cache's filled part. No program reads the
 place that is being written: the new key and value are in registers. A long cache is shared among programs, whose
 results a second launch merges.
 """

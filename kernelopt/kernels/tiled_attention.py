@@ -27,7 +27,7 @@ import triton.language as tl
 # The groups of numbers. The first is heads, queries and keys, and the others are strides.
 _SIZES, _QUERY, _KEY, _VALUE, _OUT, _MASK, _SPANS, _BIASES = map(tl.constexpr, range(8))
 # The fields of `HIDING`. Here and above, the last is the first of one for each bias.
-_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _BIAS_FACTORS = map(tl.constexpr, range(6))
+_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _IGNORES, _BIAS_FACTORS = map(tl.constexpr, range(7))
 # The statistics of a block of keys and values.
 _KEY_NORM, _KEY_UNDO, _VALUE_UNDO, _VALUE_PEAK = map(tl.constexpr, range(4))
 _STATISTICS = tl.constexpr(4)
@@ -410,6 +410,19 @@ def _seen(
 
 
 @triton.jit
+def _mix_of_seen(weights: tl.tensor, values: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """A product in which a value that is not finite reaches only the rows that see it."""
+    is_finite = tl.abs(values) < math.inf
+    product = tl.dot(weights, tl.where(is_finite, values, 0.0), input_precision="ieee")
+    if tl.min(is_finite.to(tl.int32)) == 0:
+        shown, vanishing = seen.to(tl.float16), (seen & (weights == 0)).to(tl.float16)
+        nans = tl.dot(shown, (values != values).to(tl.float16), tl.dot(vanishing, (~is_finite).to(tl.float16)))
+        product += tl.where(tl.dot(shown, (values == math.inf).to(tl.float16), nans) > 0, math.inf, 0.0)
+        product -= tl.where(tl.dot(shown, (values == -math.inf).to(tl.float16), nans) > 0, math.inf, 0.0)
+    return product
+
+
+@triton.jit
 def _repair_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
     statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
@@ -459,7 +472,10 @@ def _repair_kernel(
                 weights, shrink = tl.exp(scores - _offset(new_top)[:, None]), tl.exp(top - _offset(new_top))
                 starts = _lines(value, sample, head // HEAD[0], line, FIXED, coded, _VALUE)
                 values = _tile(starts, line < count, 0, HEAD[3], HEAD[4]).to(tl.float32)
-                product = tl.dot(weights, values, input_precision="ieee")
+                if HIDING[_IGNORES]:
+                    product = _mix_of_seen(weights, values, seen)
+                else:
+                    product = tl.dot(weights, values, input_precision="ieee")
                 # Summed by blocks, as one long chain errs more than a vendor's product does.
                 mixed = tl.fma(mixed, shrink[:, None], product)
                 top, total = new_top, total * shrink + tl.sum(weights, 1)
@@ -506,7 +522,10 @@ def _few_queries_kernel(
         scores = _finished(scores, biases, seen, sample, head, row, line, inside, FIXED, coded, HIDING)
         new_top = tl.maximum(top, scores)
         weights, shrink = tl.exp(scores - _offset(new_top)), tl.exp(top - _offset(new_top))
-        top, total, mixed = new_top, total * shrink + weights, mixed * shrink + weights * values.to(tl.float32)
+        terms = weights * values.to(tl.float32)
+        if HIDING[_IGNORES]:
+            terms = tl.where(seen, terms, 0.0)
+        top, total, mixed = new_top, total * shrink + weights, mixed * shrink + terms
     new_top = tl.max(top, 1, keep_dims=True)
     shrink = tl.exp(top - _offset(new_top))
     total, mixed = tl.sum(total * shrink, 1, keep_dims=True), tl.sum(mixed * shrink, 1, keep_dims=True)
@@ -541,8 +560,8 @@ def _merge_kernel(
 def attention(
     *tensors: torch.Tensor, operands: list[list[Any]], scale: float, causal: bool = False,
     biases: Sequence[list[Any]] = (), mask: list[Any] | None = None, fill: float | None = None,
-    overwrites: bool = False, empty_is_nan: bool = False, by_query: bool = False, result: Sequence[list[Any]] = (),
-    parts: int = 0, varying: bool = False, tile: Sequence[int] | None = None,
+    overwrites: bool = False, empty_is_nan: bool = False, ignores_hidden: bool = False, by_query: bool = False,
+    result: Sequence[list[Any]] = (), parts: int = 0, varying: bool = False, tile: Sequence[int] | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """`softmax(scale * Q @ K' + biases) @ V`, for [batch, heads, length, size] operands with heads of up to 128.
 
@@ -550,6 +569,7 @@ def attention(
     fewer heads. A bias is a slot and a factor. `mask` is a slot, the truth value that shows a key, and whether its
     last row serves for all. Where it or `causal` hides a key, `fill` takes the place of the biases, or of the whole
     score if it `overwrites`. None is -inf. A row whose scores are all -inf gives zeros, unless `empty_is_nan`.
+    A hidden value that is not finite gives `0 * NaN`, unless `ignores_hidden`, which is for PyTorch's own causal flag.
 
     With `by_query`, each query's heads lie side by side in the result, of which the views `result` are taken.
     `parts`, a power of two, is for few queries, and shares each head's keys among that many programs. With `varying`,
@@ -558,7 +578,8 @@ def attention(
     query, key, value = (_rows(_viewed(tensors[slot], views)) for slot, *views in operands)
     (samples, heads, rows, _), count, value_size = query.shape, value.shape[2], int(value.shape[3])
     factors = (float(factor) for _, factor in biases)
-    hiding = causal, not mask or bool(mask[1]), _in_fp32(fill), overwrites, float(not empty_is_nan), *factors
+    shows = not mask or bool(mask[1])
+    hiding = causal, shows, _in_fp32(fill), overwrites, float(not empty_is_nan), ignores_hidden, *factors
     out = query.new_empty((samples, rows, heads, value_size) if by_query else (samples, heads, rows, value_size))
     out = out.transpose(1, 2) if by_query else out
     with torch.cuda.device_of(query):
@@ -577,7 +598,7 @@ def mend_causal(
     varying: bool,
 ) -> torch.Tensor:  # fmt: skip
     """`out`, from a kernel that skipped the hidden keys, as it is where `fill` is added to their scores instead."""
-    hiding = True, True, _in_fp32(fill), False, 1.0
+    hiding = True, True, _in_fp32(fill), False, 1.0, False
     query, key, value, out = map(_rows, (query, key, value, out))
     with torch.cuda.device_of(query):
         call = _Call(query, key, value, out, None, None, hiding, float(scale), varying)
@@ -670,6 +691,8 @@ class _Call:
             _tuned(kind)[tiles](*arguments)
         if two_terms:
             self.repair(None)
+        elif self.hiding[_IGNORES.value]:
+            self.repair(statistics)
 
     def with_few_queries(self, parts: int) -> None:
         query, key, value, out, _, _ = self.tensors

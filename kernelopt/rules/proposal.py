@@ -29,6 +29,7 @@ class RuleContext:
     hardware: Hardware
     precision: Precision
     suits_cuda_graphs: bool = True  # a range may have too many sizes
+    clears_cache: bool = False  # a cache's unfilled places are known to hold no NaN that the model would meet
     _stored_graphs: tuple[Graph, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

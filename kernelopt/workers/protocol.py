@@ -78,6 +78,7 @@ class Facts(Record, frozen=True):
     changes_containers: bool = False  # it adds to a dict or a list among its inputs, or takes from one
     steps: int = 1  # the calls that one observation makes, on the same inputs
     without_domains: WithoutDomains | None = None  # only where a domain is declared
+    clears_cache: bool = False  # it is the step of our own loop, whose cache holds nothing in its unfilled places
 
 
 class Trials(Record, frozen=True):

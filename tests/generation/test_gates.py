@@ -52,7 +52,7 @@ def checked(worker, function, steps):
 
 
 def test_the_step_itself_passes_and_the_check_can_tell_each_output(worker):
-    assert worker.setup.trials.blind == ()
+    assert worker.setup.trials.blind == () and worker.setup.facts.clears_cache
     assert isinstance(checked(worker, lambda step, *inputs: step(*inputs), STEPS), p.Passed)
 
 

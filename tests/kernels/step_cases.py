@@ -15,10 +15,10 @@ SIZES = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_hidd
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
-def edit_for(rule, graphs):
+def edit_for(rule, graphs, clears_cache=True):
     """The rule's proposal, or None. The call is so short that any saving counts."""
     hardware = replace(HARDWARE, kind=graphs[0].ops[0].tensor.device)
-    found = list(rule.propose(context(graphs, hardware=hardware, ms=1e-6)))
+    found = list(rule.propose(context(graphs, hardware=hardware, ms=1e-6, clears_cache=clears_cache)))
     return found[0].edit if found else None
 
 

@@ -169,6 +169,15 @@ def test_a_hidden_nan_or_infinity_reaches_what_it_does_when_written_out(dtype, o
     assert_close(ours(q, k, v, **options).float(), expected, equal_nan=True, rtol=0, atol=3e-3)
 
 
+@pytest.mark.parametrize(("dtype", "parts"), [(torch.float32, 0), (torch.float32, 2), (torch.float16, 0)])
+def test_under_pytorchs_causal_flag_a_row_gets_only_what_it_sees(dtype, parts, device):
+    q, k, v = with_hidden_oddities(device, 4, 4, dtype)
+    v[0, 0, 1:3, 0], v[0, 0, 2, 1] = torch.tensor([math.inf, -math.inf]), -math.inf
+    out = ours(q, k, v, causal=True, overwrites=True, ignores_hidden=True, parts=parts)
+    rows = [written(q[:, :, [at]].float(), *(each[:, :, : at + 1].float() for each in (k, v))) for at in range(4)]
+    assert_close(out.float(), torch.cat(rows, 2), equal_nan=True, rtol=0, atol=3e-3)
+
+
 @pytest.mark.parametrize("fill", [None, -65504.0])
 def test_a_causal_flag_is_mended_where_the_mask_that_it_stands_for_lets_a_nan_through(fill, device):
     q, k, v = with_hidden_oddities(device, 9, 9, torch.float16)

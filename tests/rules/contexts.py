@@ -16,9 +16,10 @@ def call(name, ms, kind="vendor", arguments=(), moved=0, flops=0, kernel=None):
 
 
 def context(
-    graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default", tf32=()
-):
+    graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default", tf32=(),
+    clears_cache=False,
+):  # fmt: skip
     """`tf32` names the convolutions that eager runs as TF32."""
     rounded = tuple((graph.fingerprint, name) for graph in graphs for name in tf32)
     dispatch = DispatchMap(tuple(graphs), tuple(calls), kernels or {}, None, rounded)
-    return RuleContext(Recipe(mode, edits), ms, dispatch, hardware, precision)
+    return RuleContext(Recipe(mode, edits), ms, dispatch, hardware, precision, clears_cache=clears_cache)

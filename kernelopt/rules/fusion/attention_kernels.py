@@ -90,7 +90,7 @@ def _tiled(context: RuleContext, found: Attention) -> Match | None:
             _MOST_PARTS,
         )
         ms, parts = streamed, 1 << max(wanted - 1, 0).bit_length()
-    return _site(found, parts=parts), _stock_ms(context, found) - ms
+    return _site(found, parts=parts, ignores_hidden=found.has_causal_flag), _stock_ms(context, found) - ms
 
 
 def _vendor(context: RuleContext, found: Attention) -> Match | None:
@@ -112,7 +112,7 @@ def _vendor(context: RuleContext, found: Attention) -> Match | None:
         return None
     share = _BIASED_VENDOR_SHARE if found.mask else _FLASH_SHARE if is_varying else _VENDOR_SHARE
     ms = _flops(found) * (0.6 if found.causal else 1) / (context.hardware.flops_per_ms["half"] * share)
-    ms += 2 * KERNEL_MS if found.causal and not found.overwrites else 0  # to look for values that are not finite
+    ms += 2 * KERNEL_MS if found.causal and not found.has_causal_flag else 0  # to look for what is not finite
     return _site(found), _stock_ms(context, found) - ms
 
 
@@ -123,6 +123,8 @@ def _wide(context: RuleContext, found: Attention) -> Match | None:
         return None
     if scores > _SCORES_SHARE * hardware.memory_bytes:
         return None
+    if found.has_causal_flag:
+        return None  # the second product would spread a hidden NaN to every row
     operands = 4 * samples * (heads * rows * size + int(found.operands[1].shape[1]) * count * (size + value_size))
     passes = 14 if found.tables or found.causal else 5
     ms = 3 * _flops(found) / (hardware.flops_per_ms["half"] * _PRODUCT_SHARE) + 9 * KERNEL_MS

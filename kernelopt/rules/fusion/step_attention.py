@@ -34,9 +34,9 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     found = (each for graph in context.dispatch.graphs if not graph.is_symbolic for each in attentions(graph))
     steps = [(each, *match) for each in found if _is_a_step(context, each) and (match := _match(context, each))]
     if steps:
-        yield _proposal(context, "attention step", steps, lambda each: each.fill_is_final)
+        yield _proposal(context, "attention step", steps, lambda each: context.clears_cache and each.fill_is_final)
     # cuDNN's fill stands for a boolean mask, but the gates hold an edit to the graph, in which a huge key outweighs it.
-    if any(each.fill_is_final and each.fill > UNREACHABLE for each, _, _ in steps):
+    if context.clears_cache and any(each.fill_is_final and each.fill > UNREACHABLE for each, _, _ in steps):
         yield _proposal(context, "attention step over every key", steps, lambda each: each.fill <= UNREACHABLE)
 
 

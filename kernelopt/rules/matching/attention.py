@@ -80,6 +80,11 @@ class Attention:
         return self.core.kind in _FUSED
 
     @property
+    def has_causal_flag(self) -> bool:
+        """Whether the model gave PyTorch's own flag, under which a hidden NaN does not spread as under a mask."""
+        return self.is_fused and bool(self.core.args["is_causal"])
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         """Batch, heads, queries, keys, and the sizes of a key and of a value."""
         (samples, heads, rows, size), (_, _, count, value_size) = self.operands[0].shape, self.operands[2].shape

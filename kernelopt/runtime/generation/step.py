@@ -37,6 +37,8 @@ class DecodeStep(torch.nn.Module):
     position wraps round, so that any number of calls stays inside the cache.
     """
 
+    kernelopt_clears_cache = True  # only our loop calls it, and no request finds another's values past its position
+
     def __init__(self, decoder: torch.nn.Module) -> None:
         super().__init__()
         self.decoder, self.training = decoder, False

@@ -108,6 +108,7 @@ def inspect(problem: Problem) -> Facts:
         least_bytes=min(least_bytes),
         peak_bytes=torch.cuda.max_memory_allocated() if device.type == "cuda" else 2 * max(least_bytes),
         eager_ms=eager_ms,
+        clears_cache=hasattr(model, "kernelopt_clears_cache"),
         changed_inputs=tuple(sorted(changed_inputs)),
         changed_state=tuple(sorted(changed_state)),
         has_weights=bool(weights),

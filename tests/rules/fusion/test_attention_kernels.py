@@ -200,6 +200,19 @@ def test_one_compiled_kernel_serves_a_range(name, device):
     assert counts[0] == counts[1]
 
 
+def test_only_pytorchs_own_causal_flag_keeps_a_hidden_nan_out(device):
+    def flagged(x):
+        return F.scaled_dot_product_attention(x, x + 1, x + 2, is_causal=True)
+
+    def masked(x):
+        return F.scaled_dot_product_attention(x, x + 1, x + 2, square(x).tril().bool())
+
+    inputs = signed((1, 2, 9, 8), device=device)
+    assert ["ignores_hidden" in rewritten(trace(each, inputs)) for each in (flagged, masked)] == [True, False]
+    wide = [on_gpu(describe(trace(each, signed((1, 1, 5, 136))))) for each in (flagged, masked)]
+    assert [WIDE in edits(graph) for graph in wide] == [False, True]
+
+
 def test_pytorchs_own_written_out_form_for_grouped_heads(device):
     def function(q, k):
         with sdpa_kernel(SDPBackend.MATH):

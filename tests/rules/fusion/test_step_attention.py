@@ -29,10 +29,10 @@ def copies(inputs, dtype=None):
     return [x.to(dtype, copy=True) if dtype and x.is_floating_point() else x.clone() for x in inputs]
 
 
-def edited(function, inputs, *rules):
+def edited(function, inputs, *rules, clears_cache=True):
     module = trace(function, inputs)
     for rule in rules or [step_attention]:
-        edit = edit_for(rule, [graph := describe(module)])
+        edit = edit_for(rule, [graph := describe(module)], clears_cache)
         assert objection(edit, "replace") is None
         apply_edit(module, edit, edit.sites_in(graph))
     write_in_place(module)
@@ -138,16 +138,19 @@ def test_a_score_can_make_up_for_a_mild_fill_and_cudnns_gets_a_proposal_for_that
 
     assert check(filled(-1e4), inputs) == ["edit"]
     hardware = replace(GPU, kind=device)
-    both = list(step_attention.propose(context([describe(trace(filled(-65504.0), inputs))], hardware=hardware)))
+    graphs = [describe(trace(filled(-65504.0), inputs))]
+    both = list(step_attention.propose(context(graphs, hardware=hardware, clears_cache=True)))
     assert [each.edit.patterns[0].constants["skips"] for each in both] == [True, False]
 
 
-def test_the_unfilled_part_is_not_read(device):
+def test_the_unfilled_part_is_skipped_only_in_our_own_cache(device):
     inputs = step_inputs(1, 2, 1, 12, 8, device=device)
-    module, expected = edited(step, inputs), step(*copies(inputs))
-    for cache in inputs[3:5]:
-        cache[:, :, inputs[5] :] = torch.nan
-    assert_close(module(*inputs), expected)
+    ours, users = (edited(step, inputs, clears_cache=each) for each in (True, False))
+    expected = step(*copies(inputs))
+    inputs[4][0, 0, -1, 3] = torch.nan
+    assert_close(ours(*copies(inputs)), expected)
+    expected[0, 0, 0, 3] = torch.nan
+    assert_close([users(*copies(inputs)), step(*inputs)], [expected] * 2, equal_nan=True)
 
 
 @pytest.mark.parametrize("attend", [fused, written_out])
@@ -209,7 +212,8 @@ def test_where_a_pattern_meets_a_cache_that_others_read_it_writes_to_a_copy(devi
 def test_the_edit_passes_the_gates_and_gate_2_sees_its_writes(device, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     worker = Worker(Function(step), [tuple(step_inputs(1, 1, 2, 12, 8, device=device))], tmp_path)
-    verdict = worker.verdict(edit := edit_for(step_attention, worker.graphs()))
+    assert not worker.setup.facts.clears_cache
+    verdict = worker.verdict(edit := edit_for(step_attention, worker.graphs(), clears_cache=False))
     assert (verdict.reason, verdict.model_checked) == ("", True)
     misplaced = edit.source.replace("tl.store(keys + at *", "tl.store(keys + (at + 1) *")
     assert worker.verdict(replace(edit, source=misplaced)).failed_gate == 2
