@@ -32,6 +32,11 @@ def room_to_compile() -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=_LIMIT, accumulated_recompile_limit=_LIMIT)
 
 
+def room_to_recompile(first_compiles: int) -> contextlib.AbstractContextManager[None]:
+    """Raises the limit by the graphs of first calls, so that those leave all of it for changes to the model."""
+    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit + first_compiles)
+
+
 def traced(
     function: Callable[..., Any],
     backend: Callable[..., Any],

@@ -111,6 +111,16 @@ def laid_out(values: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
+def plain_alias(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The same memory as a tensor that is no view and no inference tensor, unless that would lose something of it."""
+    has_more = vars(tensor) or tensor.requires_grad or tensor.is_neg() or tensor.is_conj() or tensor.is_quantized
+    if has_more or type(tensor) is not torch.Tensor:
+        return tensor
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides)
+
+
 def resized(tensor: TensorInput, values: torch.Tensor, sizes: Sizes) -> torch.Tensor:
     """The values, cut or repeated to these sizes."""
     shape = tensor.shape_at(sizes)

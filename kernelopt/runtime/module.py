@@ -16,12 +16,12 @@ from kernelopt.compiler.backend import Backend, Program
 from kernelopt.compiler.detour import DETOUR
 from kernelopt.compiler.size_guards import SizeGuards, marked
 from kernelopt.compiler.stock import compiled_for_any_inputs
-from kernelopt.compiler.tracing import room_to_compile, traced
+from kernelopt.compiler.tracing import room_to_compile, room_to_recompile, traced
 from kernelopt.errors import KernelOptWarning, StaleEditError, describe
 from kernelopt.ir.interface import Interface, Sizes
 from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.runtime.cuda_graph import CudaGraphs
-from kernelopt.runtime.examples import Call, laid_out, mapped
+from kernelopt.runtime.examples import Call, mapped
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.outer_trace import is_traced, traced_call
 from kernelopt.runtime.recurrent import RecordedLayers, has_recurrent_layer
@@ -32,6 +32,7 @@ from kernelopt.runtime.verified_calls import Fit, Terms, VerifiedCalls
 _MOST_ROUTES = 4096  # scalar arguments and shapes can take new values for ever
 _EDIT_FAILED = "an edit does not apply here"
 _NOT_IN_MODEL = "the code that they change is not in this model, on this device and torch"
+_NOT_COMPILED = "Dynamo has stopped compiling, since something that the model reads keeps changing"
 _FIRST_CALL = contextvars.ContextVar("first call", default=False)
 _IN_RANGE: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call in range", default=None)
 
@@ -95,6 +96,7 @@ class Forward(StockForward):
         self.edits_by_inputs: dict[str, set[str]] = {}  # the edits that ran at each signature's first call
         self._compiled_at: list[tuple[Sizes, set[str]]] = []  # in a range, with the edits that each compile took
         self._dropped: set[str] = set()
+        self._first_compiles = 0
 
     def _programs(self, recipe: Recipe) -> tuple[Backend, Callable[..., Any], Callable[..., Any]]:
         """A backend for the recipe, and the model's forward with and without Dynamo."""
@@ -114,13 +116,14 @@ class Forward(StockForward):
     def _compiler_settings(self) -> Iterator[None]:
         fit = self._fit_in_range()
         with (
-            room_to_compile() if _FIRST_CALL.get() else contextlib.nullcontext(),
+            room_to_compile() if _FIRST_CALL.get() else room_to_recompile(self._first_compiles),
             marked((tensor, node.axes) for node, tensor in (fit.tensors if fit else ())),
         ):
             yield
 
     def _note_compile(self) -> None:
         super()._note_compile()
+        self._first_compiles += _FIRST_CALL.get()
         if fit := self._fit_in_range():
             self.size_guards.note(fit.sizes)
 
@@ -155,6 +158,8 @@ class Forward(StockForward):
             self._give_up()
         elif len(backend.programs) > programs and route.signature and not DETOUR.get():
             self._check_recompiled(route, programs, since)
+        elif route.signature:
+            self._check_compiled_code_ran(since)
         if DETOUR.get() and not route.miss:
             self._recount()
         return result
@@ -234,6 +239,7 @@ class Forward(StockForward):
             self._give_up()
         elif self.terms.signatures is not None and not DETOUR.get():  # a detour says nothing of whether the edits fit
             is_new = len(backend.programs) > programs
+            self._check_compiled_code_ran(since)
             if not fit.sizes:
                 self._check_applied(fit.signature, since)
             elif is_new and 1 not in fit.sizes.values():
@@ -247,17 +253,25 @@ class Forward(StockForward):
         return route, result
 
     def _laying_out(self, fit: Fit, run: Callable[..., Any]) -> Callable[..., Any]:
-        """Tensors with gaps or repeats are copied into the strides that were verified."""
-        if not fit.restrided:
+        """Tensors with gaps or repeats are copied into the strides that were verified.
+
+        Those for which Dynamo would compile anew, though they mean the same, are passed as plain aliases.
+        """
+        if not (fit.restrided or (self._interface.only_reads and fit.is_unusual)):
             return run
 
-        def run_on_copies(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def run_on_plain_tensors(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             own = self._verified.fit((args, kwargs))
-            strides = own.restrided if isinstance(own, Fit) else {}
-            args, kwargs = mapped((args, kwargs), lambda x: laid_out(x, strides[id(x)]) if id(x) in strides else x)
+            plain = own.plain_tensors() if isinstance(own, Fit) else {}
+            args, kwargs = mapped((args, kwargs), lambda x: plain.get(id(x), x))
             return run(model, *args, **kwargs)
 
-        return run_on_copies
+        return run_on_plain_tensors
+
+    def _check_compiled_code_ran(self, since: int) -> None:
+        """Past its limit Dynamo runs the model as it is, and says so only in its log."""
+        if self.backend.runs == since and len(self.backend.programs) >= torch._dynamo.config.recompile_limit:
+            DETOUR.set(DETOUR.get() or _NOT_COMPILED)
 
     def _check_applied(self, signature: str, since: int) -> None:
         """An edit may be for some cases only."""

@@ -40,10 +40,10 @@ def _describe(leaf: Any) -> str:
 
 
 def key_of(leaf: Any) -> Any:
-    """Quick to make, and equal only for inputs that have the same signature."""
+    """Quick to make, and equal only for inputs that have the same signature, and that Dynamo takes for alike."""
     if isinstance(leaf, torch.Tensor):
         try:
-            return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+            return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.is_inference(), leaf._is_view()
         except RuntimeError:  # sparse or nested
             return None
     if isinstance(leaf, float):

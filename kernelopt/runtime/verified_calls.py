@@ -11,7 +11,7 @@ import torch
 from kernelopt.compiler import flags
 from kernelopt.ir.interface import Example, Input, Interface, TensorInput
 from kernelopt.ir.recipe import Mode
-from kernelopt.runtime.examples import Call, is_like, is_scalar, is_strided, pairs, strides_at
+from kernelopt.runtime.examples import Call, is_like, is_scalar, is_strided, laid_out, pairs, plain_alias, strides_at
 from kernelopt.runtime.signature import signature_of
 
 OTHER_INPUTS = "these inputs differ in shape, type or layout from those that were verified"
@@ -43,6 +43,25 @@ class Fit:
         """By id, the tensors that must be copied first, with their verified strides."""
         wanted = ((tensor, strides_at(node, tensor.shape)) for node, tensor in self.tensors)
         return {id(tensor): strides for tensor, strides in wanted if _spread(tensor, strides) != _spread(tensor)}
+
+    @property
+    def is_unusual(self) -> bool:
+        """Whether Dynamo tells its tensors apart from all that `warmup` makes."""
+        kinds = {tensor.is_inference() for _, tensor in self.tensors}
+        return (True in kinds and (False in kinds or not torch.is_inference_mode_enabled())) or any(
+            (self.sizes and tensor._is_view()) or tensor.stride() != strides_at(node, tensor.shape)
+            for node, tensor in self.tensors
+        )
+
+    def plain_tensors(self) -> dict[int, torch.Tensor]:
+        """By id, each tensor as an alias or a copy with the verified strides. None is an inference tensor."""
+        plain = {}
+        for node, tensor in self.tensors:
+            strides = strides_at(node, tensor.shape)
+            plain[id(tensor)] = plain_alias(
+                laid_out(tensor, strides) if id(tensor) in self.restrided else tensor, strides
+            )
+        return plain
 
 
 class VerifiedCalls:

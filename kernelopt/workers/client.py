@@ -30,6 +30,7 @@ Role = (
 _WORKER_BYTES = 2 * 2**30  # a CUDA context, library workspaces and the L2 flush buffer
 _PEAK_MULTIPLE = 4  # a float64 run, beside the inputs and a result in the model's own type
 _IMPORTED, _AHEAD = "imported", 3  # a kind of kept worker, and how many a survey or a final verdict takes
+_RANGE_GRAPHS = 4  # a range is compiled apart for a size of 1, for alignments, and for its small calls
 _DEADLINE_CALLS = 50  # a slow reference extends the run deadline by this many of its own calls
 
 
@@ -89,7 +90,8 @@ class Client:
         needed = bytes_needed(count, facts) if facts else first_guess(hardware)
         reserved = hardware.memory_bytes if self.whole_device else min(needed, hardware.memory_bytes)
         run_seconds = settings.limits.run_seconds + (round(_DEADLINE_CALLS * facts.eager_ms / 1000) if facts else 0)
-        limits = msgspec.structs.replace(settings.limits, run_seconds=run_seconds)
+        compile_seconds = settings.limits.compile_seconds * (_RANGE_GRAPHS if facts and facts.interface.timed else 1)
+        limits = msgspec.structs.replace(settings.limits, run_seconds=run_seconds, compile_seconds=compile_seconds)
         load = p.Load(
             workload,
             hardware.kind,

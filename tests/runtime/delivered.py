@@ -38,9 +38,11 @@ def cosine(model, x):
 class Verified:
     """A model, as if these calls of it had been verified."""
 
-    def __init__(self, model, *args, dynamic=False, autocast=None, **kwargs):
+    def __init__(self, model, *args, dynamic=False, autocast=None, only_reads=False, **kwargs):
         self.model, self.signature = model, signature_of(args, kwargs)
-        self.interface = replace(interface_of(model, [(args, kwargs)], dynamic), autocast=autocast)
+        self.interface = replace(
+            interface_of(model, [(args, kwargs)], dynamic), autocast=autocast, only_reads=only_reads
+        )
         if dynamic:
             args, kwargs = case_at(self.interface, [(args, kwargs)], self.interface.timed[0])
         module = optimized_module(model, Recipe("eager", (setting("contiguous"),)), interface=self.interface)

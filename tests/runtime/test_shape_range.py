@@ -1,5 +1,6 @@
 """A range of shapes, from its declaration through the gates to the delivered module."""
 
+import itertools
 import random
 import sys
 import threading
@@ -18,6 +19,7 @@ from kernelopt.ir.interface import Dimension
 from kernelopt.ir.recipe import Recipe
 from kernelopt.rules.algebra import pool_through_layer, sum_through_convolution, sum_through_linear
 from tests.in_process import LiveProblem
+from tests.runtime.delivered import Verified
 
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.KernelOptWarning")
 BATCH, LENGTH = Dim("batch", min=1, max=12), Dim("length", min=2, max=40)
@@ -74,6 +76,49 @@ def test_after_warmup_every_size_is_optimized_and_nothing_compiles(ranged, mode)
     x = torch.randn(5, 9, 8)
     assert is_rewritten(lambda: fast(x))
     assert not vars(x)
+
+
+class Masked(Net):
+    def forward(self, x, mask):
+        return super().forward(x) * mask
+
+
+@pytest.mark.parametrize("is_range", [True, False])
+def test_slices_and_inference_tensors_in_any_mix_compile_nothing_after_warmup(is_range):
+    x, mask = torch.randn(12, 40, 8), torch.rand(12, 40)
+    cuts = [(slice(1), slice(10)), (slice(3, 4), slice(5, 15)), (slice(4),), (slice(4, 8),), (slice(1, 5), slice(9))]
+    dynamic = is_range and RANGE | {"mask": RANGE["x"]}
+    example = [each[: 1 + 3 * is_range, :10].clone() for each in (x, mask)]
+    verified = Verified(Masked(), *example, dynamic=dynamic, only_reads=True)
+    fast = verified.module(verified.edit("torch.addmm", "addmm"), on_miss="error")
+    kernelopt.warmup(fast)
+    compiled = kernelopt.stats(fast)["compiled"]
+    with torch.inference_mode():
+        made_inside = x.clone(), mask.clone()
+    modes, cuts = (torch.no_grad, torch.inference_mode), cuts if is_range else cuts[:2]
+    for mode, cut, *tensors in itertools.product(modes, cuts, *zip((x, mask), made_inside, strict=True)):
+        with mode():
+            inputs = [each[cut] for each in tensors]
+            assert_close(fast(*inputs), verified.model(*inputs))
+    assert kernelopt.stats(fast)["compiled"] == compiled
+
+
+def test_warmup_leaves_room_for_changes_and_a_call_past_dynamos_limit_is_a_miss():
+    verified = Verified(Net(), torch.randn(4, 10, 8), dynamic=RANGE)
+    fast, x = verified.module(verified.edit("torch.addmm", "addmm")), torch.randn(4, 10, 8)
+
+    def call_with_a_new_function(number):
+        fast.then = eval(f"lambda y: y.sum(-1) + {number}")
+        with torch.no_grad():
+            assert_close(fast(x), verified.model(x))
+
+    with torch._dynamo.config.patch(recompile_limit=2):
+        kernelopt.warmup(fast)
+        call_with_a_new_function(1)
+        call_with_a_new_function(2)
+        with pytest.warns(kernelopt.KernelOptWarning, match="stopped compiling"):
+            call_with_a_new_function(3)
+    assert kernelopt.stats(fast)["missed"] == 1
 
 
 CONVOLUTION = {"x": {0: BATCH}}

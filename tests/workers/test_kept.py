@@ -10,6 +10,7 @@ from benchmarks.simulation.problem import Behaviour
 from benchmarks.simulation.worker import MEMORY_GIB, SimulatedForkServer, SimulatedWorker
 from kernelopt.agents.profiler import profile
 from kernelopt.config import resolve
+from kernelopt.ir.interface import Interface
 from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
 from kernelopt.measure.baselines import survey
 from kernelopt.settings import Limits
@@ -149,6 +150,14 @@ def test_a_live_models_fresh_workers_have_imported_its_libraries_ahead(problem, 
     assert builders == [(not takes_device, 1, 1)] * 5
     problem.end()
     assert not device.alive_workers()
+
+
+def test_a_range_has_time_to_compile_several_graphs(problem, device):
+    facts = msgspec.structs.replace(problem.setup.facts, interface=Interface(timed=({"rows": 3},)))
+    problem.setup = msgspec.structs.replace(problem.setup, facts=facts)
+    problem.examine(LLM)
+    (worker,) = device.builders_of(LLM)
+    assert worker.limits.compile_seconds == 4 * problem.setup.settings.limits.compile_seconds
 
 
 def test_with_frozen_weights_each_candidate_gets_a_fresh_worker(problem, device):
