@@ -203,6 +203,36 @@ def _sentence_encoder(path: Path) -> str:
     return markdown(header, [(each["device"], each["outcome"], *map(str, counts), f"{each['largest_difference']:.1e}")])
 
 
+def _changing_shapes(folder: Path) -> str:
+    rows = []
+    for each in map(_load, sorted(folder.glob("*.json"), reverse=True)):
+        about = (each["autocast"] or "none", gpu(each), " + ".join(each["edits"]) or each["outcome"])
+        for name in ("first", "repeated"):
+            own = each[name]
+            totals = (f"{own['total_ms'][side]:.0f}" for side in ("eager", "default", "kernelopt"))
+            worst = f"{own['slowest'][0][0]:.2f}x"
+            counts = (own["over_3_percent_slower"], each["missed"], each["compiled_after_warmup"])
+            rows.append((*about, name, *totals, f"{own['speedup']:.2f}x", worst, *map(str, counts)))
+    header = ("Autocast", "GPU", "What won", "Pass", "Eager ms", "Default ms", "Our ms", "Speedup", "Worst size")
+    return markdown((*header, "Sizes over 3% slower", "Misses", "Compiles after warming up"), rows)
+
+
+def _exported(path: Path) -> str:
+    stored = _load(path)
+    rows = (
+        (
+            " by ".join(map(str, each["shape"])),
+            gpu(stored),
+            *(f"{each[f'{side}_ms']:.3g}" for side in ("stock", "ours")),
+            f"{each['speedup']:.2f}x",
+            *(f"{each[f'{side}_from_eager']:.1e}" for side in ("stock", "ours")),
+        )
+        for each in stored["sizes"]
+    )
+    header = ("Batch and length", "GPU", "Stock ms", "Our ms", "Speedup")
+    return markdown((*header, "Stock's largest difference from eager", "Ours"), rows)
+
+
 def _greedy_text(path: Path) -> str:
     fields = ("model", "device", "prompts", "new_tokens", "equal_in_turn", "equal_from_two_threads")
     rows = ([str(each[field]) for field in fields] for each in map(json.loads, path.read_text().splitlines()))
@@ -292,6 +322,8 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
         "[An LLM's kernels](#model-written-kernels)",
     ),
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
+    "changing_shapes": (_changing_shapes, "changing_shapes", "[BERT over a range](#bert-over-a-range-of-shapes)"),
+    "exported": (_exported, "exported.json", "[Its package](#its-package)"),
     "greedy_text": (_greedy_text, "greedy_text.jsonl", "[Generation](#generation)"),
     "model_new": (_model_new, "kernelbench_export.jsonl", "[Exported files](#files-for-kernelbenchs-harness)"),
     "host_time": (_host_time, "host_time.json", "[The host's time](#the-hosts-time)"),

@@ -117,7 +117,7 @@ class _Root(torch.nn.Module):
 def edited_root(model: torch.nn.Module, graph: EditedGraph, parameters: Parameters) -> torch.nn.Module:
     """Its buffers are the weights, or the values that a frozen recipe derives from them."""
     slots = [None] * (len(graph.calls.tensors) + len(graph.varying))
-    arguments = [*(weight.detach() for weight in weights_of(model).values()), *slots]
+    arguments = [*weights_of(model).values(), *slots]
     arguments = graph.extend(arguments) if graph.extend else arguments
 
     def run(*tensors: torch.Tensor) -> Any:
@@ -128,7 +128,7 @@ def edited_root(model: torch.nn.Module, graph: EditedGraph, parameters: Paramete
     root = _Root(run, graph.calls, parameters)
     for place, weight in enumerate(arguments):
         if weight is not None:
-            root.register_buffer(f"weight{place}", weight)
+            root.register_buffer(f"weight{place}", weight.detach())
     return root
 
 

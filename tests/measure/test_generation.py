@@ -33,7 +33,7 @@ def test_rounds_hold_the_gpu_and_leave_out_a_mode_that_is_far_behind(tmp_path, m
 
     monkeypatch.setattr(generation, "milliseconds", milliseconds)
     monkeypatch.setattr(generation, "stock_generate", lambda model, mode: mode)
-    monkeypatch.setattr(generation, "_identity", lambda device: "gpu")
+    monkeypatch.setattr(generation, "lease_name", lambda device: "gpu")
     model, prompt = SimpleNamespace(device=torch.device("cpu")), {"input_ids": torch.zeros(1, 4)}
     compared = generation.compare(model, "ours", [prompt], 4, list(MS)[2:], 5, [0.5])
     assert alone == dict.fromkeys(MS, 5) | {"eager": 2}
