@@ -29,11 +29,8 @@ from kernelopt.store.artifact import read_artifact
 from kernelopt.workers.host_lock import alone_on
 
 REQUESTS = 200
-LEAST_REPEATS, MOST_REPEATS, REQUEST_MS = (
-    3,
-    25,
-    150,
-)  # a short request is repeated more, since the host's noise is larger
+LEAST_REPEATS, MOST_REPEATS = 3, 25
+REQUEST_MS = 150  # of all sides' repeats: a short request gets more, since the host's noise is a larger share of it
 Request = dict[str, torch.Tensor]
 
 

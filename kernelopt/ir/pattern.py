@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import copy
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
@@ -15,6 +16,7 @@ from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.sizes import stored
 from kernelopt.record import Record, digest
 
+_SYMBOL = re.compile(r"\w+")
 _PLACEHOLDERS = ("input", "weight")
 Condition = Callable[[Mapping[str, str]], bool]  # on a match, which has the graph's name for each of the pattern's
 
@@ -126,7 +128,7 @@ def _pattern_of(index: "_Index", site: Site) -> Pattern:
 
     def own(op: Op, target: str, args: dict[str, Any]) -> Op:
         like = op.type and replace(op.type, symbols=tuple(name and sizes[name] for name in op.type.symbols))
-        args = _renamed(args, names.__getitem__, lambda size: size | {"size": sizes.get(size["size"], size["size"])})
+        args = _renamed(args, names.__getitem__, lambda size: size | {"size": _in_terms_of(sizes, size["size"])})
         return Op(names[op.name], target, args, like)
 
     return Pattern(
@@ -137,6 +139,12 @@ def _pattern_of(index: "_Index", site: Site) -> Pattern:
         {names[op.name]: index.origins[op.name] for op in read if not _is_drawn(op)},
         constants,
     )
+
+
+def _in_terms_of(names: Mapping[str, Any], size: str) -> str:
+    """The size's other name, or else its formula with the other names of its symbols."""
+    symbols = {name: other for name, other in names.items() if other.isidentifier()}
+    return names.get(size) or _SYMBOL.sub(lambda symbol: symbols.get(symbol[0], symbol[0]), size)
 
 
 def _places_of_sizes(ops: Iterable[Op]) -> dict[str, tuple[str, int]]:
@@ -227,11 +235,11 @@ class _Index:
         return bound if all(user.name in inside for op in hidden for user in self.graph.users(op)) else None
 
     def _sizes_agree(self, pattern: Pattern, bound: Mapping[str, str]) -> bool:
-        """A size that is in none of the pattern's shapes must be the very same."""
+        """A size that is in none of the pattern's shapes must be the same formula of those that are."""
         theirs = {own: self.graph.by_name[name] for own, name in bound.items()}
         meaning = {size: theirs[name].tensor.symbols[dim] for size, (name, dim) in pattern.sizes.items()}
         return all(
-            [meaning.get(size, size) for size in _sizes_in(op)] == _sizes_in(theirs[own], op.target != "input")
+            [_in_terms_of(meaning, size) for size in _sizes_in(op)] == _sizes_in(theirs[own], op.target != "input")
             for own, op in pattern.by_name.items()
             if pattern.sizes
         )

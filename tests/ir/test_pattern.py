@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.graph_edit import apply_edit
-from kernelopt.ir.pattern import Pattern, matches, patterns_of
+from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.pattern import Pattern, Site, matches, patterns_of
 from kernelopt.ir.recipe import Recipe, overlap
 from tests.compiler.replay import edit_of, pattern_of, site_of
 
@@ -73,6 +74,19 @@ def test_a_value_that_the_pattern_reads_twice_must_be_one_value():
 def test_a_mask_must_be_made_as_the_one_that_was_verified(mask, count):
     causal = pattern_of(graph_of(lambda x: x.masked_fill(torch.ones(4, 4).tril() == 0, 0)), "masked_fill")
     assert len(found(causal, lambda x: x.exp().masked_fill(mask(x), 0))) == count
+
+
+def test_a_formula_of_the_sizes_matches_whatever_its_symbols_are_called():
+    def padded(name, formula):
+        like = TensorType((5, 13), (13, 1), "float32", "cpu", (None, name))
+        out = TensorType((5, 16), (16, 1), "float32", "cpu", (None, f"{name} + {formula}"))
+        args = {"self": {"ref": "x"}, "pad": [0, {"size": formula, "example": 3}]}
+        return Graph("", (Op("x", "input", {}, like), Op("pad", "aten.constant_pad_nd.default", args, out)))
+
+    graph = padded("s16", "8 - (Mod(s16, 8))")
+    patterns = patterns_of([graph], [Site("", ("pad",), ("x",), ("pad",))])
+    others = padded("s4", "8 - (Mod(s4, 8))"), padded("s4", "4 - (Mod(s4, 4))"), padded("s4", "8 - (Mod(s16, 8))")
+    assert [len(matches(patterns, each)) for each in (graph, *others)] == [1, 1, 0, 0]
 
 
 def test_a_constant_index_must_hold_the_same_values():
