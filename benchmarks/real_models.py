@@ -31,7 +31,7 @@ def _part(call: Call) -> str:
 def remaining(run: RunDirectory) -> dict[str, float]:
     """Each part's share of the delivered module's time on the device, the largest first."""
     log = read_json(run.search, SearchLog, "a search log")
-    profile = next(entry.profile for entry in log.entries if entry.id == log.delivered)
+    profile = next((entry.profile for entry in log.entries if entry.id == log.delivered), None)
     profile = profile or next(entry.profile for entry in log.entries if entry.profile and not entry.recipe.edits)
     shares = Counter[str]()
     for call in profile.dispatch.calls:
