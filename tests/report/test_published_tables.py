@@ -114,6 +114,8 @@ def test_a_file_that_is_no_result_is_named(tmp_path, text):
 
 def test_the_table_of_library_models_lists_the_whole_suite(results):
     assert [name for names in LIBRARY_MODELS.values() for name in names] == list(MODELS)
+    for name in LIBRARY_MODELS["16 bits"]:
+        (results / "library_models" / f"{name}.json").unlink(missing_ok=True)
     write(results / "library_models" / "vit.json", result(format_version=2, remaining={"products": 0.75}))
     page = page_of(results)
     assert "| tiled pooling | products 75% |" in page
