@@ -1,18 +1,13 @@
 """Attention on tensor cores that stores no scores, and skips the tiles of keys that a mask hides.
 
 In fp32, each operand is scaled by a power of two and becomes two fp16 terms, and a product is three fp16 products.
-Each tile of queries, keys or values has its own scale. A row for which that may have cost
-accuracy, or which met an infinity or a NaN, is left as NaN, and a last kernel computes it again in plain fp32.
-A few queries over many keys need no tensor cores: they are computed in plain fp32, with the keys shared out in parts.
+Each tile of queries, keys or values has its own scale. A row for which that may have cost accuracy, or which met an
+infinity or a NaN, is left as NaN for `attention_repair`. A few queries over many keys go to `attention_parts`.
 
-A hidden score is the *fill*, or has the fill added. Tiles are skipped only where the norms of the queries and keys
-show that no score can make up for a finite fill, and all is finite: the model gets NaN from a hidden NaN or infinity.
-The host reads nothing back.
+Tiles are skipped only where the norms of the queries and keys show that no score can make up for a finite fill, and
+all is finite: the model gets NaN from a hidden NaN or infinity. The host reads nothing back.
 
-The kernels take their sizes and strides in groups. For one shape these are the constants `FIXED`, and for a range
-of shapes they are `coded` at run time.
-
-This file is copied whole into artifacts, so it imports only torch and Triton.
+An edit gets the text of the files that this one imports from, in place of the imports.
 """
 
 import functools
@@ -24,27 +19,56 @@ import torch
 import triton
 import triton.language as tl
 
-# The groups of numbers. The first is heads, queries and keys, and the others are strides.
-_SIZES, _QUERY, _KEY, _VALUE, _OUT, _MASK, _SPANS, _BIASES = map(tl.constexpr, range(8))
-# The fields of `HIDING`. Here and above, the last is the first of one for each bias.
-_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _IGNORES, _BIAS_FACTORS = map(tl.constexpr, range(7))
-# The statistics of a block of keys and values.
-_KEY_NORM, _KEY_UNDO, _VALUE_UNDO, _VALUE_PEAK = map(tl.constexpr, range(4))
-_STATISTICS = tl.constexpr(4)
+from kernelopt.kernels.attention_blocks import (
+    _KEY_NORM,
+    _KEY_UNDO,
+    _STATISTICS,
+    _VALUE_PEAK,
+    _VALUE_UNDO,
+    _block_kernel,
+    _finite,
+    _is_finite,
+    _largest,
+    _norms,
+    _of_head,
+    _scales,
+    _terms,
+)
+from kernelopt.kernels.attention_layout import (
+    _BLOCK,
+    _CAUSAL,
+    _FILL,
+    _IGNORES,
+    _KEY,
+    _MASK,
+    _OUT,
+    _QUERY,
+    _SIZES,
+    _SPANS,
+    _VALUE,
+    _biased,
+    _divisor,
+    _group,
+    _hidden,
+    _lines,
+    _number,
+    _offset,
+    _place,
+    _shown,
+    _tile,
+)
+from kernelopt.kernels.attention_masks import _SURVEYED_ROWS, _copy_kernel, _spans, _survey_kernel
+from kernelopt.kernels.attention_parts import _few_queries_kernel, _merge_kernel
+from kernelopt.kernels.attention_repair import _CHECKED_ROWS, _repair_kernel
 
-_BLOCK = tl.constexpr(64)  # keys that share a scale, or a word of a mask's bits; no tile has more
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = torch.finfo(torch.float32).min
 _NEGLIGIBLE = tl.constexpr(256.0)  # a score this far under its row's largest gets a weight of zero, in either base
 _WEIGHT_GAIN = tl.constexpr(2.0**14)  # lifts the weights, which are at most 1, to the top of fp16's range
 # Two terms keep an absolute accuracy of 2^-39 of the largest element that shares their scale. Each limit below
 # keeps that loss within a few of fp32's roundoffs.
-_FAINTEST_COLUMN = tl.constexpr(2.0**-5)  # of a block of values, once its largest is scaled to 2^14 or more
 _WIDEST_SCORES = tl.constexpr(2.0**15)  # the bound on a row's scores, over its largest score or 1
 _WIDEST_VALUES = tl.constexpr(2.0**13)  # a head's largest value, over a row's largest result
-_SECTION = tl.constexpr(64)  # heads whose longest tiles all start before their shorter ones
-_CHECKED_ROWS, _REPAIR_BLOCK = tl.constexpr(128), tl.constexpr(32)
-_SURVEYED_ROWS = tl.constexpr(8)
 _FEW_ROWS = 4  # queries that a program takes at once without tensor cores
 
 # Queries and keys of a tile, warps and stages, by the bytes of an element and the widest head that they suit.
@@ -58,223 +82,9 @@ TILES = {
 
 
 @triton.jit
-def _number(FIXED: tl.constexpr, coded: tl.tuple, GROUP: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
-    return tl.constexpr(FIXED[4 * GROUP + INDEX]) if coded is None else coded[4 * GROUP + INDEX] >> 1
-
-
-@triton.jit
-def _group(FIXED: tl.constexpr, coded: tl.tuple, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return _number(FIXED, coded, GROUP, 0), _number(FIXED, coded, GROUP, 1), _number(FIXED, coded, GROUP, 2)
-
-
-@triton.jit
-def _lines(
-    x: tl.tensor, sample: tl.tensor, head: tl.tensor, line: tl.tensor,
-    FIXED: tl.constexpr, coded: tl.tuple, GROUP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Pointers to the starts of these queries, keys or rows."""
-    strides = _group(FIXED, coded, GROUP)
-    return x + sample.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1] + line.to(tl.int64) * strides[2]
-
-
-@triton.jit
-def _tile(lines: tl.tensor, exists: tl.tensor, start: tl.tensor, size: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    column = start + tl.arange(0, WIDTH)[None, :]
-    return tl.load(lines[:, None] + column, exists[:, None] & (column < size), 0)
-
-
-@triton.jit
-def _finite(x: tl.tensor) -> tl.tensor:
-    """Infinite in place of NaN, which a maximum would drop."""
-    return tl.where(x == x, x, math.inf)
-
-
-@triton.jit
-def _norms(x: tl.tensor) -> tl.tensor:
-    wide = x.to(tl.float32)
-    return _finite(tl.sqrt(tl.sum(wide * wide, 1)))
-
-
-@triton.jit
-def _scales(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The power of two that takes `peak` into [2^14, 2^15), and its inverse."""
-    shift = tl.minimum(127 + 14 - (peak.to(tl.int32, bitcast=True) >> 23), 110)
-    return ((127 + shift) << 23).to(tl.float32, bitcast=True), ((127 - shift) << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    high = x.to(tl.float16)
-    return high, (x - high.to(tl.float32)).to(tl.float16)
-
-
-@triton.jit
 def _product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
     """The small terms come first, since tensor cores truncate as they accumulate."""
     return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
-
-
-@triton.jit
-def _store_terms(x: tl.tensor, terms: tl.tensor, WIDTH: tl.constexpr) -> None:
-    high, low = _terms(x)
-    line = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    pointers = terms + line[:, None] * (2 * WIDTH) + tl.arange(0, WIDTH)[None, :]
-    tl.store(pointers, high)
-    tl.store(pointers + WIDTH, low)
-
-
-@triton.jit
-def _block_kernel(
-    key: tl.tensor, value: tl.tensor, key_terms: tl.tensor, value_terms: tl.tensor, statistics: tl.tensor,
-    FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr,
-) -> None:  # fmt: skip
-    """The largest norm in a block of keys, and its largest value. In fp32, also their terms, padded with zeros.
-
-    `HEAD` is the query heads for each key head, and the size and the padded size of a key and of a value.
-    """
-    heads, _, count = _group(FIXED, coded, _SIZES)
-    blocks, key_heads = tl.cdiv(count, _BLOCK), heads // HEAD[0]
-    head, line = tl.program_id(0) // blocks, tl.program_id(0) % blocks * _BLOCK + tl.arange(0, _BLOCK)
-    sample, own = head // key_heads, statistics + tl.program_id(0).to(tl.int64) * _STATISTICS
-    keys = _tile(_lines(key, sample, head % key_heads, line, FIXED, coded, _KEY), line < count, 0, HEAD[1], HEAD[2])
-    lines = _lines(value, sample, head % key_heads, line, FIXED, coded, _VALUE)
-    values = _tile(lines, line < count, 0, HEAD[3], HEAD[4])
-    if key_terms is None:
-        tl.store(own + _VALUE_PEAK, tl.max(_finite(tl.abs(values.to(tl.float32)))))
-    else:
-        scale, undo = _scales(tl.max(_finite(tl.abs(keys))))
-        _store_terms(keys * scale, key_terms, HEAD[2])
-        tl.store(own + _KEY_UNDO, undo)
-        columns = tl.max(_finite(tl.abs(values)), 0)
-        peak = tl.max(columns)
-        scale, undo = _scales(peak)
-        _store_terms(values * scale, value_terms, HEAD[4])
-        tl.store(own + _VALUE_UNDO, undo)
-        is_faint = (columns > 0) & (columns * scale < _FAINTEST_COLUMN)
-        tl.store(own + _VALUE_PEAK, tl.max(tl.where(is_faint, math.inf, columns)))
-    tl.store(own + _KEY_NORM, tl.max(_norms(keys)))
-
-
-@triton.jit
-def _largest(statistics: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    largest = tl.zeros((64,), tl.float32)
-    for start in range(0, blocks, 64):
-        block = start + tl.arange(0, 64)
-        largest = tl.maximum(largest, tl.load(statistics + block * _STATISTICS, block < blocks, 0))
-    return tl.max(largest)
-
-
-@triton.jit
-def _of_head(
-    statistics: tl.tensor, sample: tl.tensor, head: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The statistics of the keys that this query head reads, and how many blocks they have."""
-    heads, _, count = _group(FIXED, coded, _SIZES)
-    blocks = tl.cdiv(count, _BLOCK)
-    return statistics + (sample.to(tl.int64) * (heads // HEAD[0]) + head // HEAD[0]) * blocks * _STATISTICS, blocks
-
-
-@triton.jit
-def _is_finite(bound: tl.tensor, statistics: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    """Whether a head's values are, and the scores that have this bound."""
-    return (bound < math.inf) & (_largest(statistics + _VALUE_PEAK, blocks) < math.inf)
-
-
-@triton.jit
-def _shown(rows: tl.tensor, column: tl.tensor, inside: tl.tensor, HIDING: tl.constexpr) -> tl.tensor:
-    """Whether the mask shows these keys. `rows` points to the starts of its rows."""
-    entries = tl.load(rows + column, inside, 0) != 0
-    return inside & (entries if HIDING[_SHOWN] else ~entries)
-
-
-@triton.jit
-def _spans(
-    rows: tl.tensor, bits: tl.tensor, count: tl.tensor, HIDING: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each row of a mask: the first key that it shows, the end of those, and how many between them it hides.
-
-    `bits`, if given, gets a word for each block of each row.
-    """
-    shown = tl.zeros((rows.shape[0], WIDTH), tl.int32)
-    first, end = shown + count, shown
-    for start in range(0, count, WIDTH):
-        column = start + tl.arange(0, WIDTH)[None, :]
-        seen = _shown(rows[:, None], column, column < count, HIDING)
-        first, end = tl.minimum(first, tl.where(seen, column, count)), tl.where(seen, column + 1, end)
-        shown += seen.to(tl.int32)
-        if bits is not None:
-            tl.store(bits + start // _BLOCK, tl.sum(seen.to(tl.int64) << column % _BLOCK, 1))
-    least, most = tl.min(first, 1), tl.max(end, 1)
-    return least, most, tl.maximum(most - least, 0) - tl.sum(shown, 1)
-
-
-@triton.jit
-def _survey_kernel(
-    mask: tl.tensor, spans: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr, BY_HEAD: tl.constexpr
-) -> None:
-    """A row of `spans` is the three numbers of `_spans`, and then its bits."""
-    heads, rows, count = _group(FIXED, coded, _SIZES)
-    blocks, mask_heads = tl.cdiv(rows, _SURVEYED_ROWS), heads if BY_HEAD else 1
-    sample, head = tl.program_id(0) // blocks // mask_heads, tl.program_id(0) // blocks % mask_heads
-    row = tl.minimum(tl.program_id(0) % blocks * _SURVEYED_ROWS + tl.arange(0, _SURVEYED_ROWS), rows - 1)
-    own = _lines(spans, sample, head, row, FIXED, coded, _SPANS)
-    found = _spans(_lines(mask, sample, head, row, FIXED, coded, _MASK), own + 3, count, HIDING, _BLOCK)
-    for field in tl.static_range(3):
-        tl.store(own + field, found[field])
-
-
-@triton.jit
-def _copy_kernel(source: tl.tensor, copy: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HEADS: tl.constexpr) -> None:
-    """Puts each row's keys side by side. The groups are the sizes, and the strides of both."""
-    heads, rows, count = _group(FIXED, coded, 0)
-    blocks, head_blocks = tl.cdiv(count, 128), tl.cdiv(heads, HEADS)
-    line, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * 128 + tl.arange(0, 128)[None, :]
-    sample, head = line // rows // head_blocks, line // rows % head_blocks * HEADS + tl.arange(0, HEADS)[:, None]
-    inside = (head < heads) & (column < count)
-    read = _lines(source, sample, head, line % rows, FIXED, coded, 1) + column.to(tl.int64) * _number(
-        FIXED, coded, 1, 3
-    )
-    tl.store(_lines(copy, sample, head, line % rows, FIXED, coded, 2) + column, tl.load(read, inside), inside)
-
-
-@triton.jit
-def _biased(
-    scores: tl.tensor, biases: tl.tuple, sample: tl.tensor, head: tl.tensor, row: tl.tensor, column: tl.tensor,
-    FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    for index in tl.static_range(len(biases)):
-        rows = _lines(biases[index], sample, head, row, FIXED, coded, _BIASES + index)
-        entries = tl.load(rows + column, column < _number(FIXED, coded, _SIZES, 2), 0)
-        scores += entries.to(tl.float32) * HIDING[_BIAS_FACTORS + index]
-    return scores
-
-
-@triton.jit
-def _hidden(scores: tl.tensor, FILL: tl.constexpr, HIDING: tl.constexpr) -> tl.tensor:
-    return tl.full(scores.shape, FILL, tl.float32) if HIDING[_OVERWRITES] else scores + FILL
-
-
-@triton.jit
-def _offset(top: tl.tensor) -> tl.tensor:
-    """What a row's scores are lowered by. While all are -inf, their weights must be zero, and not NaN."""
-    return tl.where(top == -math.inf, 0.0, top)
-
-
-@triton.jit
-def _divisor(total: tl.tensor, HIDING: tl.constexpr) -> tl.tensor:
-    return tl.where(total == 0, HIDING[_EMPTY_TOTAL], total)
-
-
-@triton.jit
-def _place(heads: tl.tensor, tiles: tl.tensor, LONGEST_FIRST: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's sample, head and tile of queries."""
-    if LONGEST_FIRST:
-        first, place = tl.program_id(0) // (tiles * _SECTION) * _SECTION, tl.program_id(0) % (tiles * _SECTION)
-        width = tl.minimum(tl.num_programs(0) // tiles - first, _SECTION)
-        head, tile = first + place % width, tiles - 1 - place // width
-    else:
-        head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    return head // heads, head % heads, tile
 
 
 @triton.jit
@@ -384,177 +194,6 @@ def _attention_kernel(
     element = tl.arange(0, VALUE_WIDTH)[None, :]
     results = _lines(out, sample, head, row, FIXED, coded, _OUT)[:, None] + element
     tl.store(results, mixed, (place < rows)[:, None] & (element < HEAD[3]))
-
-
-@triton.jit
-def _finished(
-    scores: tl.tensor, biases: tl.tuple, seen: tl.tensor, sample: tl.tensor, head: tl.tensor, row: tl.tensor,
-    column: tl.tensor, inside: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Scaled products in base e, with the bias and the fill."""
-    hidden = _hidden(scores, HIDING[_FILL], HIDING)
-    if biases is not None:
-        scores = _biased(scores, biases, sample, head, row, column, FIXED, coded, HIDING)
-    return tl.where(inside, tl.where(seen, scores, hidden), -math.inf)
-
-
-@triton.jit
-def _seen(
-    mask: tl.tensor, sample: tl.tensor, head: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor,
-    FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    seen = inside & (column <= row if HIDING[_CAUSAL] else row >= 0)
-    if mask is not None:
-        seen &= _shown(_lines(mask, sample, head, row, FIXED, coded, _MASK), column, inside, HIDING)
-    return seen
-
-
-@triton.jit
-def _mix_of_seen(weights: tl.tensor, values: tl.tensor, seen: tl.tensor) -> tl.tensor:
-    """A product in which a value that is not finite reaches only the rows that see it."""
-    is_finite = tl.abs(values) < math.inf
-    product = tl.dot(weights, tl.where(is_finite, values, 0.0), input_precision="ieee")
-    if tl.min(is_finite.to(tl.int32)) == 0:
-        shown, vanishing = seen.to(tl.float16), (seen & (weights == 0)).to(tl.float16)
-        nans = tl.dot(shown, (values != values).to(tl.float16), tl.dot(vanishing, (~is_finite).to(tl.float16)))
-        product += tl.where(tl.dot(shown, (values == math.inf).to(tl.float16), nans) > 0, math.inf, 0.0)
-        product -= tl.where(tl.dot(shown, (values == -math.inf).to(tl.float16), nans) > 0, math.inf, 0.0)
-    return product
-
-
-@triton.jit
-def _repair_kernel(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
-    statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
-    HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Computes again, in plain fp32, each block of rows in which one was left as NaN.
-
-    Given `statistics`, it is those in which one meets a query, key or value that is not finite.
-    """
-    VALUE_WIDTH: tl.constexpr = HEAD[4]
-    heads, rows, count = _group(FIXED, coded, _SIZES)
-    sample, head, tile = _place(heads, tl.cdiv(rows, _CHECKED_ROWS), False)
-    checked = tile * _CHECKED_ROWS + tl.arange(0, _CHECKED_ROWS)
-    if statistics is None:
-        marks = tl.load(_lines(out, sample, head, checked, FIXED, coded, _OUT), checked < rows, 0)
-        is_due = marks != marks
-    else:
-        statistics, blocks = _of_head(statistics, sample, head, FIXED, coded, HEAD)
-        lines = _lines(query, sample, head, checked, FIXED, coded, _QUERY)
-        bounds = _norms(_tile(lines, checked < rows, 0, HEAD[1], HEAD[2])) * _largest(statistics + _KEY_NORM, blocks)
-        is_due = (checked < rows) & ~_is_finite(bounds * SCALE, statistics, blocks)
-    begin = tl.min(tl.where(is_due, checked, rows))
-    if begin < rows:
-        lane, element = tl.arange(0, _REPAIR_BLOCK), tl.arange(0, HEAD[4])[None, :]
-        stop = tl.max(tl.where(is_due, checked + 1, 0))
-        for top_row in range(begin, stop, _REPAIR_BLOCK):
-            row = tl.minimum(top_row + lane, rows - 1)
-            queries = _lines(query, sample, head, row, FIXED, coded, _QUERY)
-            top, total = tl.full((_REPAIR_BLOCK,), -math.inf, tl.float32), tl.zeros((_REPAIR_BLOCK,), tl.float32)
-            mixed = tl.zeros((_REPAIR_BLOCK, VALUE_WIDTH), tl.float32)
-            for start in range(0, count, _REPAIR_BLOCK):
-                line = start + lane
-                keys = _lines(key, sample, head // HEAD[0], line, FIXED, coded, _KEY)
-                scores = tl.zeros((_REPAIR_BLOCK, _REPAIR_BLOCK), tl.float32)
-                for part in range(0, HEAD[1], 16):
-                    left, right = (
-                        _tile(queries, row >= 0, part, HEAD[1], 16),
-                        _tile(keys, line < count, part, HEAD[1], 16),
-                    )
-                    scores = tl.dot(left, right.T, scores, input_precision="ieee")
-                at, inside = row[:, None], line[None, :] < count
-                seen = _seen(mask, sample, head, at, line[None, :], inside, FIXED, coded, HIDING)
-                scores = _finished(
-                    scores * SCALE, biases, seen, sample, head, at, line[None, :], inside, FIXED, coded, HIDING
-                )
-                new_top = tl.maximum(top, tl.max(scores, 1))
-                weights, shrink = tl.exp(scores - _offset(new_top)[:, None]), tl.exp(top - _offset(new_top))
-                starts = _lines(value, sample, head // HEAD[0], line, FIXED, coded, _VALUE)
-                values = _tile(starts, line < count, 0, HEAD[3], HEAD[4]).to(tl.float32)
-                if HIDING[_IGNORES]:
-                    product = _mix_of_seen(weights, values, seen)
-                else:
-                    product = tl.dot(weights, values, input_precision="ieee")
-                # Summed by blocks, as one long chain errs more than a vendor's product does.
-                mixed = tl.fma(mixed, shrink[:, None], product)
-                top, total = new_top, total * shrink + tl.sum(weights, 1)
-            results = _lines(out, sample, head, row, FIXED, coded, _OUT)[:, None] + element
-            tl.store(
-                results,
-                mixed / _divisor(total, HIDING)[:, None],
-                (top_row + lane < stop)[:, None] & (element < HEAD[3]),
-            )
-
-
-@triton.jit
-def _few_queries_kernel(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
-    partials: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr, HIDING: tl.constexpr,
-    SCALE: tl.constexpr, PARTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-) -> None:  # fmt: skip
-    """`M` of the queries that share a key head, over every `PARTS`th tile of its keys.
-
-    Tensors are [queries, keys, elements]. Each of a tile's places has a running softmax of its own, so that the
-    loop needs no sum across warps. A row of `partials` is the unscaled result, the largest score and the total.
-    """
-    VALUE_WIDTH: tl.constexpr = HEAD[4]
-    heads, rows, count = _group(FIXED, coded, _SIZES)
-    sample, key_head, tile = _place(heads // HEAD[0], tl.cdiv(HEAD[0] * rows, M), False)
-    place = tile * M + tl.arange(0, M)[:, None, None]
-    exists, place = place < HEAD[0] * rows, tl.minimum(place, HEAD[0] * rows - 1)
-    head, row = key_head * HEAD[0] + place // rows, place % rows
-    key_element, element = tl.arange(0, HEAD[2])[None, None, :], tl.arange(0, HEAD[4])[None, None, :]
-    queries = tl.load(_lines(query, sample, head, row, FIXED, coded, _QUERY) + key_element, key_element < HEAD[1], 0)
-    top, total = tl.full((M, N, 1), -math.inf, tl.float32), tl.zeros((M, N, 1), tl.float32)
-    mixed = tl.zeros((M, N, VALUE_WIDTH), tl.float32)
-    for start in range(tl.program_id(1) * N, count, PARTS * N):
-        line = start + tl.arange(0, N)[None, :, None]
-        inside = line < count
-        seen = _seen(mask, sample, head, row, line, inside, FIXED, coded, HIDING)
-        keys = _lines(key, sample, key_head, line, FIXED, coded, _KEY) + key_element
-        values = _lines(value, sample, key_head, line, FIXED, coded, _VALUE) + element
-        keys, values = (
-            tl.load(keys, inside & (key_element < HEAD[1]), 0),
-            tl.load(values, inside & (element < HEAD[3]), 0),
-        )
-        scores = tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 2, keep_dims=True) * SCALE
-        scores = _finished(scores, biases, seen, sample, head, row, line, inside, FIXED, coded, HIDING)
-        new_top = tl.maximum(top, scores)
-        weights, shrink = tl.exp(scores - _offset(new_top)), tl.exp(top - _offset(new_top))
-        terms = weights * values.to(tl.float32)
-        if HIDING[_IGNORES]:
-            terms = tl.where(seen, terms, 0.0)
-        top, total, mixed = new_top, total * shrink + weights, mixed * shrink + terms
-    new_top = tl.max(top, 1, keep_dims=True)
-    shrink = tl.exp(top - _offset(new_top))
-    total, mixed = tl.sum(total * shrink, 1, keep_dims=True), tl.sum(mixed * shrink, 1, keep_dims=True)
-    if partials is None:
-        results = _lines(out, sample, head, row, FIXED, coded, _OUT) + element
-        tl.store(results, mixed / _divisor(total, HIDING), exists & (element < HEAD[3]))
-    else:
-        own = partials + (((sample.to(tl.int64) * heads + head) * rows + row) * PARTS + tl.program_id(1)) * (
-            HEAD[4] + 4
-        )
-        tl.store(own + element, mixed, exists)
-        tl.store(own + HEAD[4], new_top, exists)
-        tl.store(own + HEAD[4] + 1, total, exists)
-
-
-@triton.jit
-def _merge_kernel(
-    partials: tl.tensor, out: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
-    HEAD: tl.constexpr, HIDING: tl.constexpr, PARTS: tl.constexpr,
-) -> None:  # fmt: skip
-    heads, rows, _ = _group(FIXED, coded, _SIZES)
-    sample, head, row = _place(heads, rows, False)
-    own = partials + (tl.program_id(0).to(tl.int64) * PARTS + tl.arange(0, PARTS)) * (HEAD[4] + 4)
-    top, element = tl.load(own + HEAD[4]), tl.arange(0, HEAD[4])
-    shrink = tl.exp(top - _offset(tl.max(top)))
-    total = tl.sum(tl.load(own + HEAD[4] + 1) * shrink)
-    mixed = tl.sum(tl.load(own[:, None] + element[None, :]) * shrink[:, None], 0)
-    results = _lines(out, sample, head, row, FIXED, coded, _OUT) + element
-    tl.store(results, mixed / _divisor(total, HIDING), element < HEAD[3])
 
 
 def attention(

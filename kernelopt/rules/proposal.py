@@ -74,11 +74,16 @@ def kernel_source(module: str) -> str:
     return importlib.resources.files("kernelopt.kernels").joinpath(f"{module}.py").read_text(encoding="utf-8")
 
 
-def whole_source(kernel: str) -> str:
-    """A kernel's file, with the text of each kernel file that it imports from in place of that import."""
-    source = kernel_source(kernel).rstrip()
-    lines = source.splitlines()
-    for node in reversed(ast.parse(source).body):
+def whole_source(kernel: str, included: set[str] | None = None) -> str:
+    """A kernel's file, with the text of each kernel file that it needs in place of the first import from it."""
+    source, included = kernel_source(kernel).rstrip(), set() if included is None else included
+    texts = []
+    for node in ast.parse(source).body:
         if isinstance(node, ast.ImportFrom) and (module := node.module or "").startswith(_KERNELS):
-            lines[node.lineno - 1 : node.end_lineno] = [whole_source(module.removeprefix(_KERNELS)), ""]
+            is_new = module not in included
+            included.add(module)
+            texts.append((node, [whole_source(module.removeprefix(_KERNELS), included), ""] if is_new else []))
+    lines = source.splitlines()
+    for node, text in reversed(texts):
+        lines[node.lineno - 1 : node.end_lineno] = text
     return "\n".join(lines) + "\n"

@@ -1,6 +1,7 @@
 import math
 import random
 import sys
+from unittest import mock
 
 import msgspec
 import pytest
@@ -16,6 +17,7 @@ from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.ir.recipe import GraphEdit
 from kernelopt.rules.fusion import attention_kernels
 from kernelopt.rules.matching.attention import attentions
+from kernelopt.rules.proposal import whole_source
 from kernelopt.verify.static import objection
 from tests.kernels.variants import variants
 from tests.rules.contexts import GPU, call, context
@@ -200,6 +202,10 @@ def test_one_compiled_kernel_serves_a_range(name, device):
     assert counts[0] == counts[1]
 
 
+def test_an_edit_holds_a_file_once_that_several_of_its_files_import():
+    assert whole_source("vendor_attention").count("def _lines(") == 1
+
+
 def test_only_pytorchs_own_causal_flag_keeps_a_hidden_nan_out(device):
     def flagged(x):
         return F.scaled_dot_product_attention(x, x + 1, x + 2, is_causal=True)
@@ -286,6 +292,11 @@ def test_half_precision_goes_to_the_vendors_kernel_with_its_own_arguments(name, 
     inputs[1][0, 0, 5, 0] = inputs[2][1, 0, 5, 0] = math.nan
     constants = rewritten(module := trace(function, inputs), VENDOR)
     assert ("causal" in constants, "mask" in constants) == (name == "packed", name == "padded")
+    assert VENDOR not in edits(on_gpu(describe(module)))
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as vendor:
+        module(*inputs)
+    *_, is_causal = vendor.call_args.args
+    assert is_causal == (name == "packed")
     assert_close(module(*inputs), function(*inputs), equal_nan=True, rtol=0, atol=4e-3)
 
 
