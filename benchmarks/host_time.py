@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from kernelopt.compiler.launch_tape import taped
+from kernelopt.compiler.taping import taped
 from kernelopt.ir.pattern import Pattern, Site, patterns_of
 from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
 from kernelopt.rules.proposal import kernel_source

@@ -13,9 +13,9 @@ from torch.fx import GraphModule, Node
 from kernelopt.compiler.capture import has_effect, tensor_type, trace
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.in_place import WRITERS
-from kernelopt.compiler.launch_tape import taped
-from kernelopt.compiler.range_tape import numbers_of, taped_for_range
 from kernelopt.compiler.symbols import SizeNodes, is_size, name_of, root_sizes
+from kernelopt.compiler.tape_code import numbers_of
+from kernelopt.compiler.taping import taped
 from kernelopt.ir.graph import TensorType
 from kernelopt.ir.pattern import Site, SizedSite
 from kernelopt.ir.recipe import GraphEdit
@@ -256,10 +256,8 @@ def _opaque(
         arguments += [f"SymInt size{n}" for n in range(len(sizes))]
         returns = "Tensor" if writes else "Tensor[]"
         _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {returns}", tags=[torch.Tag.needs_exact_strides])
-        call: Callable[..., Any] = run
-        if is_ours:
-            varies = [bool(name_of(number)) for number in numbers_of([*inputs, *sizes])]
-            call = taped_for_range(run, arity, varies) if sizes else taped(run)
+        varies = [bool(name_of(number)) for number in numbers_of([*inputs, *sizes])]
+        call: Callable[..., Any] = taped(run, varies) if is_ours else run
         call = _first_of(call) if writes else call
         _LIBRARY.impl(name, TAPED.setdefault(name, call) if is_ours else call, "CompositeExplicitAutograd")
         torch.library.register_fake(f"kernelopt::{name}", _first_of(fake) if writes else fake, lib=_LIBRARY)

@@ -1,4 +1,4 @@
-"""Launch tapes: replaying a function's allocations and Triton launches, without its Python or Triton's argument checks.
+"""Launch tapes: a function's allocations and Triton launches, to be repeated without its Python or Triton's checks.
 
 Unlike a CUDA graph, a tape is bound to no address, so nothing is copied in or out.
 """
@@ -12,20 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelopt.compiler.configurations import ACTIVE
-from kernelopt.compiler.raw_launch import Call, Launch, Pointer, allocator, mapped, native, signature_of
+from kernelopt.compiler.raw_launch import Launch, Pointer, mapped, signature_of
 
 Tensors = list[torch.Tensor]
-Function = Callable[..., Tensors]
-Replay = Callable[[Sequence[torch.Tensor], list[int], int], Tensors]  # of the inputs, their addresses and the stream
 
 _aten = torch.ops.aten
 _EMPTY = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 _ZEROS = (_aten.zeros, _aten.zeros_like, _aten.new_zeros)
 _QUESTIONS = (torch.ops.prim.device.default,)  # which only a fake tensor asks the dispatcher
-_ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that is no multiple of this
 _SCRATCH_ALIGNMENT = 512  # as the allocator's
-_MOST_BINDINGS = 1024
 _RECORDING = threading.RLock()
 
 
@@ -44,29 +39,9 @@ class _Buffer(NamedTuple):
 class Tape:
     """The recorded allocations and launches. Pointers and results name a slot: the inputs, and then the buffers."""
 
-    allocate: Callable[..., torch.Tensor]
     buffers: list[_Buffer]
     launches: list[Launch]
     results: list[int]
-    # The allocator gives the same few addresses again and again, so the launches are kept ready for each set.
-    # A tape with None here costs the same at every call, as it does at its first.
-    bound: dict[tuple[int, ...], list[Call]] | None = dataclasses.field(default_factory=dict, compare=False)
-
-    def __call__(self, inputs: Sequence[torch.Tensor], addresses: list[int], stream: int) -> Tensors:
-        tensors = list(inputs)
-        for shape, strides, dtype, zeroed in self.buffers:
-            buffer = self.allocate(shape, strides, dtype)
-            tensors.append(buffer.zero_() if zeroed else buffer)
-            addresses.append(buffer.data_ptr())
-        if self.bound is None:
-            calls = [launch.bound(addresses, stream) for launch in self.launches]
-        elif not (calls := self.bound.get(key := (stream, *addresses), [])):
-            if len(self.bound) >= _MOST_BINDINGS:
-                self.bound.clear()
-            calls = self.bound[key] = [native(*launch.bound(addresses, stream)) for launch in self.launches]
-        for function, arguments in calls:
-            function(*arguments)
-        return [tensors[slot] for slot in self.results]
 
     def with_numbers(self, kind: type, change: Callable[[Any], Any]) -> "Tape":
         """With `change` applied to each size, offset and argument of this kind."""
@@ -74,41 +49,7 @@ class Tape:
             Launch(each.kernel, each.compiled, *mapped((each.grid, each.arguments), kind, change))
             for each in self.launches
         ]
-        return Tape(self.allocate, list(mapped(tuple(self.buffers), kind, change)), launches, self.results)
-
-
-def taped(function: Function) -> Function:
-    """What `function` launches must follow from its inputs' shapes, strides and types alone.
-
-    For each kind of inputs, the first call compiles and tunes, and the second is recorded. A function that
-    does more than allocate, take views and launch goes on running as it is.
-    """
-    routes: dict[Any, Replay | None] = {}
-
-    def call(*inputs: torch.Tensor) -> Tensors:
-        addresses = [x.data_ptr() for x in inputs]
-        key = (context_of(inputs, addresses), *[(x.shape, x.stride()) for x in inputs])
-        if route := routes.get(key):
-            return replay(route, inputs, addresses)
-        if key in routes:
-            results, routes[key] = record(function, inputs)
-            return results
-        results, routes[key] = function(*inputs), None
-        return results
-
-    return call
-
-
-def context_of(inputs: Sequence[torch.Tensor], addresses: list[int]) -> tuple[Any, ...]:
-    """All that a tape depends on but shapes and strides."""
-    device = inputs[0].get_device()
-    is_current = device < 0 or device == torch._C._cuda_getDevice()
-    return ACTIVE.get(), device, is_current, *[x.dtype for x in inputs], *[each % _ALIGNMENT for each in addresses]
-
-
-def replay(route: Replay, inputs: Sequence[torch.Tensor], addresses: list[int]) -> Tensors:
-    device = inputs[0].get_device()
-    return route(inputs, addresses, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device))
+        return Tape(list(mapped(tuple(self.buffers), kind, change)), launches, self.results)
 
 
 def record_unrun(call: Callable[[], Tensors], fakes: Sequence[torch.Tensor]) -> Tape:
@@ -123,17 +64,15 @@ def _no_launch(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def record(function: Function, inputs: Sequence[torch.Tensor]) -> tuple[Tensors, Replay | None]:
-    """The results, and how to run later calls: None to record another."""
-    if len({tensor.untyped_storage() for tensor in inputs}) < len(inputs):  # which of two is read cannot be told
-        return function(*inputs), None
+def record(call: Callable[[], Tensors], inputs: Sequence[torch.Tensor]) -> tuple[Tensors, Tape | None]:
+    """The results of a call on these tensors, and its tape if it can have one."""
     recorder = _Recorder(inputs)
     with _launches_through(recorder.launch), recorder:
-        results = function(*inputs)
+        results = call()
     try:
         return results, recorder.tape(results)
     except Untapeable:
-        return results, lambda inputs, *_: function(*inputs)
+        return results, None
 
 
 @contextlib.contextmanager
@@ -218,7 +157,7 @@ class _Recorder(TorchDispatchMode):
             return Pointer.to(tensor, slot, _start(tensor) - start)
 
         launches = [launch.detached(pointer) for launch in self.launches]
-        return Tape(allocator(device), buffers, launches, [starts[storage][0] for storage in returned])
+        return Tape(buffers, launches, [starts[storage][0] for storage in returned])
 
 
 def _start(tensor: torch.Tensor) -> int:

@@ -1,13 +1,13 @@
 """Launch tapes for a range of shapes, in which most calls are the first of their size.
 
-Recording a tape takes milliseconds. So a function is recorded once more on symbolic sizes, and the tape for any
-other size is worked out from that.
+Recording a tape takes milliseconds. So a function is recorded once more on symbolic sizes, and one replay then
+serves every size for which Triton takes the same kernels.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from itertools import chain, islice, repeat
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,18 +18,12 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from torch.utils._sympy.printers import PythonPrinter
 
 from kernelopt.compiler.configurations import ACTIVE, Configurations
-from kernelopt.compiler.launch_tape import Replay, Tape, Tensors, Untapeable, context_of, record, record_unrun, replay
+from kernelopt.compiler.launch_tape import Tape, Tensors, Untapeable, record_unrun
 from kernelopt.compiler.raw_launch import Pointer, mapped
+from kernelopt.compiler.tape_code import Code, Form, Replay, Terms, numbers_of, replay_of
 
-_MOST_SIZES = 256  # whose tapes are kept
 _MOST_FORMULAS = 4  # for one kind of inputs; a function that takes its sizes as constants would need one for each
-
-
-@dataclasses.dataclass(frozen=True)
-class _Term:
-    """A number of a tape that follows the sizes."""
-
-    place: int
+_INT32 = range(-(2**31), 2**31)
 
 
 class _NoTuning(Configurations):
@@ -41,113 +35,86 @@ class _Formula:
     """A tape in terms of the numbers that vary, which holds wherever the function takes the same branches."""
 
     def __init__(self, tape: Tape, symbols: Sequence[torch.SymInt], guards: Sequence[Any]) -> None:
-        terms: dict[Any, int] = {}
+        codes: dict[Any, Code] = {}
 
         def term(size: torch.SymInt) -> Any:
             expression = size.node.expr
-            return _Term(terms.setdefault(expression, len(terms))) if expression.free_symbols else int(expression)
+            return (
+                codes.setdefault(expression, Code(f"term{len(codes)}")) if expression.free_symbols else int(expression)
+            )
 
-        self._tape, self._compiled = tape.with_numbers(torch.SymInt, term), dict[Any, list[Any]]()
-        self._arguments, self._constants = set[int](), set[int]()  # places among the terms
+        self._tape, self._replays = tape.with_numbers(torch.SymInt, term), dict[tuple[str, ...], Replay]()
+        self._arguments, self._constants = set[str](), set[str]()  # names of terms
         for launch in self._tape.launches:
             arguments = mapped(launch.arguments, Pointer, lambda pointer: pointer.offset)
-            mapped(arguments, _Term, lambda each: self._arguments.add(each.place))
-            mapped(launch.constants, _Term, lambda each: self._constants.add(each.place))
-        text = functools.partial(map, PythonPrinter().doprint)
-        holds, values = " and ".join(f"({each})" for each in text(guards)) or "True", ", ".join(text(terms))
-        names = ", ".join(str(symbol.node._expr) for symbol in symbols)
-        self.terms = eval(f"lambda {names}: [{values}] if {holds} else None", dict(SYMPY_INTERP))
+            mapped(arguments, Code, lambda each: self._arguments.add(each.text))
+            mapped(launch.constants, Code, lambda each: self._constants.add(each.text))
+        text = PythonPrinter().doprint
+        names, conditions = [str(symbol.node._expr) for symbol in symbols], list(dict.fromkeys(map(text, guards)))
+        self._terms = Terms(names, conditions, [(code.text, text(value)) for value, code in codes.items()])
+        holds = " and ".join(f"({each})" for each in conditions) or "True"
+        values = ", ".join(f"{name!r}: {value}" for name, value in self._terms.formulas)
+        self.terms = eval(f"lambda {', '.join(names)}: {{{values}}} if {holds} else None", dict(SYMPY_INTERP))
 
-    def tape(self, terms: list[int]) -> Tape | None:
+    def replay(self, terms: Mapping[str, int]) -> Replay | None:
         """None until a real call has shown which compiled kernels serve such numbers."""
-        compiled = self._compiled.get(self._kind(terms))
-        return None if compiled is None else self._at(terms, compiled)
+        return self._replays.get(self._kinds(terms))
 
-    def learn(self, terms: list[int], recorded: Tape) -> None:
-        compiled = [launch.compiled for launch in recorded.launches]
-        if len(compiled) != len(self._tape.launches) or self._at(terms, compiled) != recorded:
+    def learn(self, terms: Mapping[str, int], recorded: Tape, form: Form) -> Replay:
+        if len(recorded.launches) != len(self._tape.launches):
             raise Untapeable
-        self._compiled[self._kind(terms)] = compiled
+        pairs = zip(self._tape.launches, recorded.launches, strict=True)
+        launches = [dataclasses.replace(own, compiled=real.compiled) for own, real in pairs]
+        tape, kinds = dataclasses.replace(self._tape, launches=launches), self._kinds(terms)
+        if tape.with_numbers(Code, lambda code: terms[code.text]) != recorded:
+            raise Untapeable
+        return self._replays.setdefault(kinds, replay_of(tape, form, self._terms._replace(kinds=kinds)))
 
-    def _kind(self, terms: list[int]) -> tuple[Any, ...]:
-        """All that Triton may compile a kernel for."""
-        classes = [(terms[at] == 1, terms[at] % 16 == 0, -(2**31) <= terms[at] < 2**31) for at in self._arguments]
-        return *classes, *[terms[at] for at in self._constants]
+    def _kinds(self, terms: Mapping[str, int]) -> tuple[str, ...]:
+        """All that Triton may compile a kernel for, as conditions."""
+        fixed = self._constants | {name for name in self._arguments if terms[name] == 1}
+        return tuple(
+            f"{name} == {value}"
+            if name in fixed
+            else f"{name} != 1 and {name} % 16 {'!=' if value % 16 else '=='} 0 and "
+            f"{'' if value in _INT32 else 'not '}{_INT32.start} <= {name} < {_INT32.stop}"
+            for name, value in terms.items()
+            if name in self._arguments or name in fixed
+        )
 
-    def _at(self, terms: list[int], compiled: list[Any]) -> Tape:
-        tape = self._tape.with_numbers(_Term, lambda term: terms[term.place])
-        launches = [dataclasses.replace(each, compiled=own) for each, own in zip(tape.launches, compiled, strict=True)]
-        return dataclasses.replace(tape, launches=launches, bound=None)
 
+class Family:
+    """The calls that differ only in the numbers that `form` leaves open."""
 
-class _Family:
-    """The calls that differ only in the numbers that vary."""
-
-    def __init__(self) -> None:
-        self._formulas: list[_Formula] = []
+    def __init__(self, form: Form) -> None:
+        self._form, self._formulas = form, list[_Formula]()
         self.may_learn = True
 
-    def tape(self, given: list[int]) -> Tape | None:
-        for formula in self._formulas:
-            if (terms := formula.terms(*given)) is not None:
-                return formula.tape(terms)
-        return None
+    def _given(self, call: Form) -> list[int | None]:
+        return [number for number, kept in zip(call.numbers, self._form.numbers, strict=True) if kept is None]
 
-    def learn(self, given: list[int], recorded: Tape, trace: Callable[[], _Formula]) -> None:
+    def _formula(self, call: Form) -> _Formula | None:
+        return next((each for each in self._formulas if each.terms(*self._given(call)) is not None), None)
+
+    def replay(self, call: Form) -> Replay | None:
+        formula = self._formula(call)
+        return formula.replay(formula.terms(*self._given(call))) if formula else None
+
+    def learn(
+        self, call: Form, recorded: Tape | None, function: Callable[..., Tensors], values: Sequence[Any]
+    ) -> Replay | None:
         """A formula is trusted only once it has given the very tape that was recorded."""
         try:
-            formula = next((each for each in self._formulas if each.terms(*given) is not None), None) or trace()
-            formula.learn(formula.terms(*given), recorded)
+            if recorded is None:
+                raise Untapeable
+            formula = self._formula(call) or _traced(function, values, self._form.numbers)
+            replay = formula.learn(formula.terms(*self._given(call)), recorded, self._form)
         except Exception:  # symbolic sizes cannot do all that integers can
             self.may_learn = False
-            return
+            return None
         self._formulas += [] if formula in self._formulas else [formula]
         self.may_learn = len(self._formulas) <= _MOST_FORMULAS
-
-
-def numbers_of(values: Sequence[Any]) -> tuple[Any, ...]:
-    """The shapes and strides of the tensors, and the sizes."""
-    numbers: tuple[Any, ...] = ()
-    for value in values:
-        numbers += (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else (value,)
-    return numbers
-
-
-def taped_for_range(function: Callable[..., Tensors], arity: int, varies: Sequence[bool]) -> Callable[..., Tensors]:
-    """As `taped`, for a function of `arity` tensors and then sizes. `varies` is for each of their `numbers_of`."""
-    routes: dict[Any, Replay | None] = {}
-    families: dict[Any, _Family] = {}
-
-    def call(*values: Any) -> Tensors:
-        inputs = values[:arity]
-        addresses = [x.data_ptr() for x in inputs]
-        context, numbers = (context_of(inputs, addresses), *[x.ndim for x in inputs]), numbers_of(values)
-        if route := routes.get(key := (context, numbers)):
-            return replay(route, inputs, addresses)
-        if len(routes) >= _MOST_SIZES:
-            routes.clear()
-        # Equal edits share one function, so `varies` may be another site's. That costs only time.
-        fixed = tuple(
-            None if flag and n > 1 else n for n, flag in zip(numbers, chain(varies, repeat(False)), strict=False)
-        )
-        given = [number for number, kept in zip(numbers, fixed, strict=True) if kept is None]
-        family = families.get((context, fixed))
-        if family and (route := family.tape(given)):
-            routes[key] = route
-            return replay(route, inputs, addresses)
-        if not (key in routes or (family and family.may_learn)):
-            results, routes[key] = function(*values), None
-            families.setdefault((context, fixed), _Family())
-            return results
-        results, routes[key] = record(lambda *tensors: function(*tensors, *values[arity:]), inputs)
-        if family and family.may_learn and (recorded := routes.get(key)):
-            family.may_learn = isinstance(recorded, Tape)
-            if isinstance(recorded, Tape):
-                family.learn(given, recorded, functools.partial(_traced, function, values, fixed))
-                routes[key] = family.tape(given) or recorded
-        return results
-
-    return call
+        return replay
 
 
 def _traced(function: Callable[..., Tensors], values: Sequence[Any], fixed: Sequence[int | None]) -> _Formula:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch.testing import assert_close
 
 from kernelopt.compiler.edit_source import load_source
-from kernelopt.compiler.launch_tape import taped
+from kernelopt.compiler.taping import taped
 from kernelopt.ir.recipe import GraphEdit
 from kernelopt.kernels import depthwise, implicit_gemm
 from kernelopt.kernels.pooling import pool

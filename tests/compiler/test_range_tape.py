@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.compiler.range_tape import taped_for_range
+from kernelopt.compiler.taping import taped
 from kernelopt.kernels.split_matmul import matmul
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -23,7 +23,7 @@ def shifted(x, shift):
     return out
 
 
-def watched(function, arity, varies):
+def watched(function, varies):
     """The function on tape, and a count of the calls on real tensors that still reach it."""
     reached = mock.Mock()
 
@@ -32,7 +32,7 @@ def watched(function, arity, varies):
             reached()
         return [function(*values)]
 
-    on_tape = taped_for_range(counted, arity, varies)
+    on_tape = taped(counted, varies)
     return (lambda *values: on_tape(*values)[0]), reached
 
 
@@ -44,13 +44,13 @@ def test_a_new_size_runs_from_a_tape_with_the_same_bits(tma, device):
     def product(a, b, rows):
         return matmul(a, b, shape=[rows, 1, 24], varying=["m"], block_m=16, block_n=16, num_warps=4, tma=tma)
 
-    call, reached = watched(product, 2, [True, *[False] * 7, True])
+    call, reached = watched(product, [True, *[False] * 7, True])
     weight = torch.randn(24, 40, device=device).T
     for rows in (37, 35, 19, 41, 33, 21):
         a = torch.randn(rows, 40, device=device)
         with torch._C._AutoDispatchBelowADInplaceOrView():  # as a compiled graph calls it
-            taped = call(a, weight, rows)
-        assert torch.equal(taped, product(a, weight, rows))
+            replayed = call(a, weight, rows)
+        assert torch.equal(replayed, product(a, weight, rows))
     assert reached.call_count == 2
 
 
@@ -60,7 +60,7 @@ def test_a_new_size_runs_from_a_tape_with_the_same_bits(tma, device):
     ids=["a branch", "a constant of the kernel", "no symbolic form", "pinned"],
 )
 def test_what_follows_a_size_is_never_replayed_for_another(shift, device):
-    call, _ = watched(lambda x, count: shifted(x, shift(count)), 1, [True, False, True])
+    call, _ = watched(lambda x, count: shifted(x, shift(count)), [True, False, True])
     for count in (9, 10, 11, 1, 13, 16, 17, 9, 9, 32, 10, 1, 1):
         x = torch.arange(count, dtype=torch.float32, device=device)
         assert torch.equal(call(x, count), x + shift(count))

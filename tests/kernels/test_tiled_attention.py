@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kernelopt.compiler.range_tape import taped_for_range
+from kernelopt.compiler.taping import taped
 from kernelopt.kernels import tiled_attention
 from kernelopt.verify.accuracy import FACTOR, FLOOR
 
@@ -195,7 +195,7 @@ def test_a_size_that_is_new_to_a_range_runs_from_a_tape(device):
         views = [[0, ["view", [-1, length, 3, 1, 16]], ["select", 2, part], ["transpose", 1, 2]] for part in range(3)]
         return [tiled_attention.attention(x, mask, operands=views, scale=0.3, mask=[1, True, True], varying=True)]
 
-    call = taped_for_range(function, 2, [False, True, False, True, False, False, False, True, True, False, True])
+    call = taped(function, [False, True, False, True, False, False, False, True, True, False, True])
     for length in (9, 10, 11, 70):
         x, mask = torch.randn(2, length, 48, device=device), torch.rand(1, length, device=device) < 0.7
         q, k, v = x[:, None].split(16, 3)

@@ -10,7 +10,7 @@ from triton.compiler import make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import create_function_from_signature
 
-from kernelopt.compiler.launch_tape import Tape
+from kernelopt.compiler.raw_launch import Launch
 
 
 @functools.cache
@@ -30,15 +30,14 @@ def variants(launch=True):
         seen.add((kernel.fn.__name__, repr(specialization), repr(options)))
         return run(kernel, *args, grid=grid, warmup=warmup, **kwargs) if launch else None
 
-    def replay(*args, call=Tape.__call__):
+    def replay(*args, call=Launch.interpret):
         """A tape holds its compiled kernels. Only under the interpreter does it launch through Triton."""
         before = seen.copy()
-        results = call(*args)
+        call(*args)
         seen.intersection_update(before)
-        return results
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Tape, "__call__", replay)
+        patch.setattr(Launch, "interpret", replay)
         for kind in (triton.JITFunction, InterpretedFunction):
             patch.setattr(kind, "run", functools.partialmethod(spy, run=kind.run))
         yield seen
