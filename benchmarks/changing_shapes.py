@@ -8,6 +8,7 @@ Edits are patterns, so a search of fewer layers gives an artifact for the whole 
 """
 
 import argparse
+import itertools
 import json
 import random
 import statistics
@@ -29,7 +30,7 @@ from kernelopt.store.artifact import read_artifact
 from kernelopt.workers.host_lock import alone_on
 
 REQUESTS = 200
-LEAST_REPEATS, MOST_REPEATS = 3, 25
+LEAST_REPEATS, MOST_REPEATS = 3, 45
 REQUEST_MS = 150  # of all sides' repeats: a short request gets more, since the host's noise is a larger share of it
 Request = dict[str, torch.Tensor]
 
@@ -101,8 +102,10 @@ def main() -> None:
     # cuDNN keeps its plan for each shape by thread, so in one thread the first side would make them for all.
     threads = {name: ThreadPoolExecutor(1) for name in sides}
 
+    orders = itertools.cycle(itertools.permutations(sides))  # a side finds the caches as the one before left them
+
     def in_turns(inputs: Request) -> dict[str, float]:
-        return {name: threads[name].submit(timed, side, inputs).result() for name, side in sides.items()}
+        return {name: threads[name].submit(timed, sides[name], inputs).result() for name in next(orders)}
 
     def repeated(inputs: Request) -> dict[str, float]:
         rounds = [in_turns(inputs) for _ in range(LEAST_REPEATS)]

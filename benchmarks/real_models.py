@@ -1,6 +1,6 @@
 """Optimize models from library code, with random weights, and write each result as FOLDER/NAME.json.
 
-python -m benchmarks.real_models [NAME...] --out FOLDER [--max-autotune]
+python -m benchmarks.real_models [NAME...] --out FOLDER [--max-autotune] [--no-rules]
 
 It needs transformers, and downloads nothing. The same command goes on after an interruption.
 """
@@ -45,13 +45,14 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True, help="gets a run folder for each model")
     parser.add_argument("--budget-minutes", type=float, help="for each model")
     parser.add_argument("--max-autotune", action="store_true", help="time that stock mode too")
+    parser.add_argument("--no-rules", action="store_true", help="only time the stock modes")
     parser.add_argument("--layers", type=int, help="cut each transformer to this depth, for a quicker look")
     parser.add_argument("--tiny", action="store_true", help="toy sizes on the CPU against eager, to check this script")
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     modes = ["eager"] if options.tiny else ["eager", "default", "reduce-overhead"]
-    modes += ["max-autotune-no-cudagraphs", "max-autotune"] if options.max_autotune else []
+    modes += ["max-autotune"] if options.max_autotune else []
     status = 0
     for name in options.names or MODELS:
         torch.manual_seed(0)
@@ -63,7 +64,9 @@ def main() -> int:
                 device="cpu" if options.tiny else "cuda",
                 effort="quick",
                 memory="off",
+                rules=not options.no_rules,
                 timing={"modes": modes},
+                limits={"compile_seconds": 1800} if options.max_autotune else {},
                 budget_minutes=options.budget_minutes,
                 out=options.out / name,
             ).to_dict() | {"remaining": remaining(RunDirectory(options.out / name))}

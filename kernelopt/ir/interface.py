@@ -89,6 +89,10 @@ class Interface(Record, frozen=True):
         return math.prod(each.high - each.low + 1 for each in self.dimensions) <= MOST_RECORDED_SIZES
 
     @property
+    def timed_elements(self) -> list[int]:
+        return [self.examples[0].elements_at(sizes) for sizes in self.timed]
+
+    @property
     def compile_order(self) -> list[dict[str, int]]:
         """A compiler tunes its code for the first size that it sees, so large ones go first."""
         rest = sorted((*self.timed[1:], *self.checked), key=self.examples[0].elements_at, reverse=True)

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from kernelopt.record import Record
 
 MARGIN = 1.03  # a candidate may be this much slower and pass, and must be this much faster to win
-_LOSS = 1.015  # half the margin, so that a size which is kept is likely to pass
 Rounds = Sequence[Sequence[float]]  # milliseconds, by round and then by case
 # Student's t at 95%, two-sided, by degrees of freedom. The next smaller entry errs on the wide side.
 _T95 = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 7: 2.37, 9: 2.27, 14: 2.15, 19: 2.10, 29: 2.05}
@@ -92,27 +91,6 @@ def _spread(gains: Sequence[float]) -> float:
     """Half the width of the 95% interval of their mean."""
     student = _T95[max(freedom for freedom in _T95 if freedom < len(gains))]
     return student * statistics.stdev(gains) / math.sqrt(len(gains))
-
-
-def least_gaining(measured: Speed, elements: Sequence[int]) -> int:
-    """Of the cases' sizes, the smallest from which on none loses. It is 0 if none does, or if the largest does."""
-    losing = [size for size, case in zip(elements, measured.cases, strict=True) if case.ms > _LOSS * case.baseline_ms]
-    return min((size for size in elements if size > max(losing)), default=0) if losing else 0
-
-
-def with_stock(measured: Speed, is_stock: Sequence[bool], ran: bool) -> Speed:
-    """With the stock mode in these cases. Unless it `ran` there, it is taken to cost what the baseline did."""
-    cases = tuple(
-        replace(case, ms=case.ms if ran else case.baseline_ms, is_stock=True) if stock else case
-        for case, stock in zip(measured.cases, is_stock, strict=True)
-    )
-    gain = statistics.geometric_mean(old.ms / new.ms for old, new in zip(measured.cases, cases, strict=True))
-    low, high = measured.interval
-    return (
-        measured
-        if cases == measured.cases
-        else replace(measured, ms=measured.ms / gain, interval=(low * gain, high * gain), cases=cases)
-    )
 
 
 def confirms(batches: Speed, events: Speed) -> bool:

@@ -24,7 +24,7 @@ from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
 from kernelopt.search.plan_execution import Try, execute_plan, kept
 from kernelopt.search.remembered_edits import RememberedEdits
-from kernelopt.search.rivalry import combined, varied
+from kernelopt.search.rivalry import FAR_BEHIND, combined, varied
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.search.tree import Node, Tree
@@ -203,7 +203,7 @@ class Coordinator:
             offer
             for node, plans in reversed(offers.items())
             for plan in plans
-            if _promise((node, plan)) > best.score
+            if _promise((node, plan)) > best.score and not self._is_outdone(plan, plans)
             for offer in self._compiled(node, plan, offers)
         ]
         fresh = {
@@ -220,6 +220,20 @@ class Coordinator:
             return bool(edits[0] and edits[1] and not combined(Recipe("default", (edits[0],)), edits[1], graphs))
 
         return varied([*fresh.values()], _promise, are_variants, self.settings.search.plans)
+
+    def _is_outdone(self, plan: Plan, offered: tuple[Plan, ...]) -> bool:
+        """In a range, whether it promises far less than a rival that has gained.
+
+        Plans are for a large size and scores for all sizes, so there the best score does not tell.
+        """
+        if not (self.steps.setup.facts.interface.dimensions and plan.edit):
+            return False
+        gained = {own.name for node, own in self.plans.items() if node.parent and node.gains_on(node.parent)}
+        return any(
+            other.name in gained and other.edit and overlap(other.edit, plan.edit)
+            for other in offered
+            if other.predicted_gain >= FAR_BEHIND * plan.predicted_gain
+        )
 
     def _compiled(self, node: Node, plan: Plan, offers: dict[Node, tuple[Plan, ...]]) -> Plans:
         """On a GPU, a plan that edits eager's graph gives way to the same one on the default mode, if that is offered.

@@ -7,7 +7,7 @@ from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Edit, GraphEdit, Recipe, overlap
 
 T = TypeVar("T")
-_FAR_BEHIND = 1.15  # in predicted speedup
+FAR_BEHIND = 1.15  # in predicted speedup
 
 
 def combined(recipe: Recipe, edit: Edit, graphs: Sequence[Graph]) -> Recipe | None:
@@ -52,6 +52,6 @@ def varied(
             break
         if (better := next((other for other in distinct if are_variants(other, each)), None)) is None:
             distinct.append(each)
-        elif promise(better) < _FAR_BEHIND * promise(each):
+        elif promise(better) < FAR_BEHIND * promise(each):
             variants.append(each)
     return [*distinct, *variants][:count]

@@ -20,6 +20,7 @@ from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.measure.baselines import Baselines, corrected
 from kernelopt.measure.edit_counters import EditCounters
 from kernelopt.measure.ncu import Counters
+from kernelopt.measure.small_calls import least_gaining
 from kernelopt.record import digest
 from kernelopt.search.team import Team
 from kernelopt.search.time_budget import OutOfBudget, TimeBudget
@@ -154,12 +155,23 @@ class StoredSteps:
             if verdict.lacks_draws:
                 await self._prepare_without_domains(budgeted)
                 verdict = await self.once(f"{name}/again", Verdict, work, budgeted)
+            if timing == "final" and (limit := self._higher_limit(verdict)):
+                self._least_elements[recipe.id] = limit
+                verdict = await self.once(f"{name}/from {limit}", Verdict, work, budgeted)
         self._known = self._known | verdict.known
         if timing == "search":
             self._least_elements[recipe.id] = verdict.least_elements
             if not verdict.failed_gate:
                 self._timed.setdefault(edits, verdict)
         return verdict
+
+    def _higher_limit(self, final: Verdict) -> int:
+        """Where only small sizes of a range keep a recipe from passing, the limit that leaves those to stock too."""
+        interface, speed = self.setup.facts.interface, final.speed
+        if not (interface.dimensions and speed and speed.wins_overall) or speed.passes or final.failed_gate:
+            return 0
+        limit = least_gaining(speed, interface.timed_elements)
+        return limit if limit > final.least_elements else 0
 
     async def _prepare_without_domains(self, budgeted: bool) -> None:
         prepare = PrepareWithoutDomains(self.setup)

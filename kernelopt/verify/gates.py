@@ -11,7 +11,8 @@ from kernelopt.errors import InputError
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.recipe import Mode, Recipe
 from kernelopt.measure.race import as_ours, race, time_alone
-from kernelopt.measure.speed import Speed, least_gaining, with_stock
+from kernelopt.measure.small_calls import least_gaining, with_stock
+from kernelopt.measure.speed import Speed
 from kernelopt.record import Record
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client, Handle, Role, Setup, WorkerFailed, is_trusted
@@ -167,10 +168,7 @@ class _Run:
         interface, exam = self.setup.facts.interface, self.examination
         if not (interface.dimensions and isinstance(exam.spec, p.Edited)):
             return measured
-        elements, is_final = (
-            [interface.examples[0].elements_at(sizes) for sizes in interface.timed],
-            exam.timing == "final",
-        )
+        elements, is_final = interface.timed_elements, exam.timing == "final"
         self.note(least_elements=exam.spec.recipe.least_elements if is_final else least_gaining(measured, elements))
         return with_stock(measured, [count < self.verdict.least_elements for count in elements], ran=is_final)
 

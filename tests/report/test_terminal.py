@@ -8,7 +8,7 @@ from rich.console import Console
 from structlog.testing import capture_logs
 
 from kernelopt.config import resolve
-from kernelopt.measure.speed import with_stock
+from kernelopt.measure.small_calls import with_stock
 from kernelopt.report.html import write_report
 from kernelopt.report.progress import line_for
 from kernelopt.report.terminal import show_diagnosis, show_verdict

@@ -71,14 +71,19 @@ def _saving(context: RuleContext, group: Group) -> float:
     products = [member.product for member in members]
     casts = sum(op.kind == "_to_copy" for member in members for op in member.ops)
     launches = len(members) - 1 + len(fused) + max(casts - 1, 0)
-    passes = sum(pass_ms(context, *(each.product.op for each in part.members), part.epilogue.result) for part in fused)
+    # A gate stores half as much as its products would, which pays for its epilogue.
+    passes = sum(
+        pass_ms(context, *(each.product.op for each in part.members), part.epilogue.result)
+        * (1 if part.gated else 1 - _EPILOGUE_SHARE)
+        for part in fused
+    )
 
     rows, depth = products[0].a.tensor.shape
     tiles = -(-rows // _TILE) * sum(-(-member.width // _TILE) for member in members)
     idle = max(context.hardware.multiprocessors - tiles, 0)  # cuBLAS would take smaller tiles, or split K
     flops = _SLOWDOWN * sum(product.flops for product in products) + idle * _TILE * _TILE * depth
     # Each product that goes also spares filling and draining the GPU once.
-    saved = launches * launch_ms(context) + (len(members) - 1) * KERNEL_MS + (1 - _EPILOGUE_SHARE) * passes
+    saved = launches * launch_ms(context) + (len(members) - 1) * KERNEL_MS + passes
     return float(saved - arithmetic_ms(context, products[0].op, flops))
 
 
