@@ -104,14 +104,12 @@ class VerifiedCalls:
             return OTHER_INPUTS
         sizes: dict[str, int] = {}
         tensors = []
-        for node, value in (pair for argument in arguments for pair in pairs(*argument)):
-            if not isinstance(node, TensorInput):
-                if not is_like(node, value):
-                    return OTHER_INPUTS
-            elif _has_type(node, value, sizes):
-                tensors.append((node, value))
-            else:
-                return OTHER_INPUTS
+        for name, argument in arguments.items():
+            for node, value in pairs(*argument):
+                if isinstance(node, TensorInput) and _has_type(node, value, sizes):
+                    tensors.append((node, value))
+                elif isinstance(node, TensorInput) or not is_like(node, value):
+                    return OTHER_INPUTS + _difference(name, node, value)
         for each in interface.dimensions:
             if not each.low <= sizes[each.name] <= each.high:
                 return f"{each.name} is outside the verified range of {each.low} to {each.high}"
@@ -123,11 +121,12 @@ class VerifiedCalls:
             return OTHER_INPUTS
         return fit
 
-    def _arguments(self, example: Example, call: Call) -> list[tuple[Input, Any]] | None:
-        """Each of the example's arguments with the call's, or None where the call has others."""
+    def _arguments(self, example: Example, call: Call) -> dict[Any, tuple[Input, Any]] | None:
+        """By name or place, each of the example's arguments with the call's, or None where the call has others."""
         args, kwargs = call
         if len(args) == len(example.args) and kwargs.keys() == example.kwargs.keys():
-            return [*zip(example.args, args, strict=True), *((example.kwargs[n], kwargs[n]) for n in kwargs)]
+            named: dict[Any, Any] = {name: (example.kwargs[name], value) for name, value in kwargs.items()}
+            return dict(enumerate(zip(example.args, args, strict=True))) | named
         if not (parameters := self._parameters):
             return None
         try:
@@ -140,7 +139,7 @@ class VerifiedCalls:
             if not (is_scalar(value) and type(value) is type(default) and value == default):
                 return None
         given = defaults | given
-        return [(node, given[name]) for name, node in wanted.items()] if wanted.keys() <= given.keys() else None
+        return {name: (node, given[name]) for name, node in wanted.items()} if wanted.keys() <= given.keys() else None
 
 
 def _named(parameters: inspect.Signature, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
@@ -160,6 +159,16 @@ def _has_type(node: TensorInput, value: Any, sizes: dict[str, int]) -> bool:
     for axis in node.axes:
         sizes.setdefault(axis.name, (value.shape[axis.dim] - axis.offset) // axis.scale)
     return value.dtype == getattr(torch, like.dtype) and tuple(value.shape) == node.shape_at(sizes)
+
+
+def _difference(name: Any, node: Input, value: Any) -> str:
+    """What is easier to overlook than a shape. It names no value of the call, since `stats` keeps every reason."""
+    key = name[1] if isinstance(name, tuple) else name
+    what = f"argument {key}" if isinstance(key, int) else key
+    if not (isinstance(node, TensorInput) and is_strided(value)):
+        return f" ({what} is not as in the example)"
+    own, wanted = f"{value.device.type} {value.dtype}", f"{node.like.device} torch.{node.like.dtype}"
+    return "" if own == wanted else f" ({what} is {own}, not {wanted})"
 
 
 def _spread(tensor: torch.Tensor, strides: tuple[int, ...] | None = None) -> list[int]:

@@ -172,6 +172,20 @@ def test_a_size_outside_the_range_takes_the_path_that_was_asked_for(ranged):
         strict(x[:2])
 
 
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda fast, x: fast(x.double()), "argument 0 is cpu torch.float64, not cpu torch.float32"),
+        (lambda fast, x: fast(x=x.half()), "x is cpu torch.float16, not cpu torch.float32"),
+        (lambda fast, x: fast(x.tolist()), "argument 0 is not as in the example"),
+    ],
+)
+def test_a_miss_names_the_input_of_another_type(ranged, call, cause):
+    problem, recipe = ranged
+    with pytest.raises(kernelopt.UnverifiedCall, match=cause):
+        call(problem.delivered(recipe, on_miss="error"), torch.randn(5, 10, 8))
+
+
 def test_sizes_under_the_recipes_limit_run_stock_and_still_count(ranged):
     problem, recipe = ranged
     fast = problem.delivered(replace(recipe, least_elements=6 * 10 * 8))

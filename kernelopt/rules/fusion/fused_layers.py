@@ -5,7 +5,6 @@ concatenation. Here each result is stored once. One that only other layers of th
 channels-last, whatever its strides in the graph, so layers that feed each other are taken or left together.
 """
 
-import ast
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,9 +17,8 @@ from kernelopt.rules.matching.convolution_site import convolutions, l1_ms, size_
 from kernelopt.rules.matching.epilogue import compose
 from kernelopt.rules.matching.image_layers import Block, ImageLayer, blocks, is_channels_last
 from kernelopt.rules.matching.views import slot
-from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
-_FILES = ("tiled_convolution", "channel_windows", "tile_moments", "fused_layers")  # each after those that it imports
 _KERNEL_MS = 0.003  # on the device, for a launch that does next to nothing
 _STEP_MS = 0.0003  # the latency of one program for each 128 bytes of depth, which bounds a small grid
 _MEMORY_SHARE = 0.85  # of the measured bandwidth, with 16-byte loads and stores
@@ -46,20 +44,12 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         return
     layers = [layer for network in chosen for block in network.blocks for layer in block.layers]
     epilogues = [epilogue for layer in layers for epilogue in layer.epilogues.values()]
-    source, names = compose("implicit_gemm", "_epilogue", epilogues)  # the real entry is in the last of `_FILES`
+    source, names = compose("implicit_gemm", "_epilogue", epilogues)
+    source += "\n\n" + whole_source("fused_layers", included={"kernelopt.kernels.implicit_gemm"})
     named = {id(epilogue): name for epilogue, name in zip(epilogues, names, strict=True)}
     sites = [network.site(block, named) for network in chosen for block in network.blocks]
-    edit = context.edit("fused convolution layers", "\n\n".join([source, *map(_text, _FILES)]), "fused_layers", sites)
+    edit = context.edit("fused convolution layers", source, "fused_layers", sites)
     yield Proposal(edit, "replace_vendor_call", f"{len(layers)} layers lose time to passes and layout copies", saving)
-
-
-def _text(kernel: str) -> str:
-    """Without its imports of other kernels, which stand before it in the edit."""
-    source = kernel_source(kernel)
-    imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
-    own = [node for node in imports if (node.module or "").startswith("kernelopt.")]
-    dropped = {line for node in own for line in range(node.lineno, (node.end_lineno or 0) + 1)}
-    return "".join(text for line, text in enumerate(source.splitlines(keepends=True), start=1) if line not in dropped)
 
 
 class _Network:

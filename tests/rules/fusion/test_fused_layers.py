@@ -285,7 +285,7 @@ def test_an_infinite_gain_gives_nan_wherever_it_does_in_the_model(norm, device):
 
 
 def test_the_files_that_the_edit_joins_share_no_name():
-    files = ("epilogue_ops", "implicit_gemm", *fused_layers._FILES)
+    files = ("epilogue_ops", "implicit_gemm", "tiled_convolution", "channel_windows", "tile_moments", "fused_layers")
     nodes = [node for name in files for node in ast.parse(kernel_source(name)).body]
     names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     names += [ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign)]
