@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelopt.compiler.raw_launch import Launch, Pointer, mapped, signature_of
@@ -107,7 +108,8 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if self.is_launching:  # the interpreter's own work
             return result
-        if op.overloadpacket in (*_EMPTY, *_ZEROS) and result.device == self.inputs[0].device:
+        allocates = op.overloadpacket in (*_EMPTY, *_ZEROS) and not op._schema.is_mutable
+        if allocates and result.device == self.inputs[0].device:
             self.made[result.untyped_storage()] = result, op.overloadpacket in _ZEROS
         elif not (op.is_view or op in _QUESTIONS):
             self.is_plain = False
@@ -151,7 +153,7 @@ class _Recorder(TorchDispatchMode):
             buffers.append(_Buffer(tuple(view.shape), view.stride(), view.dtype, zeroed))
 
         def pointer(tensor: torch.Tensor) -> Pointer:
-            if tensor.untyped_storage() not in starts:
+            if tensor.untyped_storage() not in starts or statically_known_true(tensor.numel() == 0):
                 raise Untapeable
             slot, start = starts[tensor.untyped_storage()]
             return Pointer.to(tensor, slot, _start(tensor) - start)

@@ -44,10 +44,11 @@ class _Formula:
             )
 
         self._tape, self._replays = tape.with_numbers(torch.SymInt, term), dict[tuple[str, ...], Replay]()
-        self._arguments, self._constants = set[str](), set[str]()  # names of terms
+        self._arguments, self._offsets, self._constants = set[str](), set[str](), set[str]()  # names of terms
         for launch in self._tape.launches:
-            arguments = mapped(launch.arguments, Pointer, lambda pointer: pointer.offset)
-            mapped(arguments, Code, lambda each: self._arguments.add(each.text))
+            if _is_symbolic(launch.arguments):
+                raise Untapeable
+            mapped(mapped(launch.arguments, Pointer, self._note_offset), Code, lambda n: self._arguments.add(n.text))
             mapped(launch.constants, Code, lambda each: self._constants.add(each.text))
         text = PythonPrinter().doprint
         names, conditions = [str(symbol.node._expr) for symbol in symbols], list(dict.fromkeys(map(text, guards)))
@@ -55,6 +56,9 @@ class _Formula:
         holds = " and ".join(f"({each})" for each in conditions) or "True"
         values = ", ".join(f"{name!r}: {value}" for name, value in self._terms.formulas)
         self.terms = eval(f"lambda {', '.join(names)}: {{{values}}} if {holds} else None", dict(SYMPY_INTERP))
+
+    def _note_offset(self, pointer: Pointer) -> None:
+        mapped(pointer.offset, Code, lambda each: self._offsets.add(each.text))
 
     def replay(self, terms: Mapping[str, int]) -> Replay | None:
         """None until a real call has shown which compiled kernels serve such numbers."""
@@ -72,15 +76,26 @@ class _Formula:
 
     def _kinds(self, terms: Mapping[str, int]) -> tuple[str, ...]:
         """All that Triton may compile a kernel for, as conditions."""
-        fixed = self._constants | {name for name in self._arguments if terms[name] == 1}
-        return tuple(
-            f"{name} == {value}"
-            if name in fixed
-            else f"{name} != 1 and {name} % 16 {'!=' if value % 16 else '=='} 0 and "
-            f"{'' if value in _INT32 else 'not '}{_INT32.start} <= {name} < {_INT32.stop}"
-            for name, value in terms.items()
-            if name in self._arguments or name in fixed
-        )
+        kinds = [f"{name} % 16 == {terms[name] % 16}" for name in self._offsets]
+        kinds += [f"{name} == {terms[name]}" for name in self._constants]
+        return (*kinds, *[_like(name, terms[name]) for name in self._arguments - self._constants])
+
+
+def _like(name: str, value: int) -> str:
+    """The condition under which Triton takes an integer argument as it takes this one."""
+    if value == 1:
+        return f"{name} == 1"
+    fits = f"{'' if value in _INT32 else 'not '}{_INT32.start} <= {name} < {_INT32.stop}"
+    return f"{name} != 1 and {name} % 16 {'!=' if value % 16 else '=='} 0 and {fits}"
+
+
+def _is_symbolic(value: Any) -> bool:
+    """Whether something follows the sizes that is no term: a fraction, a truth value, or a wrapped constant."""
+    if isinstance(value, tuple | list):
+        return any(map(_is_symbolic, value))
+    if type(value).__name__ == "constexpr":
+        return _is_symbolic(value.value)
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 class Family:

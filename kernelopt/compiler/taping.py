@@ -25,7 +25,7 @@ def taped(function: Callable[..., Tensors], varies: Sequence[bool] = ()) -> Call
 
     def call(*values: Any) -> Tensors:
         for replay in (tried := recent):
-            if results := replay(*values):
+            if (results := replay(*values)) is not None:
                 if replay is not tried[0]:
                     put_first(replay)
                 return results
@@ -44,7 +44,9 @@ def taped(function: Callable[..., Tensors], varies: Sequence[bool] = ()) -> Call
         if route := routes.get(form) or (family and family.replay(form)):
             if route is not function:
                 put_first(route)
-            return route(*values) or function(*values)
+            results = route(*values)
+            assert results is not None
+            return results
         if len(routes) >= _MOST_FORMS:
             routes.clear()
         if form in routes or (family and family.may_learn):

@@ -13,13 +13,17 @@ _LOSS = 1.015  # half the margin, so that a size which is kept is likely to pass
 
 
 def least_gaining(measured: Speed, elements: Sequence[int]) -> int:
-    """The number of elements from which on no call loses. It is 0 if no case may lose, or if the largest may."""
-    sized = sorted(zip(elements, measured.cases, strict=True), key=lambda pair: pair[0])
-    losing = [(size, case) for size, case in sized if not case.is_stock and _may_lose(case)]
-    if not (gaining := [(size, case) for size, case in sized if losing and size > losing[-1][0]]):
+    """The number of elements from which on no call loses. It is 0 if no case loses, or if one of the largest does."""
+    sized = [pair for pair in zip(elements, measured.cases, strict=True) if not pair[1].is_stock]
+    sized.sort(key=lambda pair: (pair[0], pair[1].ms / pair[1].baseline_ms))
+    count = max((place + 1 for place, (_, case) in enumerate(sized) if case.ms > _LOSS * case.baseline_ms), default=0)
+    while count < len(sized) and sized[count][0] < sized[-1][0] and _may_lose(sized[count][1]):
+        count += 1
+    if not count or sized[count - 1][0] == sized[-1][0]:
         return 0
-    (low, lost), (high, won), (largest, top) = losing[-1], gaining[0], gaining[-1]
-    power = math.log(top.baseline_ms / won.baseline_ms) / math.log(largest / high) if largest > high else 2
+    (low, lost), (largest, top) = sized[count - 1], sized[-1]
+    high, won = next(pair for pair in sized if pair[0] > low)
+    power = math.log(top.baseline_ms / won.baseline_ms) / math.log(largest / high) if largest >= 2 * high else 2
 
     def is_safe(size: int) -> bool:
         """Between two timed sizes, the most that the recipe can take against the least that stock can.

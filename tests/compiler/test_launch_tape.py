@@ -108,6 +108,8 @@ OUTSIDE = {
     "an op after": lambda a, b: difference(a, b).add_(1),
     "a copy that looks like a view": lambda a, b: difference(a.view(2, 4).T.reshape(8), b),
     "a part of a buffer as the result": lambda a, b: difference(a, b)[4:],
+    "zeros into a buffer": lambda a, b: torch.zeros(8, out=difference(a, b)),
+    "no elements": lambda a, b: difference(a[:0], b[:0]),
     "an input as the result": lambda a, b: a.view(2, 4),
     "a branch on the data": lambda a, b: difference(a, b) if a[0] > 0 else difference(b, a),
 }

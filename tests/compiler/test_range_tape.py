@@ -64,3 +64,29 @@ def test_what_follows_a_size_is_never_replayed_for_another(shift, device):
     for count in (9, 10, 11, 1, 13, 16, 17, 9, 9, 32, 10, 1, 1):
         x = torch.arange(count, dtype=torch.float32, device=device)
         assert torch.equal(call(x, count), x + shift(count))
+
+
+@triton.jit
+def _first(source, target, operands):
+    tl.store(target, tl.load(source) + operands[0])
+
+
+@pytest.mark.parametrize("wrap", [lambda n: 1 / n, tl.constexpr], ids=["float", "wrapped"])
+def test_an_argument_that_follows_a_size_and_is_no_integer_is_never_frozen(wrap, device):
+    def function(x, count):
+        _first[(1,)](x, out := x.new_empty(1), (wrap(count),))
+        return out
+
+    call, _ = watched(function, [True, False, True])
+    for count in (9, 10, 11, 12, 11):
+        x = torch.ones(count, device=device)
+        assert torch.equal(call(x, count), function(x, count))
+
+
+def test_a_pointer_whose_offset_varies_keeps_the_alignment_that_it_was_compiled_for(device):
+    call, reached = watched(lambda x: shifted(x[1], 1), [False, True, True, False])
+    memory = torch.arange(99.0, device=device)[1:]
+    for width, reaching in ((7, 1), (11, 2), (15, 2), (9, 3), (13, 3), (10, 4)):
+        x = memory[: 2 * width].view(2, width)
+        assert torch.equal(call(x), x[1] + 1)
+        assert reached.call_count == reaching

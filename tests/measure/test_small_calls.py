@@ -36,8 +36,10 @@ def test_no_size_from_the_limit_on_loses_and_the_limit_is_near_the_first_that_ga
         (lambda size: 10.0 if size < 1200 else 5.0, 1.0, 0),
         (lambda size: 10.0 if size < 1200 else 5.0, 1.2, 1200),
         (lambda size: 11.0 if size == 1200 else 10.0, 1.0, 6000),
+        (lambda size: 10.0 if size == 6000 else 5.0, 1.2, 0),
+        (lambda size: {8: 20.0, 32_000: 10.0}.get(size, 5.0), 1.2, 200),
     ],
-    ids=["all gain", "all lose", "a tie", "a tie within noise", "a loss in the middle"],
+    ids=["all gain", "all lose", "a tie", "a tie within noise", "a loss in the middle", "a tie there", "a tie on top"],
 )
 def test_only_sizes_that_may_lose_and_those_below_them_are_left_to_stock(ours, noise, limit):
     assert least_gaining(measured(lambda size: 10.0, ours, noise), SIZES) == limit
