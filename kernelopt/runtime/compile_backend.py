@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
@@ -175,7 +175,8 @@ def _make_sizes_vary(fit: Fit, used: Mapping[int, torch.Tensor]) -> None:
         for node, tensor in fit.tensors:
             vars(tensor).setdefault(_UNMARKED, dict(vars(tensor)))
             mark(tensor, node.axes)
-        raise RestartAnalysis(restart_reason="KernelOpt's artifact is for a range of shapes")
+        # The only kind of restart that Dynamo takes from a backend.
+        raise TensorifyScalarRestartAnalysis(restart_reason="KernelOpt's artifact is for a range of shapes")
 
 
 def _is_pinned(size: Any) -> bool:

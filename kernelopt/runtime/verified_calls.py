@@ -100,8 +100,8 @@ class VerifiedCalls:
     def _fit(self, example: Example, signature: str, call: Call) -> Fit | str:
         interface = self._terms.interface
         assert interface
-        if (arguments := self._arguments(example, call)) is None:
-            return OTHER_INPUTS
+        if isinstance(arguments := self._arguments(example, call), str):
+            return OTHER_INPUTS + arguments
         sizes: dict[str, int] = {}
         tensors = []
         for name, argument in arguments.items():
@@ -121,25 +121,27 @@ class VerifiedCalls:
             return OTHER_INPUTS
         return fit
 
-    def _arguments(self, example: Example, call: Call) -> dict[Any, tuple[Input, Any]] | None:
-        """By name or place, each of the example's arguments with the call's, or None where the call has others."""
+    def _arguments(self, example: Example, call: Call) -> dict[Any, tuple[Input, Any]] | str:
+        """By name or place, each of the example's arguments with the call's. Or else which differs, if known."""
         args, kwargs = call
         if len(args) == len(example.args) and kwargs.keys() == example.kwargs.keys():
             named: dict[Any, Any] = {name: (example.kwargs[name], value) for name, value in kwargs.items()}
             return dict(enumerate(zip(example.args, args, strict=True))) | named
         if not (parameters := self._parameters):
-            return None
+            return ""
         try:
             wanted, given = (dict(_named(parameters, *each)) for each in ((example.args, example.kwargs), call))
         except TypeError:
-            return None
+            return ""
         defaults = {name: own.default for name, own in parameters.parameters.items() if own.default is not own.empty}
         for name in given.keys() - wanted.keys():
             value, default = given[name], defaults.get(name, parameters)
             if not (is_scalar(value) and type(value) is type(default) and value == default):
-                return None
+                return f" (the example does not give {_called(name)})"
         given = defaults | given
-        return {name: (node, given[name]) for name, node in wanted.items()} if wanted.keys() <= given.keys() else None
+        if missing := [name for name in wanted if name not in given]:
+            return f" ({_called(missing[0])} is missing)"
+        return {name: (node, given[name]) for name, node in wanted.items()}
 
 
 def _named(parameters: inspect.Signature, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
@@ -161,10 +163,15 @@ def _has_type(node: TensorInput, value: Any, sizes: dict[str, int]) -> bool:
     return value.dtype == getattr(torch, like.dtype) and tuple(value.shape) == node.shape_at(sizes)
 
 
+def _called(name: Any) -> str:
+    """An argument by its name, or by its place, which may be one in `*args`."""
+    key = name[1] if isinstance(name, tuple) else name
+    return f"argument {key}" if isinstance(key, int) else str(key)
+
+
 def _difference(name: Any, node: Input, value: Any) -> str:
     """What is easier to overlook than a shape. It names no value of the call, since `stats` keeps every reason."""
-    key = name[1] if isinstance(name, tuple) else name
-    what = f"argument {key}" if isinstance(key, int) else key
+    what = _called(name)
     if not (isinstance(node, TensorInput) and is_strided(value)):
         return f" ({what} is not as in the example)"
     own, wanted = f"{value.device.type} {value.dtype}", f"{node.like.device} torch.{node.like.dtype}"

@@ -145,7 +145,7 @@ def _fewer_sizes(evidence: Evidence) -> Iterator[NextStep]:
             yield NextStep(
                 "shapes",
                 f"Optimize {what}: a candidate ran at {gains[best]:.2f}x on {names[best]}, "
-                f"but at {gains[worst]:.2f}x on {names[worst]}.",
+                f"but at {gains[worst]:.2f}x on {names[worst]}.{_passed_from(evidence, speed)}",
             )
             return
     if evidence.result.dimensions and _is_editable(evidence):
@@ -153,6 +153,14 @@ def _fewer_sizes(evidence: Evidence) -> Iterator[NextStep]:
             "shapes",
             "Optimize a narrower range, or the one shape that you serve most: more edits apply to fixed sizes.",
         )
+
+
+def _passed_from(evidence: Evidence, speed: Speed) -> str:
+    """In a range, the smallest timed size from which on none lost."""
+    elements = evidence.setup.facts.interface.timed_elements
+    lost = [size for size, case in zip(elements, speed.cases, strict=False) if case.ms > MARGIN * case.baseline_ms]
+    larger = [(size, place) for place, size in enumerate(elements) if lost and size > max(lost)]
+    return f" It lost nothing from {evidence.result.cases[min(larger)[1]].label} up." if larger else ""
 
 
 def _headroom(evidence: Evidence) -> float:

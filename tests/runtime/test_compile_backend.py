@@ -32,6 +32,7 @@ def stock_graphs(monkeypatch):
 def compiled(folder, model, least=0, **verified):
     verified = Verified(model, torch.randn(5, 4), **verified)
     artifact = verified.artifact(folder, verified.edit("torch.cos", "sin"), least=least)
+    torch.compiler.reset()  # as in a new process, where Dynamo has seen no size vary
     return torch.compile(model, backend=BACKEND, options={"artifact": artifact})
 
 

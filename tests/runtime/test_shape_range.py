@@ -18,6 +18,8 @@ import kernelopt
 from kernelopt.ir.interface import Dimension
 from kernelopt.ir.recipe import Recipe
 from kernelopt.rules.algebra import pool_through_layer, sum_through_convolution, sum_through_linear
+from kernelopt.runtime.verified_calls import Terms, VerifiedCalls
+from kernelopt.workload.shape_range import fixed_interface
 from tests.in_process import LiveProblem
 from tests.runtime.delivered import Verified
 
@@ -184,6 +186,13 @@ def test_a_miss_names_the_input_of_another_type(ranged, call, cause):
     problem, recipe = ranged
     with pytest.raises(kernelopt.UnverifiedCall, match=cause):
         call(problem.delivered(recipe, on_miss="error"), torch.randn(5, 10, 8))
+
+
+def test_a_miss_names_the_argument_that_the_example_lacks_or_has():
+    x = torch.randn(5)
+    calls = VerifiedCalls(lambda x, scale=1.0, **others: x, Terms(None, fixed_interface([((x,), {"shift": 1})])))
+    assert calls.fit(((x, 3.0), {"shift": 1})).endswith("(the example does not give scale)")
+    assert calls.fit(((x,), {})).endswith("(shift is missing)")
 
 
 def test_sizes_under_the_recipes_limit_run_stock_and_still_count(ranged):

@@ -56,3 +56,14 @@ def test_a_variant_that_promises_far_less_waits_for_the_other_to_gain_nothing(ga
     team.plan = only_on_roots(team.plan)
     searched(team, tmp_path)
     assert steps_of(team, "search") == tried
+
+
+def test_a_range_that_loses_even_where_it_runs_stock_is_told_its_least_size(tmp_path):
+    class SlowGuards(InRange):
+        async def examine(self, setup, examination):
+            verdict = await super().examine(setup, examination)
+            *larger, smallest = verdict.speed.cases
+            return replace(verdict, speed=replace(verdict.speed, cases=(*larger, replace(smallest, ms=2.0))))
+
+    result, _ = searched(SlowGuards([Idea("a", 3.0)]), tmp_path)
+    assert result.next_steps[0].text.endswith("0.50x on length 1. It lost nothing from length 10 up.")
