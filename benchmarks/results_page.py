@@ -99,6 +99,17 @@ def _library_models(models: dict[str, Row]) -> str:
     return markdown(("Model", "Precision", *columns, "Where the rest of the time goes"), lines)
 
 
+def _max_autotune(folder: Path) -> str:
+    """Each file has the stock modes alone. A speedup shrinks by as much as max-autotune beat the others there."""
+    rows = []
+    for row in rows_in(folder):
+        ms = {mode: row.result["baseline_ms"] * ratio for mode, ratio in row.result["speedup_vs"].items()}
+        tuned, mode = ms.pop("max-autotune"), min(ms, key=ms.__getitem__)
+        speedup = _load(folder.parent / f"library_models/{row.name}.json")["speedup"] * min(tuned / ms[mode], 1)
+        rows.append((row.name, gpu(row.result), f"{ms[mode]:.3g}, {mode}", f"{tuned:.3g}", f"{speedup:.2f}x"))
+    return markdown(("Model", "GPU", "Best other ms, mode", "max-autotune ms", "Our speedup over the faster"), rows)
+
+
 def _chart(rows: list[Row]) -> str:
     no_bar = {"speedup": 1.0, "label": NOT_MEASURED}
     return tabulate.chart([(row.name, row.result | no_bar if row.is_outdated else row.result) for row in rows])
@@ -321,6 +332,7 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
         "relayed_problems",
         "[An LLM's kernels](#model-written-kernels)",
     ),
+    "max_autotune": (_max_autotune, "max_autotune", "[Library models against max-autotune](#against-max-autotune)"),
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
     "changing_shapes": (_changing_shapes, "changing_shapes", "[BERT over a range](#bert-over-a-range-of-shapes)"),
     "exported": (_exported, "exported.json", "[Its package](#its-package)"),

@@ -19,7 +19,9 @@ def results(tmp_path):
     (tmp_path / "docs").mkdir()
     for page in ("README.md", "docs/results.md"):
         shutil.copy(ROOT / page, tmp_path / page)
-    newer = shutil.ignore_patterns("accuracy", "quick", "host_time.json", "recurrent.txt", "kernelbench.json")
+    newer = shutil.ignore_patterns(
+        "accuracy", "quick", "max_autotune", "host_time.json", "recurrent.txt", "kernelbench.json"
+    )
     return shutil.copytree(RESULTS, tmp_path / "benchmarks" / "results", ignore=newer)
 
 
@@ -70,7 +72,7 @@ def test_a_newer_result_replaces_a_faster_one_but_not_an_llms(results):
 
 
 def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
-    assert page_of(results).count("there is no result file yet") == 4
+    assert page_of(results).count("there is no result file yet") == 5
     write(results / "accuracy" / "2_27.json", result(format_version=2))
     write(
         results / "accuracy" / "errors_2_27.json", {"errors": {"as given": {"ratio": 0.5}, "signed": {"ratio": 1.25}}}
@@ -79,7 +81,7 @@ def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
     write(results / "host_time.json", {"device": "NVIDIA H100"} | times)
     write(results / "recurrent.txt", "NVIDIA H100\nheader\n   9.0  300.0  100.0  1.0e-07  2.0e-07  LSTM(64, 64) \n")
     page = page_of(results)
-    assert page.count("there is no result file yet") == 1
+    assert page.count("there is no result file yet") == 2
     assert "| 2.00x | 0.50 | 1.25 | tiled pooling |" in page
     assert "| matmul | H100 | 50 | 51 |" in page
     assert "| four launches | H100 | 9 |" in page
@@ -121,3 +123,11 @@ def test_the_table_of_library_models_lists_the_whole_suite(results):
     assert "| tiled pooling | products 75% |" in page
     assert "| Library models in 16 bits, vit alone | 2.00x |" in page
     assert "| qwen2 | 16 bits |  |  |  | not run |" in page
+
+
+@pytest.mark.parametrize(("tuned", "figure"), [(1.0, "| 3 | 1.60x |"), (1.5, "| 4.5 | 2.00x |")])
+def test_a_speedup_is_cut_where_max_autotune_beats_the_other_modes(results, tuned, figure):
+    write(results / "library_models" / "vit.json", result(format_version=2))
+    stock = result(baseline_ms=3.0, speedup_vs={"eager": 2.0, "default": 1.25, "max-autotune": tuned})
+    write(results / "max_autotune" / "vit.json", stock)
+    assert f"| 3.75, default {figure}" in page_of(results)
