@@ -9,6 +9,7 @@ from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.search.rivalry import combined
 
 LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
+_LARGE_GAIN = 1.08  # worth a final verdict, even where a busy host has widened the interval
 
 
 @dataclass(eq=False)
@@ -86,11 +87,11 @@ class Tree:
 
 
 def leader(nodes: list[Node]) -> Node:
-    """The fastest, unless it has no clear gain on one of its own ancestors, which is simpler."""
+    """The fastest, unless it has no clear or large gain on one of its own ancestors, which is simpler."""
     best = max(nodes, key=lambda node: node.score)
     fastest, ancestor = best, best.parent
     while ancestor:
-        if ancestor in nodes and not fastest.gains_on(ancestor):
+        if ancestor in nodes and not (fastest.gains_on(ancestor) or fastest.score > _LARGE_GAIN * ancestor.score):
             best = ancestor
         ancestor = ancestor.parent
     return best

@@ -86,3 +86,8 @@ def test_failures_and_large_setbacks_are_not_built_on(tree, root, grow):
     grow(root, "slow", 0.85)
     slight = grow(root, "slight", 0.95)
     assert beam.select(tree, 4) == [root, slight]
+
+
+def test_a_far_faster_child_leads_even_if_its_interval_is_wide(tree, root, grow):
+    child = grow(grow(root, "a", 1.38), "b", 1.56, low=1.3)
+    assert tree.best() is child
