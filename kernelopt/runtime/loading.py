@@ -9,6 +9,7 @@ from typing import Any, get_args
 import torch
 
 from kernelopt.compiler import flags
+from kernelopt.compiler.backend import Backend
 from kernelopt.errors import InputError, KernelOptWarning, generation_dependencies
 from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.device import device_name
@@ -65,14 +66,15 @@ def delivered_module(
 
 
 def replaying_module(
-    model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool, on_miss: OnMiss = "compile"
-) -> torch.nn.Module:
+    model: torch.nn.Module, manifest: Manifest, recipe: Recipe, strict: bool, on_miss: OnMiss = "compile",
+    backend: type[Backend] = Backend,
+) -> torch.nn.Module:  # fmt: skip
     """The module whose `forward` replays the recipe."""
     cases = zip(manifest.signatures, manifest.edits_by_case, strict=True) if manifest.edits_by_case else ()
     expected = {signature: frozenset(recipe.edits[place].id for place in places) for signature, places in cases}
     verified = manifest.flags | (flags.TF32_MATMULS if manifest.precision == "tf32" else {})
     return optimized_module(
-        model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified,
+        model, recipe, manifest.signatures, strict, manifest.frozen, expected, verified, backend,
         interface=manifest.interface, baseline=manifest.baseline_mode, on_miss=on_miss,
     )  # fmt: skip
 

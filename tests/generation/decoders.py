@@ -29,9 +29,10 @@ def served(model, batches=(1, 4), max_length=32, on_miss="error", recipe=Recipe(
     with torch.no_grad():
         cases = [(tuple(example_inputs(model, rows, max_length, 4)), {}) for rows in batches]
 
-    def deliver(step):
+    def deliver(step, backend):
         signatures = [signature_of(*case) for case in cases]
-        return optimized_module(step, recipe, signatures, True, interface=fixed_interface(cases), on_miss="error")
+        options = {"backend": backend, "interface": fixed_interface(cases), "on_miss": "error"}
+        return optimized_module(step, recipe, signatures, True, **options)
 
     return generating_module(model, deliver, Serving(batches, max_length, **serving), on_miss)
 

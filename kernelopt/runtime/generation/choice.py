@@ -86,6 +86,6 @@ def _cheaper(processor: Any) -> Any:
     def without_ends(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if tokens.shape[-1] >= least:
             return scores.clone()  # as transformers', so that a later processor cannot change the logits that are kept
-        return torch.where(barred(scores.shape[-1], scores.device), -math.inf, scores)
+        return scores.masked_fill(barred(scores.shape[-1], scores.device), -math.inf)
 
     return without_ends

@@ -8,6 +8,7 @@ import torch
 from kernelopt.compiler.host_copy import HostCopy
 from kernelopt.runtime.generation.buffers import BufferPool, Buffers
 from kernelopt.runtime.generation.choice import Chooser, Request
+from kernelopt.runtime.generation.stepping import Stepper
 
 
 def decode(
@@ -15,7 +16,7 @@ def decode(
     rows: int, pool: BufferPool,
 ) -> None:  # fmt: skip
     """From the prompt's logits and cache until every row has ended. The step takes `rows`, which may be more."""
-    config, count, chooser = request.config, len(request.tokens), Chooser(request)
+    config, count, chooser, stepper = request.config, len(request.tokens), Chooser(request), Stepper(step, request)
     buffers, cache = (cache, []) if isinstance(cache, Buffers) else (None, cache)
     with contextlib.ExitStack() as held:
         while True:
@@ -24,7 +25,7 @@ def decode(
 
             def advance(own: Buffers, tokens: torch.Tensor = tokens, length: int = length) -> torch.Tensor:
                 own.tokens[:count, length - 1], own.used = tokens, max(own.used, length)
-                return step(*own.inputs)[:count]
+                return stepper(own.inputs)[:count]
 
             # A GPU starts the next step before the host knows whether it is needed.
             early = advance(buffers) if buffers and logits.is_cuda and length < config.max_length else None

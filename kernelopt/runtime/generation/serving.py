@@ -18,6 +18,7 @@ from kernelopt.runtime.generation.choice import Request
 from kernelopt.runtime.generation.loop import decode
 from kernelopt.runtime.generation.prompt import chunk_width, read_prompt, recorded_chunk
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
+from kernelopt.runtime.generation.stepping import StepBackend
 from kernelopt.runtime.generation.stock import GREEDY, options_for, takes_static_cache
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.stock_forward import UNCOUNTED, OnMiss, StockForward, own_forward
@@ -195,9 +196,9 @@ _FALLBACK = (("generate", functools.partialmethod(_method, "generate", "in_stock
 
 
 def generating_module(
-    model: Any, deliver: Callable[[torch.nn.Module], torch.nn.Module], serving: Serving, on_miss: OnMiss
+    model: Any, deliver: Callable[..., torch.nn.Module], serving: Serving, on_miss: OnMiss
 ) -> torch.nn.Module:
-    """`deliver` makes the optimized module of a decode step."""
+    """`deliver` makes the optimized module of a decode step, with the `backend` that it is given."""
     model = model_behind(model)
-    generator = Generator(model, deliver(decode_step(model)), serving, on_miss)
+    generator = Generator(model, deliver(decode_step(model), backend=StepBackend), serving, on_miss)
     return second_handle(model, generator, _FALLBACK if serving.stock_mode else _SERVED)
