@@ -5,6 +5,7 @@ place. Having Dynamo walk every module costs a deep model hundreds of microsecon
 call checks its own arguments, and has the call start again if they differ.
 """
 
+import functools
 import operator
 import types
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ def guarding(backend: Callable[..., Any], is_top: Callable[[types.CodeType], boo
             )
         else:
             compiled = backend(graph, inputs)
+        if any(torch.is_tensor(each) and type(each) not in (torch.Tensor, torch.nn.Parameter) for each in inputs):
+            compiled = functools.partial(_without_overrides, compiled)
         if is_whole and (checked := checking_tensors(compiled, graph)):
             return checked
         for name, value in NO_SHORTCUTS.items():
@@ -53,6 +56,12 @@ def guarding(backend: Callable[..., Any], is_top: Callable[[types.CodeType], boo
         return compiled
 
     return compile_guarded
+
+
+def _without_overrides(compiled: Callable[..., Any], *arguments: Any) -> Any:
+    """The graph holds what a subclass's `__torch_function__` does. Some releases would let it do that again."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return compiled(*arguments)
 
 
 def _unless_overlapping(

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 
 from kernelopt.compiler.code_watch import CodeWatch
 from kernelopt.compiler.detour import DETOUR
@@ -77,6 +78,8 @@ class StockForward:
         # Dynamo would drop a tangent, and would give up on the code for good under the other two.
         elif forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _len_torch_dispatch_stack():
             reason = "a function transform or a dispatch mode is active"
+        elif _len_torch_function_stack() and _has_function_mode():
+            reason = "a torch function mode is active"
         elif not self._code.has_changed():
             return True
         elif replaced := self._code.replaced_built_in():  # what was compiled is kept for when it is put back
@@ -120,6 +123,11 @@ def _users_level() -> int:
     """The caller's `stacklevel` for the user's line, past our frames and those of `Module.__call__`."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return len(list(itertools.takewhile(lambda name: name.startswith(("kernelopt.", "torch.nn.")), names)))
+
+
+def _has_function_mode() -> bool:
+    """One would apply twice: as it is traced, and again as the graph runs. That of a default device does no harm."""
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def _wants_gradients(model: torch.nn.Module, inputs: Any) -> bool:

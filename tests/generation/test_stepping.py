@@ -41,18 +41,60 @@ def replacing_the_head(model, tokens):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
 
 
-@pytest.mark.parametrize("where", ["processor", "function of a stock processor"])
-def test_a_change_that_the_callers_code_makes_counts_from_the_next_step(where, device):
+class Allowing:
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, row, tokens):
+        return replacing_the_head(self.model, tokens) or [*range(48)]
+
+
+class Streaming:
+    def __init__(self, model):
+        self.model, self.tokens = model, torch.zeros(0)
+
+    def put(self, tokens):
+        self.tokens = torch.cat([self.tokens, tokens.flatten().cpu()])
+        replacing_the_head(self.model, self.tokens)
+
+    def end(self):
+        pass
+
+
+def criteria(model):
+    return hf.StoppingCriteriaList([lambda tokens, _: replacing_the_head(model, tokens) or tokens[:, -1] < 0])
+
+
+CALLBACKS = {
+    "logits_processor": lambda model: [lambda tokens, scores: replacing_the_head(model, tokens) or scores],
+    "prefix_allowed_tokens_fn": Allowing,
+    "stopping_criteria": lambda model: hf.StoppingCriteriaList([criteria(model)]),
+    "streamer": Streaming,
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_change_that_the_callers_code_makes_counts_from_the_next_step(name, device):
     (model, fast), inputs = pair(device), prompts(1, device=device)
+    logits = [side.generate(**inputs, **TEN, **{name: CALLBACKS[name](side)}).logits for side in (fast, model)]
+    assert_close(*logits, atol=1e-4, rtol=1e-4)
 
-    def generate(side):
-        if where == "processor":
-            own = {"logits_processor": [lambda tokens, scores: replacing_the_head(side, tokens) or scores]}
-        else:
-            own = {"prefix_allowed_tokens_fn": lambda _, tokens: replacing_the_head(side, tokens) or [*range(48)]}
-        return side.generate(**inputs, **TEN, **own).logits
 
-    assert_close(generate(fast), generate(model), atol=1e-4, rtol=1e-4)
+class Halving(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
+            return result / 2 if function is torch.nn.functional.linear else result
+
+
+def test_a_weight_that_overrides_an_op_does_so_once_at_every_step():
+    (model, fast), inputs = pair("cpu"), prompts(2)
+    for side in (model, fast):
+        weight = side.lm_head.weight.detach().as_subclass(Halving)
+        del side.lm_head.weight
+        side.lm_head.weight = weight
+    assert_close(*(side.generate(**inputs, **TEN).logits for side in (fast, model)), atol=1e-4, rtol=1e-4)
 
 
 class Counting(torch.nn.Identity):

@@ -91,6 +91,18 @@ def test_other_shapes_take_the_stock_path_with_one_warning(model, module, x):
     assert_close(module(x), model.with_cosine(x))
 
 
+def test_a_function_mode_applies_once_and_a_default_device_is_no_miss(model, module, x):
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result / 2 if function is torch.nn.functional.linear else result
+
+    with Halving(), pytest.warns(KernelOptWarning, match="function mode"):
+        assert_close(module(x), model(x))
+    with torch.device("cpu"):
+        assert_close(module(x), model.with_cosine(x))
+
+
 def test_training_mode_takes_the_stock_path_until_eval(model, module, x):
     with pytest.warns(KernelOptWarning, match="training mode"):
         assert_close(module.train()(x), model(x))

@@ -8,7 +8,7 @@ import torch
 from kernelopt.compiler.host_copy import HostCopy
 from kernelopt.runtime.generation.buffers import BufferPool, Buffers
 from kernelopt.runtime.generation.choice import Chooser, Request
-from kernelopt.runtime.generation.stepping import Stepper
+from kernelopt.runtime.generation.stepping import Stepper, runs_callers_code
 
 
 def decode(
@@ -18,6 +18,7 @@ def decode(
     """From the prompt's logits and cache until every row has ended. The step takes `rows`, which may be more."""
     config, count, chooser, stepper = request.config, len(request.tokens), Chooser(request), Stepper(step, request)
     buffers, cache = (cache, []) if isinstance(cache, Buffers) else (None, cache)
+    runs_ahead = logits.is_cuda and not runs_callers_code(request.streamer)  # which comes before the next step
     with contextlib.ExitStack() as held:
         while True:
             tokens, unfinished = chooser.choose(logits)
@@ -28,7 +29,7 @@ def decode(
                 return stepper(own.inputs)[:count]
 
             # A GPU starts the next step before the host knows whether it is needed.
-            early = advance(buffers) if buffers and logits.is_cuda and length < config.max_length else None
+            early = advance(buffers) if buffers and runs_ahead and length < config.max_length else None
             chosen, going = choice.arrived()
             if request.streamer is not None:
                 request.streamer.put(chosen)

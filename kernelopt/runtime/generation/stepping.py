@@ -1,12 +1,11 @@
 """A request's steps. The guards take the host as long as a small model's step, so later steps go without them.
 
 Between two steps of one request only transformers' own code runs, unless the caller has passed some. What the guards
-found then still holds. A change that another thread makes to the model counts from the next request.
+found then still holds.
 """
 
 import contextvars
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,8 @@ from torch.fx import GraphModule
 from kernelopt.compiler.backend import Backend
 from kernelopt.compiler.detour import DETOUR
 from kernelopt.runtime.generation.choice import Request
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, int)
 
 
 class _Run(NamedTuple):
@@ -48,7 +49,7 @@ class Stepper:
 
     def __init__(self, step: Callable[..., torch.Tensor], request: Request) -> None:
         callbacks = (*request.processors, *request.criteria, request.streamer)
-        self._step, self._may_repeat = step, not any(map(_runs_callers_code, callbacks))
+        self._step, self._may_repeat = step, not any(map(runs_callers_code, callbacks))
         self._last: _Run | None = None
         self._repeat: Callable[[], Sequence[torch.Tensor]] | None = None
 
@@ -74,12 +75,15 @@ class Stepper:
 
 
 def _is_same_call(first: _Run, second: _Run) -> bool:
-    return first.function is second.function and all(map(operator.is_, first.arguments, second.arguments))
+    """Dynamo turns a subclass's overrides off round its graph, which holds them already."""
+    is_plain = all(type(each) in _PLAIN for each in first.arguments)
+    return is_plain and first.function is second.function and all(map(operator.is_, first.arguments, second.arguments))
 
 
-def _runs_callers_code(callback: Any) -> bool:
-    if callback is None:
-        return False
-    held = getattr(callback, "__dict__", {}).values()
-    is_callers = not type(callback).__module__.startswith("transformers.")
-    return is_callers or any(inspect.isroutine(each) or isinstance(each, functools.partial) for each in held)
+def runs_callers_code(callback: Any) -> bool:
+    """Whether a processor, criterion or streamer is not transformers' own, or calls something that is not."""
+    if isinstance(callback, list | tuple):
+        return any(map(runs_callers_code, callback))
+    held = (each for each in getattr(callback, "__dict__", {}).values() if callable(each))
+    owners = (type(each).__module__ for each in (callback, *held))
+    return callback is not None and not all(owner.startswith("transformers.") for owner in owners)
