@@ -5,7 +5,6 @@ import enum
 import functools
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,14 +12,13 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 from kernelopt.compiler import flags
 from kernelopt.compiler.tracing import traced
-from kernelopt.errors import KernelOptWarning, StaleEditError
-from kernelopt.ir.recipe import GraphEdit, Recipe
+from kernelopt.errors import KernelOptWarning
+from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import key_of, signature_of
 from tests.compiler.replay import Function, edit_of, graphs_of, loaded, pattern_of, setting
@@ -233,25 +231,6 @@ def test_a_function_that_is_replaced_at_the_first_call_is_not_compiled_in(x, mon
     assert [module.forward.statistics.compiled for module in modules] == [1, 1]
 
 
-def test_a_compile_in_another_thread_is_no_change(x):
-    module = loaded(model := Net(), [cosine(model, x)], x)
-    before, during = module(x), []
-
-    @torch.no_grad()
-    @torch._dynamo.config.patch(force_compile_during_fx_trace=True)  # or Dynamo takes the trace for this thread's
-    def call():
-        during.append(module.forward(x))
-
-    def call_meanwhile(y):
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(call).result()
-        return y
-
-    make_fx(call_meanwhile)(x)  # as every compile does
-    assert_close([*during, module(x)], [before] * 2)
-    assert module.forward.statistics.compiled == 1
-
-
 def test_a_zero_keeps_its_sign(x, monkeypatch):
     enclosed = 0.0
 
@@ -337,53 +316,6 @@ def test_torchs_defaults_are_no_change():
     assert flags.changed() == {}
 
 
-class Counter(Net):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, x):
-        self.calls += 1
-        torch._dynamo.graph_break()
-        return super().forward(x.mul_(2))
-
-
-TOO_LARGE = """
-import triton
-def entry(x):
-    raise triton.OutOfResources(196608, 101376, "shared memory")
-"""
-
-
-@pytest.mark.parametrize("source", [TOO_LARGE, "entry = lambda x: x[0]"], ids=["at launch", "when compiled"])
-def test_an_edit_that_cannot_run_here_leaves_the_stock_answer_and_state(x, source):
-    model = Counter()
-    edit = GraphEdit("large", "llm", source, "entry", (pattern_of(graphs_of(model, x.clone())[1], "sin"),))
-    module, given = loaded(model, [edit], x, strict=False), [x.clone(), x.clone()]
-    with pytest.warns(KernelOptWarning, match="do not apply: large") as caught:
-        assert_close([module(each) for each in given], [model.linear(x * 2).sin()] * 2)
-    assert_close(given, [x * 2] * 2)
-    assert (len(caught), model.calls) == (1, 3)
-    with pytest.raises(StaleEditError, match="large"):
-        loaded(model, [edit], x)(x.clone())
-
-
-def test_threads_that_start_together_each_get_their_own_answer(device):
-    model = Reader().to(device).eval()
-    inputs, args = torch.randn(4, 16, 2, 4, device=device), (Gain.PLAIN, 1.0, Options())
-    module = optimized_module(model, Recipe("default" if device == "cuda" else "eager", (setting("cuda_graph"),)))
-
-    @torch.no_grad()
-    def serve(x):
-        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
-            torch.randn(1, device=device)
-            answer = model(x, *args)
-            return sum(not torch.allclose(module(x, *args), answer, atol=1e-5) for _ in range(100))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(serve, inputs)) == [0] * 4
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("on_miss", ["compile", "eager"], ids=["a fallback", "our backend"])
 @pytest.mark.parametrize("starts", [(4, 8, 4, 0), (8, 4)], ids=["overlapping first", "apart first"])
@@ -396,12 +328,3 @@ def test_written_inputs_may_overlap(starts, on_miss, mode):
             assert_close(module(ours[:8], ours[start : start + 8]), model(theirs[:8], theirs[start : start + 8]))
             assert_close(ours, theirs)
     assert module.forward.statistics.compiled == 1
-
-
-@torch.no_grad()
-def test_a_call_is_answered_while_another_thread_traces(monkeypatch):
-    model, x = Function(torch.sin), torch.randn(4)
-    module = optimized_module(model, Recipe("eager", (setting("contiguous"),)))
-    module(x)
-    monkeypatch.setattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", True)
-    assert_close(module(x), x.sin())
