@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from kernelopt.ir.graph import Graph
-from kernelopt.ir.recipe import Edit, Recipe
+from kernelopt.ir.recipe import Edit, GraphEdit, Recipe
 from kernelopt.search.rivalry import combined
 
 LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
@@ -31,6 +31,12 @@ class Node:
     def gains_on(self, other: "Node") -> bool:
         """A gain inside the noise is no gain."""
         return self.low > other.score and self.score > other.score * LEAST_GAIN
+
+    def bears_out_rules(self, ancestor: "Node", by: float) -> bool:
+        """Whether it adds only rules' graph edits, and measured a gain. A rule expects one, so it need not be clear."""
+        added = [edit for edit in self.recipe.edits if edit not in ancestor.recipe.edits]
+        is_expected = all(isinstance(edit, GraphEdit) and edit.origin == "rule" for edit in added)
+        return is_expected and self.score > by * ancestor.score
 
     @property
     def edit(self) -> Edit:
@@ -76,7 +82,11 @@ class Tree:
     ) -> tuple[Node, Recipe] | None:
         """The best recipe, with every other winning edit that changes something else. `graphs` are the stock ones."""
         best = self.best()
-        winners = [node for node in self.finalists() if node.parent and node.gains_on(node.parent)]
+        winners = [
+            node
+            for node in self.finalists()
+            if (parent := node.parent) and (node.gains_on(parent) or node.bears_out_rules(parent, 1))
+        ]
         if winners and best.recipe == Recipe("eager"):  # none beats it alone, but together they may
             best = winners[0]
         recipe = best.recipe
@@ -87,11 +97,12 @@ class Tree:
 
 
 def leader(nodes: list[Node]) -> Node:
-    """The fastest, unless it has no clear or large gain on one of its own ancestors, which is simpler."""
+    """The fastest, unless it has no clear, large or expected gain on one of its own ancestors, which is simpler."""
     best = max(nodes, key=lambda node: node.score)
     fastest, ancestor = best, best.parent
     while ancestor:
-        if ancestor in nodes and not (fastest.gains_on(ancestor) or fastest.score > _LARGE_GAIN * ancestor.score):
+        is_likely = fastest.score > _LARGE_GAIN * ancestor.score or fastest.bears_out_rules(ancestor, LEAST_GAIN)
+        if ancestor in nodes and not (fastest.gains_on(ancestor) or is_likely):
             best = ancestor
         ancestor = ancestor.parent
     return best

@@ -2,7 +2,9 @@
 
 import pytest
 
-from kernelopt.ir.recipe import KernelEdit, Recipe
+from kernelopt.ir.graph import Op
+from kernelopt.ir.pattern import Pattern
+from kernelopt.ir.recipe import GraphEdit, KernelEdit, Recipe
 from kernelopt.search import beam
 from kernelopt.search.tree import Node, Tree
 
@@ -55,6 +57,22 @@ def test_only_wins_on_other_regions_are_combined(tree, root, grow):
     grow(root, "wrong", None)
     parent, recipe = tree.combination()
     assert (parent, recipe.label) == (best, "default + a + b")
+
+
+def test_a_rules_graph_edit_needs_only_a_measured_gain(tree, root):
+    def grow(parent, name, origin, speedup):
+        pattern = Pattern((), (Op(name, f"aten.{name}.default", {}, None),), (), (name,))
+        recipe = parent.recipe.extended(GraphEdit(name, origin, f"# {name}", "entry", (pattern,)))
+        return tree.add(Node(recipe, parent, speedup, 0.9 * speedup))
+
+    best = grow(root, "a", "rule", 2.0)
+    for name, origin, speedup in (("small", "rule", 1.02), ("loss", "rule", 0.99), ("guess", "llm", 1.05)):
+        grow(root, name, origin, speedup)
+    assert tree.combination()[1].label == "default + a + small"
+    grow(best, "guess", "llm", 2.03)
+    grow(best, "tiny", "rule", 2.01)
+    assert tree.best() is best
+    assert grow(best, "small", "rule", 2.04) is tree.best()
 
 
 def test_a_combination_that_failed_is_not_offered_again(tree, root, grow):
