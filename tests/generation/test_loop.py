@@ -95,6 +95,19 @@ def test_a_streamer_gets_the_prompt_each_token_and_the_end(device):
     assert len(ours) > 3
 
 
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.1}], ids=["on the host", "on the device"])
+def test_a_streamer_gets_padding_for_the_rows_that_have_ended(options, device):
+    fast, inputs, streams = served(model := decoder("llama").to(device)), prompts(3, 6, device), []
+    ends = model.generate(**inputs, **options, max_new_tokens=6)[[0, 1], [7, 9]].tolist()
+    for side in (model, fast):
+        streams.append(streamer := mock.Mock(spec=["put", "end"]))
+        text = side.generate(
+            **inputs, **options, max_new_tokens=9, eos_token_id=ends, pad_token_id=3, streamer=streamer
+        )
+        assert text[0, 8:].unique().tolist() == [3]
+    assert_close(*([call.args for call in each.put.call_args_list] for each in streams))
+
+
 def test_threads_do_not_share_a_cache(device):
     fast, requests = served(model := decoder().to(device)), [prompts(2, device=device) for _ in range(6)]
     with ThreadPoolExecutor(3) as pool:

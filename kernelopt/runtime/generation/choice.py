@@ -4,13 +4,19 @@ Its usual limits on the length, and its test for the end of a text, take about t
 longer than a small model's step. Those are done here in a few. Every other processor and criterion runs as it is.
 """
 
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import generation as hf
+
+from kernelopt.compiler.host_copy import HostCopy
+
+_LEAST_LENGTHS = {
+    hf.MinLengthLogitsProcessor: lambda own: own.min_length,
+    hf.MinNewTokensLengthLogitsProcessor: lambda own: own.prompt_length_to_skip + own.min_new_tokens,
+}
 
 
 @dataclass
@@ -35,7 +41,7 @@ class Chooser:
         self._request, device = request, request.tokens.device
         self._unfinished = torch.ones(len(request.tokens), dtype=torch.long, device=device)
         self._pads = len(request.tokens) > 1 and any(hasattr(each, "eos_token_id") for each in request.criteria)
-        self._processors = [_cheaper(each) for each in request.processors]
+        self._processors = [_LeastLength(each) if type(each) in _LEAST_LENGTHS else each for each in request.processors]
         self._ends: list[torch.Tensor] = []
         self._longest, self._criteria = math.inf, hf.StoppingCriteriaList()
         for each in request.criteria:
@@ -46,8 +52,8 @@ class Chooser:
             else:
                 self._criteria.append(each)
 
-    def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's next token, and which rows then go on."""
+    def choose(self, logits: torch.Tensor) -> torch.Tensor:
+        """Each row's next token, on the device."""
         request, config = self._request, self._request.config
         keeps_scores = config.return_dict_in_generate and config.output_scores
         scores = logits = logits.to(torch.float32, copy=True)
@@ -68,24 +74,74 @@ class Chooser:
             self._unfinished = self._unfinished & ~ended
         if request.tokens.shape[1] >= self._longest:
             self._unfinished = torch.zeros_like(self._unfinished)
-        return tokens, self._unfinished
+        self._sent = HostCopy(torch.stack([tokens, self._unfinished]))
+        return tokens
+
+    def arrived(self) -> tuple[torch.Tensor, bool]:
+        """The last tokens on the host, and whether any row goes on."""
+        tokens, unfinished = self._sent.arrived()
+        return tokens, bool(unfinished.any())
 
 
-def _cheaper(processor: Any) -> Any:
-    if type(processor) is hf.MinLengthLogitsProcessor:
-        least = processor.min_length
-    elif type(processor) is hf.MinNewTokensLengthLogitsProcessor:
-        least = processor.prompt_length_to_skip + processor.min_new_tokens
-    else:
-        return processor
+class GreedyChooser(Chooser):
+    """For the likeliest tokens, where nothing on the device reads the text so far. The host keeps track of the rows.
 
-    @functools.cache
-    def barred(vocabulary: int, device: torch.device) -> torch.Tensor:
-        return torch.isin(torch.arange(vocabulary, device=device), processor.eos_token_id)
+    Each launch between two steps takes the device about 2 microseconds. This has four, and the general way has eleven.
+    """
 
-    def without_ends(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if tokens.shape[-1] >= least:
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._end_ids = {token for ends in self._ends for token in ends.tolist()}
+        self._pad = int(request.config._pad_token_tensor) if self._pads else None
+        self._going, self._chosen = [True] * len(request.tokens), list[list[Any]]()
+
+    @staticmethod
+    def serves(request: Request) -> bool:
+        is_plain = not (request.config.do_sample or request.config.return_dict_in_generate)
+        has_usual_ends = all(type(each) in (hf.MaxLengthCriteria, hf.EosTokenCriteria) for each in request.criteria)
+        return is_plain and has_usual_ends and all(type(each) in _LEAST_LENGTHS for each in request.processors)
+
+    @property
+    def _length(self) -> int:
+        return self._request.tokens.shape[1] + len(self._chosen)
+
+    def choose(self, logits: torch.Tensor) -> torch.Tensor:
+        """It overwrites the logits. A row that has ended goes on with tokens that are not kept."""
+        scores = logits.float() if logits.element_size() > 4 else logits  # widening changes no order
+        for processor in self._processors:
+            if self._length < processor.length:
+                scores.masked_fill_(processor.barred(scores), -math.inf)
+        self._sent = HostCopy(tokens := scores.argmax(-1))
+        return tokens
+
+    def arrived(self) -> tuple[torch.Tensor, bool]:
+        """After the last tokens, the request has them all."""
+        request, likeliest = self._request, self._sent.arrived().tolist()
+        tokens = [token if going else self._pad for token, going in zip(likeliest, self._going, strict=True)]
+        self._going = [going and token not in self._end_ids for token, going in zip(tokens, self._going, strict=True)]
+        self._chosen.append(tokens)
+        if not (goes_on := any(self._going) and self._length < self._longest):
+            request.tokens = torch.cat([request.tokens, torch.tensor(self._chosen).T.to(request.tokens.device)], -1)
+        return torch.tensor(tokens), goes_on
+
+
+def chooser_for(request: Request) -> Chooser:
+    return (GreedyChooser if GreedyChooser.serves(request) else Chooser)(request)
+
+
+class _LeastLength:
+    """Stands for one of transformers' processors that bar the end of a text until it is long enough."""
+
+    def __init__(self, processor: Any) -> None:
+        self.length, self._ends = _LEAST_LENGTHS[type(processor)](processor), processor.eos_token_id
+        self._barred: torch.Tensor | None = None
+
+    def barred(self, scores: torch.Tensor) -> torch.Tensor:
+        if self._barred is None:
+            self._barred = torch.isin(torch.arange(scores.shape[-1], device=scores.device), self._ends)
+        return self._barred
+
+    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if tokens.shape[-1] >= self.length:
             return scores.clone()  # as transformers', so that a later processor cannot change the logits that are kept
-        return scores.masked_fill(barred(scores.shape[-1], scores.device), -math.inf)
-
-    return without_ends
+        return scores.masked_fill(self.barred(scores), -math.inf)

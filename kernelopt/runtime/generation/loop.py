@@ -1,13 +1,13 @@
 """The loop round a decode step, which keeps the device a step ahead of the host."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 
 import torch
 
-from kernelopt.compiler.host_copy import HostCopy
 from kernelopt.runtime.generation.buffers import BufferPool, Buffers
-from kernelopt.runtime.generation.choice import Chooser, Request
+from kernelopt.runtime.generation.choice import Request, chooser_for
 from kernelopt.runtime.generation.stepping import Stepper, runs_callers_code
 
 
@@ -16,13 +16,12 @@ def decode(
     rows: int, pool: BufferPool,
 ) -> None:  # fmt: skip
     """From the prompt's logits and cache until every row has ended. The step takes `rows`, which may be more."""
-    config, count, chooser, stepper = request.config, len(request.tokens), Chooser(request), Stepper(step, request)
+    config, count, chooser, stepper = request.config, len(request.tokens), chooser_for(request), Stepper(step, request)
     buffers, cache = (cache, []) if isinstance(cache, Buffers) else (None, cache)
     runs_ahead = logits.is_cuda and not runs_callers_code(request.streamer)  # which comes before the next step
     with contextlib.ExitStack() as held:
-        while True:
-            tokens, unfinished = chooser.choose(logits)
-            choice, length = HostCopy(torch.stack([tokens, unfinished])), request.tokens.shape[1]
+        for length in itertools.count(request.tokens.shape[1] + 1):
+            tokens = chooser.choose(logits)
 
             def advance(own: Buffers, tokens: torch.Tensor = tokens, length: int = length) -> torch.Tensor:
                 own.tokens[:count, length - 1], own.used = tokens, max(own.used, length)
@@ -30,10 +29,10 @@ def decode(
 
             # A GPU starts the next step before the host knows whether it is needed.
             early = advance(buffers) if buffers and runs_ahead and length < config.max_length else None
-            chosen, going = choice.arrived()
+            chosen, goes_on = chooser.arrived()
             if request.streamer is not None:
                 request.streamer.put(chosen)
-            if not going.any():
+            if not goes_on:
                 break
             if not buffers:
                 buffers = held.enter_context(pool.taken(rows, cache))
