@@ -42,15 +42,19 @@ _STATISTICS = 4
 
 # The most elements that one program splits: 32 a thread at 16 warps.
 _MAX_SPLIT_TILE = 16384
+# The lines that a program splits together, where K is the slow axis.
+_NEIGHBOURS = 32
 # Smaller than a product tile, so that one bad tile is shared among several multiprocessors.
 _REPAIR_BLOCK = 64
+# Enough to fill a GPU. Starting a program costs far more than reading one more tile's verdict.
+_MOST_REPAIR_PROGRAMS = 2048
 # Elements. Triton vectorises loads only where it sees that sizes and strides are multiples of this.
 _PART_ALIGNMENT = 16
 # The most of a line that one program splits, where lines may be of any length.
 _VARYING_CHUNK = 256
 # For each thing that may vary between calls, the kernels' arguments that vary with it.
 _FOLLOWERS = {
-    "batches": ("all_lines", "a_lines", "b_lines"),
+    "batches": ("batches", "all_lines", "a_lines", "b_lines"),
     "m": ("m", "a_lines", "a_batch_lines"),
     "n": ("n", "b_lines", "b_batch_lines"),
     "k": ("depth",),
@@ -125,6 +129,14 @@ def _split_kernel(
     LINES: tl.constexpr, CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_LINES: tl.constexpr,
 ) -> None:  # fmt: skip
     x, line, exists, k = _load_chunk(source, lines, depth, stride_batch, stride_line, stride_k, LINES, CHUNK)
+    _store_split(x, line, exists, k, statistics, depth, terms, all_lines, BLOCK_K, WHOLE_LINES)
+
+
+@triton.jit
+def _store_split(
+    x: tl.tensor, line: tl.tensor, exists: tl.tensor, k: tl.tensor, statistics: tl.tensor, depth: tl.tensor,
+    terms: tl.tensor, all_lines: tl.tensor, BLOCK_K: tl.constexpr, WHOLE_LINES: tl.constexpr,
+) -> None:  # fmt: skip
     table = statistics + line
     pitch = tl.cast(all_lines, tl.int64)
     peak = _peak_exponent(x) if WHOLE_LINES else tl.load(table, mask=exists, other=0)
@@ -310,7 +322,7 @@ def _plain_product(
 @triton.jit
 def _repair_kernel(
     a: tl.tensor, a_stride_batch: tl.tensor, a_stride_m: tl.tensor, a_stride_k: tl.tensor,
-    b: tl.tensor, b_stride_batch: tl.tensor, b_stride_k: tl.tensor, b_stride_n: tl.tensor,
+    b: tl.tensor, b_stride_batch: tl.tensor, b_stride_k: tl.tensor, b_stride_n: tl.tensor, batches: tl.tensor,
     repairs: tl.tensor, out: tl.tensor,
     bias: tl.tensor, bias_stride_batch: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor,
     m: tl.tensor, n: tl.tensor, depth: tl.tensor, epilogue: tl.constexpr, operands: tl.tuple,
@@ -318,20 +330,21 @@ def _repair_kernel(
 ) -> None:  # fmt: skip
     parts_m = tl.cdiv(m, SIDE)
     parts_n = tl.cdiv(n, SIDE)
-    batch = (tl.program_id(0) // (parts_m * parts_n)).to(tl.int64)
-    top = (tl.program_id(0) // parts_n % parts_m).to(tl.int64) * SIDE
-    left = (tl.program_id(0) % parts_n).to(tl.int64) * SIDE
-    tile = (batch * tl.cdiv(m, BLOCK_M) + top // BLOCK_M) * tl.cdiv(n, BLOCK_N) + left // BLOCK_N
-    if tl.load(repairs + tile) != 0:
-        row = top + tl.arange(0, SIDE)
-        column = left + tl.arange(0, SIDE)
-        a_rows = a + batch * a_stride_batch + row[:, None] * a_stride_m
-        b_columns = b + batch * b_stride_batch + column[None, :] * b_stride_n
-        total = _plain_product(a_rows, row < m, a_stride_k, b_columns, column < n, b_stride_k, depth, SIDE)
-        _store_tile(
-            total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n,
-            epilogue, operands, TRIU, TRIL,
-        )  # fmt: skip
+    for part in range(tl.program_id(0), batches * parts_m * parts_n, tl.num_programs(0)):
+        batch = tl.cast(part // (parts_m * parts_n), tl.int64)
+        top = tl.cast(part // parts_n % parts_m, tl.int64) * SIDE
+        left = tl.cast(part % parts_n, tl.int64) * SIDE
+        tile = (batch * tl.cdiv(m, BLOCK_M) + top // BLOCK_M) * tl.cdiv(n, BLOCK_N) + left // BLOCK_N
+        if tl.load(repairs + tile) != 0:
+            row = top + tl.arange(0, SIDE)
+            column = left + tl.arange(0, SIDE)
+            a_rows = a + batch * a_stride_batch + row[:, None] * a_stride_m
+            b_columns = b + batch * b_stride_batch + column[None, :] * b_stride_n
+            total = _plain_product(a_rows, row < m, a_stride_k, b_columns, column < n, b_stride_k, depth, SIDE)
+            _store_tile(
+                total, out, bias, bias_stride_batch, bias_stride_m, bias_stride_n, batch, row, column, m, n,
+                epilogue, operands, TRIU, TRIL,
+            )  # fmt: skip
 
 
 class _Split(NamedTuple):
@@ -368,7 +381,7 @@ def _split(source: torch.Tensor, block_k: int, varying: tuple[str, ...], name: s
 
     # Where K is the slow axis, a program needs neighbouring lines for its reads to coalesce.
     k_major = strides[2] <= strides[1] or strides[1] == 0 or (lines_name not in varying and lines == 1)
-    fewest_lines = 1 if k_major else 32
+    fewest_lines = 1 if k_major else _NEIGHBOURS
     if "k" in varying:
         whole_lines, chunk = False, max(block_k, min(_VARYING_CHUNK, 4096 // fewest_lines))
     else:
@@ -447,6 +460,7 @@ def matmul(
     num_warps: int = 8,
     num_stages: int = 3,
     tma: bool = False,
+    left: _Split | None = None,
 ) -> torch.Tensor:
     """Return `a @ b + bias` as a new contiguous tensor, without gradients.
 
@@ -461,7 +475,8 @@ def matmul(
 
     The defaults suit an H100. A thread holds three accumulators, so `block_m * block_n` above
     `2048 * num_warps` spills. Shared memory is `4 * (block_m + block_n) * block_k * num_stages` bytes.
-    `tma` loads through the tensor memory accelerator of compute capability 9.0 and later.
+    `tma` loads through the tensor memory accelerator of compute capability 9.0 and later. `left` is `a`'s
+    terms, if the kernel that made `a` has stored them too.
     """
     _check_operands(a, b, bias)
     if group_m < 1 or any(size not in (16, 32, 64, 128, 256) for size in (block_m, block_n, block_k)):
@@ -508,7 +523,7 @@ def matmul(
     with torch.cuda.device_of(a):
         # `b` is usually the larger: it keeps the GPU busy while the host launches the rest.
         right = _split(b.mT, block_k, varying, "b", "n")
-        left = _split(a, block_k, varying, "a", "m")
+        left = left or _split(a, block_k, varying, "a", "m")
         _serving(_product_kernel, varying)[(tiles,)](
             TensorDescriptor.from_tensor(left.terms, [block_m, block_k]) if tma else left.terms,
             *left[1:],
@@ -521,6 +536,7 @@ def matmul(
             num_warps=num_warps,
             num_stages=num_stages,
         )
-        parts = batches * _cdiv(m, side) * _cdiv(n, side)
-        _serving(_repair_kernel, varying)[(parts,)](a, *a.stride(), b, *b.stride(), *result, side, num_warps=4)
+        programs = torch.sym_min(batches * _cdiv(m, side) * _cdiv(n, side), _MOST_REPAIR_PROGRAMS)
+        repair = _serving(_repair_kernel, varying)[(programs,)]
+        repair(a, *a.stride(), b, *b.stride(), batches, *result, side, num_warps=4)
     return out.view(shape) if shape else out

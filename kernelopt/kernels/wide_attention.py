@@ -12,9 +12,28 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.split_matmul import matmul
+from kernelopt.kernels.split_matmul import _STATISTICS, _cdiv, _load_chunk, _Split, _store_split, matmul
 
 _SOFTMAX_WIDTH = tl.constexpr(512)
+
+_TILE = 4096  # scores of one program that holds whole rows
+_BLOCK_K = 64  # as `matmul`'s default
+
+
+@triton.jit
+def _split_softmax(
+    scores: tl.tensor, statistics: tl.tensor, terms: tl.tensor, rows: tl.tensor, count: tl.tensor,
+    SCALE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `_softmax_rows`, for rows that fit in registers. It also stores their terms, which spares a pass."""
+    x, row, exists, k = _load_chunk(scores, rows, count, 0, count, 1, ROWS, WIDTH)
+    x = tl.where(k[None, :] < count, x, -math.inf)
+    top = tl.max(x, 1, keep_dims=True)
+    weights = tl.exp((x - tl.where(top == -math.inf, 0.0, top)) * SCALE)
+    total = tl.sum(weights, 1, keep_dims=True)
+    weights *= tl.where(total == 0, 0.0, 1 / total)
+    tl.store(scores + row[:, None] * count + k[None, :], weights, exists[:, None] & (k[None, :] < count))
+    _store_split(weights, row, exists, k, statistics, count, terms, rows, BLOCK_K, True)
 
 
 @triton.jit
@@ -59,11 +78,30 @@ def wide_attention(
         shown = sum((tensors[slot] * factor for slot, factor in biases), bare)
         scores, scale = torch.where(seen, shown, fill if overwrites else bare + fill).contiguous(), 1.0
     with torch.cuda.device_of(query):
-        (_softmax_any_rows if varying else _softmax_rows)[(samples * heads * rows,)](
-            scores, count, float(scale), num_warps=2
-        )
-    out = matmul(scores.view(products.shape), value.flatten(0, 1), **tiles)
+        left = _softmax(scores, float(scale), varying, tiles.get("block_k", _BLOCK_K))
+    out = matmul(
+        scores.view(products.shape),
+        value.flatten(0, 1),
+        **tiles,
+        left=left and left._replace(batch_lines=products.shape[1]),
+    )
     return _taken(out.view(samples, heads, rows, value_size), result)
+
+
+def _softmax(scores: torch.Tensor, scale: float, varying: bool, block_k: int) -> _Split | None:
+    """In place. It gives the rows' terms, if it could store them in the same pass."""
+    rows, count = math.prod(scores.shape[:-1]), scores.shape[-1]
+    if varying or count > _TILE:
+        (_softmax_any_rows if varying else _softmax_rows)[(rows,)](scores, count, scale, num_warps=2)
+        return None
+    padded = _cdiv(count, block_k) * block_k
+    width = 1 << (padded - 1).bit_length()
+    terms = scores.new_empty((rows, 2 * padded), dtype=torch.float16)
+    statistics = scores.new_empty((_STATISTICS, rows), dtype=torch.int32)
+    _split_softmax[(_cdiv(rows, _TILE // width),)](
+        scores, statistics, terms, rows, count, scale, _TILE // width, width, block_k
+    )
+    return _Split(terms, statistics, rows, rows)
 
 
 def _taken(tensor: Any, views: Sequence[list[Any]]) -> torch.Tensor:
