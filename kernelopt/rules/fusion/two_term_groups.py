@@ -8,15 +8,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
 from kernelopt.rules.fusion.two_term_matmul import lone_site
 from kernelopt.rules.matching.canonical import CanonicalGraph
 from kernelopt.rules.matching.layers import Product
 from kernelopt.rules.matching.product_groups import Group, composed, groups_of
-from kernelopt.rules.matching.row_norm import RowNorm, row_norm
+from kernelopt.rules.matching.row_norm import RowNorm, is_stored, row_norm
 from kernelopt.rules.matching.savings import KERNEL_MS, Match, arithmetic_ms, measured_ms, pass_ms
-from kernelopt.rules.matching.views import is_rearrangement
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _LONGEST_NORM = 4096  # as in the kernel
@@ -88,18 +86,7 @@ def _norm(group: Group, taken: set[str]) -> RowNorm | None:
     read = {op.name for op in group.reads[1:]}
     if not (taken | read).isdisjoint(op.name for op in norm.ops):
         return None
-    return norm if all(_is_stored(graph, op, norm) for op in (norm.x, norm.residual) if op) else None
-
-
-def _is_stored(graph: Graph, op: Op, norm: RowNorm) -> bool:
-    """Otherwise Inductor computes it inside the norm's kernel, as it does a convolution's bias."""
-    if any(user not in norm.ops for user in graph.users(op)):
-        return True
-    while is_rearrangement(graph, op):
-        op = graph.by_name[op.operands[0]]
-    if op.kind == "getitem" and graph.by_name[op.operands[0]].target.startswith("kernelopt."):
-        return True
-    return op.target in ("input", "weight") or op.kind in ("mm", "addmm", "bmm")
+    return norm if all(is_stored(graph, op, norm.ops) for op in (norm.x, norm.residual) if op) else None
 
 
 def _site(context: RuleContext, group: Group, norm: RowNorm | None, epilogues: list[str]) -> Site:

@@ -17,7 +17,7 @@ class Rotary:
 
 
 def rotary(graph: Graph, result: Op) -> Rotary | None:
-    """The one that ends in `result`, in a graph of fixed shapes. Its ops may have other readers."""
+    """The one that ends in `result`, whose heads must have a fixed size. Its ops may have other readers."""
     return next(_whole(graph, result), None) or next(_by_halves(graph, result), None)
 
 

@@ -1,13 +1,13 @@
 """A layer norm or RMS norm over the last dimension, with the residual sum before it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, is_contiguous
-from kernelopt.rules.matching.views import first_result
+from kernelopt.rules.matching.views import first_result, is_rearrangement
 
 _FP32_EPS = 2.0**-23  # what `rms_norm` takes where it is given none
 
@@ -72,6 +72,17 @@ def norm_through_casts(graph: Graph, result: Op) -> RowNorm | None:
     )
     is_private = all(user in ops for op in ops if op is not result for user in graph.users(op))
     return replace(norm, result=result, ops=ops) if fits and is_private else None
+
+
+def is_stored(graph: Graph, op: Op, readers: Sequence[Op]) -> bool:
+    """Whether the op is in memory anyway. Otherwise Inductor computes it inside these readers, as it does a bias."""
+    if any(user not in readers for user in graph.users(op)):
+        return True
+    while is_rearrangement(graph, op):
+        op = graph.by_name[op.operands[0]]
+    if op.kind == "getitem" and graph.by_name[op.operands[0]].target.startswith("kernelopt."):
+        return True
+    return op.target in ("input", "weight") or op.kind in ("mm", "addmm", "bmm")
 
 
 def _before_casts(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
