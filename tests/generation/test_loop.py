@@ -155,6 +155,8 @@ def test_what_is_not_served_runs_the_models_own_loop_and_is_counted(change, reas
 @pytest.mark.parametrize("row", [[0, 0, 0], [1, 1, 0]], ids=["empty", "padded on the right"])
 def test_a_prompt_that_ends_in_padding_is_a_miss_for_a_model_that_takes_no_positions(row):
     model = hf.BloomForCausalLM(hf.BloomConfig(vocab_size=48, hidden_size=32, n_head=4, n_layer=1)).eval()
+    if "prepare_inputs_for_generation" in vars(type(model)):
+        pytest.skip("this release of transformers gives Bloom steps of its own, so it is refused")
     with pytest.raises(kernelopt.UnverifiedCall, match="pad on the left"):
         served(model).generate(**prompts(2, 3) | {"attention_mask": torch.tensor([[1, 1, 1], row])}, max_new_tokens=2)
 
