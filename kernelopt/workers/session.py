@@ -24,6 +24,7 @@ from kernelopt.measure.ceilings import measure_hardware
 from kernelopt.measure.registers import kernel_uses
 from kernelopt.measure.stopwatch import Stopwatch
 from kernelopt.runtime.examples import mapped
+from kernelopt.runtime.generation.stepping import Stepper
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.recurrent import has_recurrent_layer
 from kernelopt.verify import accuracy
@@ -210,7 +211,10 @@ class Session:
         sharers = len(judge.facts.signatures) if command.brief or command.pooled else 1
         share = max((_BRIEF_SHARE if command.brief else 1.0) / sharers, _LEAST_SHARE)
         stopwatch = Stopwatch(self.problem, self.link, share)
-        run = functools.partial(stopwatch.round, candidate.call)
+
+        def run(inputs: Any, reset: Callable[[], None]) -> Any:
+            return stopwatch.round(self._timed_call(), inputs, reset)
+
         times = []
         for case in range(len(judge.facts.signatures)):
             if command.check_against:
@@ -232,8 +236,12 @@ class Session:
         calls = []
         for case in range(len(self.judge.facts.signatures)):
             with self._timed_inputs(case, command.seed) as inputs:
-                calls.append(Stopwatch(self.problem, self.link).batch(self.candidate.call, inputs))
+                calls.append(Stopwatch(self.problem, self.link).batch(self._timed_call(), inputs))
         return p.Batched(tuple(calls))
+
+    def _timed_call(self) -> Callable[..., Any]:
+        """For one set of inputs. Our own loop drops a decode step's guards, which would hide what its edits gain."""
+        return Stepper(self.candidate.call) if self.judge.facts.clears_cache else self.candidate.call
 
     @contextlib.contextmanager
     def _timed_inputs(self, case: int, seed: int) -> Iterator[Any]:

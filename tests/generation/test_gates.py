@@ -1,12 +1,15 @@
-"""Gate 3 on a decode step: its logits and its cache, over many steps in a row."""
+"""The gates on a decode step: its logits and its cache over many steps in a row, and its time."""
 
 import pytest
 import torch
 
+from kernelopt.ir.pattern import Site
+from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.generation.step import DecodeStep, example_inputs
 from kernelopt.verify.worker.judge import Candidate
 from kernelopt.workers import protocol as p
 from tests.generation.decoders import decoder
+from tests.rules.contexts import context
 from tests.test_real_models import Worker
 
 STEPS, FILLED = 64, 8
@@ -67,3 +70,15 @@ def test_a_faulty_step_is_rejected(fault, place, worker):
 def test_a_fault_that_one_step_cannot_show_is_found_over_many(worker):
     assert isinstance(checked(worker, wrong_only_later, 1), p.Passed)
     assert "Over 64 calls in a row" in checked(worker, wrong_only_later, STEPS).reason
+
+
+def test_a_candidate_is_timed_as_the_loop_runs_it(worker):
+    session = worker.session
+    graphs = worker.graphs()
+    product = graphs[0].of_kind("mm")[0]
+    site = Site(graphs[0].fingerprint, (product.name,), tuple(product.operands), (product.name,))
+    edit = context(graphs).edit("the same product", "def product(a, b):\n    return a @ b\n", "product", [site])
+    assert isinstance(session.answer(p.Build(p.Edited(Recipe("eager", (edit,)), "replace"))), p.Done)
+    before = (statistics := session.candidate.module.forward.statistics).optimized
+    (calls,) = session.answer(p.TimeBatch(0)).calls
+    assert statistics.optimized - before == 2 < calls

@@ -16,7 +16,8 @@ def decode(
     rows: int, pool: BufferPool,
 ) -> None:  # fmt: skip
     """From the prompt's logits and cache until every row has ended. The step takes `rows`, which may be more."""
-    config, count, chooser, stepper = request.config, len(request.tokens), chooser_for(request), Stepper(step, request)
+    config, count, chooser = request.config, len(request.tokens), chooser_for(request)
+    stepper = Stepper(step, not runs_callers_code((*request.processors, *request.criteria, request.streamer)))
     buffers, cache = (cache, []) if isinstance(cache, Buffers) else (None, cache)
     runs_ahead = logits.is_cuda and not runs_callers_code(request.streamer)  # which comes before the next step
     with contextlib.ExitStack() as held:
@@ -25,7 +26,7 @@ def decode(
 
             def advance(own: Buffers, tokens: torch.Tensor = tokens, length: int = length) -> torch.Tensor:
                 own.tokens[:count, length - 1], own.used = tokens, max(own.used, length)
-                return stepper(own.inputs)[:count]
+                return stepper(*own.inputs)[:count]
 
             # A GPU starts the next step before the host knows whether it is needed.
             early = advance(buffers) if buffers and runs_ahead and length < config.max_length else None

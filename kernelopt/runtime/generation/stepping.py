@@ -15,7 +15,6 @@ from torch.fx import GraphModule
 
 from kernelopt.compiler.backend import Backend
 from kernelopt.compiler.detour import DETOUR
-from kernelopt.runtime.generation.choice import Request
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, int)
 
@@ -47,13 +46,12 @@ class StepBackend(Backend):
 class Stepper:
     """Calls the step until two calls in a row were one graph on the same tensors, and from then on that graph."""
 
-    def __init__(self, step: Callable[..., torch.Tensor], request: Request) -> None:
-        callbacks = (*request.processors, *request.criteria, request.streamer)
-        self._step, self._may_repeat = step, not any(map(runs_callers_code, callbacks))
+    def __init__(self, step: Callable[..., torch.Tensor], may_repeat: bool = True) -> None:
+        self._step, self._may_repeat = step, may_repeat
         self._last: _Run | None = None
         self._repeat: Callable[[], Sequence[torch.Tensor]] | None = None
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         """`inputs` are the same tensors at every call."""
         if self._repeat:
             (logits,) = self._repeat()

@@ -13,6 +13,7 @@ from kernelopt.compiler.tracing import room_to_compile
 from kernelopt.errors import InputError, StaleEditError
 from kernelopt.ir.interface import Sizes
 from kernelopt.runtime.examples import mapped
+from kernelopt.runtime.generation.stepping import StepBackend
 from kernelopt.runtime.module import Forward, optimized_module
 from kernelopt.runtime.warming import EndlessCompiling, cover_range
 from kernelopt.verify.static import vendor_objection
@@ -31,6 +32,10 @@ from kernelopt.workload.weights import elements_of, stored_weights
 WARM_CALLS = 3  # stock CUDA graph modes record on the second call
 
 
+class _InstrumentedSteps(StepBackend, InstrumentedBackend):
+    """For the decode step of our own loop, which is timed as that loop runs it."""
+
+
 def build(spec: CandidateSpec, judge: Judge, frozen: bool, tuned: Mapping[str, Any]) -> Candidate:
     model, facts = judge.problem.model, judge.facts
     if isinstance(model, KernelModule):
@@ -41,7 +46,8 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool, tuned: Mapping[str, A
         # The weights are shared, and a frozen module must notice their redraws itself.
         module = optimized_module(
             model, spec.recipe, facts.signatures, strict=True, frozen=frozen,
-            backend=InstrumentedBackend, interface=facts.interface, baseline=spec.baseline,
+            backend=_InstrumentedSteps if facts.clears_cache else InstrumentedBackend,
+            interface=facts.interface, baseline=spec.baseline,
         )  # fmt: skip
         tune_sparingly(module.forward, tuned, judge.link)
         judge.samples.least_elements = spec.recipe.least_elements
