@@ -11,11 +11,17 @@ import triton.language as tl
 
 
 @triton.jit
-def _wait(DEPENDENT: tl.constexpr) -> None:
-    """The next kernel may start only after the wait, so that no more than two overlap."""
+def _wait(DEPENDENT: tl.constexpr, RELEASES_FIRST: tl.constexpr = False) -> None:
+    """The next kernel may start after the wait, or if `RELEASES_FIRST` before it, beside the two before it.
+
+    A kernel that follows the caller's must not release first: the next one may load what the caller still writes.
+    """
     if DEPENDENT:
+        if RELEASES_FIRST:
+            tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        if not RELEASES_FIRST:
+            tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -22,7 +22,7 @@ _SHARES = tl.constexpr(4)  # of a block's depth, one for each warp of a `tl.dot`
 _NORMED_AT_ONCE = tl.constexpr(16384)  # elements
 _PREFETCHED, _PREFETCHED_DEPTH = tl.constexpr(16384), tl.constexpr(1024)  # all programs must fit theirs in L2
 _PREFETCH_BITS = tl.constexpr(512)  # that one request is taken to bring in
-_HELD = 8192  # elements of weights that four warps hold in registers
+_HELD = 32 << 10  # bytes of weights that four warps hold in registers
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def _one_row(
         if second is not None:
             second_tile = _weight_tile(second, column, k, N, SIZES, PITCH)
         if block == 0:
-            _wait(DEPENDENT and EARLY)
+            _wait(DEPENDENT and EARLY, RELEASES_FIRST=True)
         row = _row_tile(x, tl.arange(0, 1)[:, None], k, SIZES).to(tl.float32)
         if NORM is not None:
             if block == 0:
@@ -201,18 +201,17 @@ def _few_rows_kernel(
 
 def tiles_for(rows: int, depth: int, element_size: int, k_major: bool, gated: bool) -> tuple[tuple[int, ...], ...]:
     """The columns, depth of a block, warps and stages that are worth timing. The first suits any GPU."""
-    padded, weights = _power_of_two(depth), 1 + gated
+    padded, weights, held = _power_of_two(depth), 1 + gated, _HELD // element_size
     if rows > 1:
         # The second number is the bytes of a line in each block.
         tiles = ((16, 512 // weights, 5), (32, 512 // weights, 4), (64, 256 // weights, 4), (16, 1024 // weights, 4))
         least = 16 * _SHARES.value
         return tuple((n, max(min(line // element_size, padded), least), 4, stages) for n, line, stages in tiles)
     if k_major:
-        block = min(padded, _HELD)
-        columns = min(max(_HELD // block, 2) // weights, 16)
-        return ((columns, block, 4 if columns * weights * block <= _HELD else 8, 1),)
+        block = min(padded, held // 2)
+        return ((min(held // block // weights, 16), block, 4, 1),)
     widths = (size // element_size for size in (32, 16, 64))
-    return tuple((n, min(padded, 4 * _HELD // element_size // weights // n), 8, 1) for n in widths)
+    return tuple((n, min(padded, held // weights // n), 8, 1) for n in widths)
 
 
 @functools.cache

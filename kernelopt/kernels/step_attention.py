@@ -24,8 +24,8 @@ _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _SKIPS = map(tl.constexpr, range(2, 7)
 _SCANNED = tl.constexpr(2048)  # places of a mask at once
 _PREFETCHED = tl.constexpr(256)  # keys at the start of a cache, which are nearly always filled
 _IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
-_TILE_BYTES = 16 << 10
-_UNSHARED_TILES = 4  # that one program reads in the time which a merge would take
+_TILE_BYTES = 32 << 10
+_UNSHARED_TILES = 2  # that one program reads in the time which a merge would take
 _MOST_PARTS = 32
 _LOWEST = torch.finfo(torch.float32).min
 
@@ -209,7 +209,7 @@ def step_attention(
     fill = -math.inf if fill is None or fill < _LOWEST else float(fill)  # Triton would take such a number for fp64
     hiding = shows.stride(0), shows.stride(3), shown, fill, overwrites, float(not empty_is_nan), skips
 
-    tile = min(max(_TILE_BYTES // (width * keys.element_size()), 16), 128)
+    tile = min(max(_TILE_BYTES // (width * keys.element_size()), 16), 256)
     tiles, room = -(-count // tile), max(2 * multiprocessors // (samples * key_heads), 1)
     parts = 1 if tiles <= _UNSHARED_TILES else min(_power_of_two(tiles), _power_of_two(room + 1) // 2, _MOST_PARTS)
     out = keys.new_empty(shape)
@@ -218,7 +218,7 @@ def step_attention(
     _step_kernel[samples * key_heads, parts](
         *queries, *new_keys, new_values[0], keys, values, tensors[position], shows, partials,
         sizes, query_form, key_form, value_form, keys.stride()[:3], hiding, float(scale), parts, rows, tile,
-        **_overlapping(dependent),
+        num_warps=8, num_stages=1, **_overlapping(dependent),
     )  # fmt: skip
     if parts > 1:
         _merge_kernel[(samples * heads,)](partials, out, sizes, hiding, parts, **_overlapping(dependent))

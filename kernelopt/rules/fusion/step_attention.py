@@ -17,6 +17,7 @@ from kernelopt.rules.matching.views import is_real, is_rearrangement, permutatio
 from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
 _WIDEST_HEAD, _LARGEST_GROUP = 256, 32
+_SHORT_CACHE = 256  # places: a tile or two, which take no longer to read whole
 
 
 class _Write(NamedTuple):
@@ -33,11 +34,17 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
         return
     found = (each for graph in context.dispatch.graphs if not graph.is_symbolic for each in attentions(graph))
     steps = [(each, *match) for each in found if _is_a_step(context, each) and (match := _match(context, each))]
+
+    def may_skip(step: Attention) -> bool:
+        return context.clears_cache and step.fill_is_final and step.sizes[3] > _SHORT_CACHE
+
     if steps:
-        yield _proposal(context, "attention step", steps, lambda each: context.clears_cache and each.fill_is_final)
+        yield _proposal(context, "attention step", steps, may_skip)
     # cuDNN's fill stands for a boolean mask, but the gates hold an edit to the graph, in which a huge key outweighs it.
-    if context.clears_cache and any(each.fill_is_final and each.fill > UNREACHABLE for each, _, _ in steps):
-        yield _proposal(context, "attention step over every key", steps, lambda each: each.fill <= UNREACHABLE)
+    if any(may_skip(each) and each.fill > UNREACHABLE for each, _, _ in steps):
+        yield _proposal(
+            context, "attention step over every key", steps, lambda each: may_skip(each) and each.fill <= UNREACHABLE
+        )
 
 
 def _proposal(

@@ -126,7 +126,8 @@ def test_only_weights_that_no_kernel_can_be_writing_are_loaded_before_the_wait(f
 
 
 def test_a_traced_launch_overlaps_nothing(device, monkeypatch):
-    inputs = signed([(1, 16), (16, 16)], torch.float32, device)
+    x, weight = signed([(1, 16), (16, 16)], torch.float32, device)
+    inputs = [x, weight.T]  # for which a GPU has no tiles to choose among
     edit = edit_for(few_rows, [graph := describe(trace(torch.mm, inputs))])
     monkeypatch.setattr(load_source(edit.source), "_overlapping", lambda _: {"DEPENDENT": True, "launch_pdl": True})
     with launches_traced(Configurations({})):

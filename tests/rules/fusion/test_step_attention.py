@@ -130,7 +130,7 @@ def test_a_sample_may_see_no_key_or_not_its_new_one(device, attend):
 
 
 def test_a_score_can_make_up_for_a_mild_fill_and_cudnns_gets_a_proposal_for_that(device):
-    inputs = step_inputs(1, 1, 2, 12, 8, device=device)
+    inputs = step_inputs(1, 1, 2, 300, 8, device=device)
     inputs[3][0, 0, -1] = 1e6 * inputs[0][0, 0, 0]
 
     def filled(fill):
@@ -141,10 +141,13 @@ def test_a_score_can_make_up_for_a_mild_fill_and_cudnns_gets_a_proposal_for_that
     graphs = [describe(trace(filled(-65504.0), inputs))]
     both = list(step_attention.propose(context(graphs, hardware=hardware, clears_cache=True)))
     assert [each.edit.patterns[0].constants["skips"] for each in both] == [True, False]
+    graphs = [describe(trace(filled(-65504.0), step_inputs(1, 1, 2, 256, 8, device=device)))]
+    (short,) = step_attention.propose(context(graphs, hardware=hardware, clears_cache=True))
+    assert not short.edit.patterns[0].constants["skips"]
 
 
 def test_the_unfilled_part_is_skipped_only_in_our_own_cache(device):
-    inputs = step_inputs(1, 2, 1, 12, 8, device=device)
+    inputs = step_inputs(1, 2, 1, 300, 8, device=device)
     ours, users = (edited(step, inputs, clears_cache=each) for each in (True, False))
     expected = step(*copies(inputs))
     inputs[4][0, 0, -1, 3] = torch.nan
@@ -209,6 +212,7 @@ def test_where_a_pattern_meets_a_cache_that_others_read_it_writes_to_a_copy(devi
     assert_close([module(*ours), *ours], [function(*inputs), *inputs])
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this worker runs on the CPU, and needs the interpreter")
 def test_the_edit_passes_the_gates_and_gate_2_sees_its_writes(device, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     worker = Worker(Function(step), [tuple(step_inputs(1, 1, 2, 12, 8, device=device))], tmp_path)
