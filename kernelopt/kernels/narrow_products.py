@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelopt.kernels.product_tiles import (
+    _GROUP_M,
     _as_lines,
     _block,
     _blocks,
@@ -29,6 +30,7 @@ _BLOCK_M = tl.constexpr(128)
 _BLOCK_K = tl.constexpr(64)
 _PIECE = tl.constexpr(64)
 _CAST_BLOCK = tl.constexpr(2048)
+_CACHED_WEIGHT = tl.constexpr(3 << 20)  # elements. Such a weight stays in L2, so tiles may run row by row.
 _TMA_ALIGNMENT = 8  # elements
 
 # COLUMNS counts both products of a gate. RESIDENT programs share a multiprocessor: with two, one's epilogue runs
@@ -70,13 +72,14 @@ def _part(
 ) -> tl.tensor:  # fmt: skip
     """Computes this program's tiles of one result, and gives the number of tiles so far. A gate has a `second`."""
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    GROUP_M: tl.constexpr = 1 if N * DEPTH <= _CACHED_WEIGHT else _GROUP_M
     tiles_m = tl.cdiv(m, _BLOCK_M)
     first = _first_tile(earlier_tiles)
     # The epilogue counts tiles for itself, or the next tile's loads could not start before it ends.
     finished = first
     # With two accumulators in a flattened loop, ptxas waits after every wgmma.
     for tile in tl.range(first, tiles_m * TILES_N, tl.num_programs(0), flatten=TMA and second is None):
-        tile_m, tile_n = _tile_place(tile, tiles_m, TILES_N)
+        tile_m, tile_n = _tile_place(tile, tiles_m, TILES_N, GROUP_M)
         y = tl.zeros((_BLOCK_M, BLOCK_N), tl.float32)
         z = tl.zeros((_BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, DEPTH, _BLOCK_K):
@@ -85,7 +88,7 @@ def _part(
             if second is not None:
                 z = tl.dot(rows, _weight_block(second, k, tile_n * BLOCK_N, N, DEPTH, PITCH, BLOCK_N, K_MAJOR, TMA), z)
 
-        tile_m, tile_n = _tile_place(finished, tiles_m, TILES_N)
+        tile_m, tile_n = _tile_place(finished, tiles_m, TILES_N, GROUP_M)
         finished += tl.num_programs(0)
         row = (tile_m * _BLOCK_M + tl.arange(0, _BLOCK_M)).to(tl.int64)[:, None]
         ys, zs = _pieces(y, BLOCK_N // _PIECE), _pieces(z, BLOCK_N // _PIECE)

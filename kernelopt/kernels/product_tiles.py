@@ -15,11 +15,13 @@ _GROUP_M = tl.constexpr(8)
 
 
 @triton.jit
-def _tile_place(tile: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _tile_place(
+    tile: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr, GROUP_M: tl.constexpr = _GROUP_M
+) -> tuple[tl.tensor, tl.tensor]:
     """Tiles run down a few rows before moving right, so that those in flight share operands in L2."""
-    group = _GROUP_M * TILES_N
-    group_start = tile // group * _GROUP_M
-    height = tl.minimum(tiles_m - group_start, _GROUP_M)
+    group = GROUP_M * TILES_N
+    group_start = tile // group * GROUP_M
+    height = tl.minimum(tiles_m - group_start, GROUP_M)
     in_group = tile % group
     return group_start + in_group % height, in_group // height
 

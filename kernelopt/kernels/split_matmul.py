@@ -42,12 +42,13 @@ _STATISTICS = 4
 
 # The most elements that one program splits: 32 a thread at 16 warps.
 _MAX_SPLIT_TILE = 16384
-# The lines that a program splits together, where K is the slow axis.
-_NEIGHBOURS = 32
+# The lines that a program splits together, where K is the slow axis: a 32-byte sector of whole ones, or else four.
+_NEIGHBOURS = 8, 32
 # Smaller than a product tile, so that one bad tile is shared among several multiprocessors.
 _REPAIR_BLOCK = 64
 # Enough to fill a GPU. Starting a program costs far more than reading one more tile's verdict.
-_MOST_REPAIR_PROGRAMS = 2048
+_MOST_REPAIR_PROGRAMS = 1024
+_VERDICTS = tl.constexpr(128)
 # Elements. Triton vectorises loads only where it sees that sizes and strides are multiples of this.
 _PART_ALIGNMENT = 16
 # The most of a line that one program splits, where lines may be of any length.
@@ -320,6 +321,17 @@ def _plain_product(
 
 
 @triton.jit
+def _part_place(
+    part: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A square's batch, first row and first column, and the product's tile that it lies in."""
+    parts_m, parts_n = tl.cdiv(m, SIDE), tl.cdiv(n, SIDE)
+    batch = tl.cast(part // (parts_m * parts_n), tl.int64)
+    top, left = tl.cast(part // parts_n % parts_m, tl.int64) * SIDE, tl.cast(part % parts_n, tl.int64) * SIDE
+    return batch, top, left, (batch * tl.cdiv(m, BLOCK_M) + top // BLOCK_M) * tl.cdiv(n, BLOCK_N) + left // BLOCK_N
+
+
+@triton.jit
 def _repair_kernel(
     a: tl.tensor, a_stride_batch: tl.tensor, a_stride_m: tl.tensor, a_stride_k: tl.tensor,
     b: tl.tensor, b_stride_batch: tl.tensor, b_stride_k: tl.tensor, b_stride_n: tl.tensor, batches: tl.tensor,
@@ -328,13 +340,14 @@ def _repair_kernel(
     m: tl.tensor, n: tl.tensor, depth: tl.tensor, epilogue: tl.constexpr, operands: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRIU: tl.constexpr, TRIL: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    parts_m = tl.cdiv(m, SIDE)
-    parts_n = tl.cdiv(n, SIDE)
-    for part in range(tl.program_id(0), batches * parts_m * parts_n, tl.num_programs(0)):
-        batch = tl.cast(part // (parts_m * parts_n), tl.int64)
-        top = tl.cast(part // parts_n % parts_m, tl.int64) * SIDE
-        left = tl.cast(part % parts_n, tl.int64) * SIDE
-        tile = (batch * tl.cdiv(m, BLOCK_M) + top // BLOCK_M) * tl.cdiv(n, BLOCK_N) + left // BLOCK_N
+    parts, step = batches * tl.cdiv(m, SIDE) * tl.cdiv(n, SIDE), tl.num_programs(0)
+    # Nearly always nothing needs repair, which a program learns soonest by reading many verdicts at once.
+    verdicts = tl.zeros((_VERDICTS,), tl.int32)
+    for first in range(tl.program_id(0), parts, step * _VERDICTS):
+        own = tl.minimum(first + step * tl.arange(0, _VERDICTS), parts - 1)
+        verdicts |= tl.load(repairs + _part_place(own, m, n, BLOCK_M, BLOCK_N, SIDE)[3])
+    for part in range(tl.program_id(0), tl.where(tl.max(verdicts) != 0, parts, 0), step):
+        batch, top, left, tile = _part_place(part, m, n, BLOCK_M, BLOCK_N, SIDE)
         if tl.load(repairs + tile) != 0:
             row = top + tl.arange(0, SIDE)
             column = left + tl.arange(0, SIDE)
@@ -381,14 +394,14 @@ def _split(source: torch.Tensor, block_k: int, varying: tuple[str, ...], name: s
 
     # Where K is the slow axis, a program needs neighbouring lines for its reads to coalesce.
     k_major = strides[2] <= strides[1] or strides[1] == 0 or (lines_name not in varying and lines == 1)
-    fewest_lines = 1 if k_major else _NEIGHBOURS
+    fewest_whole, fewest_cut = (1, 1) if k_major else _NEIGHBOURS
     if "k" in varying:
-        whole_lines, chunk = False, max(block_k, min(_VARYING_CHUNK, 4096 // fewest_lines))
+        whole_lines, chunk = False, max(block_k, min(_VARYING_CHUNK, 4096 // fewest_cut))
     else:
         chunk = 1 << (padded - 1).bit_length()
-        whole_lines = chunk * fewest_lines <= _MAX_SPLIT_TILE
-        chunk = chunk if whole_lines else max(block_k, 4096 // fewest_lines)
-    tile_lines = max(fewest_lines, 4096 // chunk)
+        whole_lines = chunk * fewest_whole <= _MAX_SPLIT_TILE
+        chunk = chunk if whole_lines else max(block_k, 4096 // fewest_cut)
+    tile_lines = max(fewest_whole if whole_lines else fewest_cut, 4096 // chunk)
     grid = (batches * _cdiv(lines, tile_lines) * _cdiv(depth, chunk),)
     warps = tile_lines * chunk // 1024
 
