@@ -11,12 +11,21 @@ from torch.testing import assert_close
 
 from kernelopt.compiler.graph_edit import EditError
 from tests.compiler.traced_cases import fused_linear, traced
-from tests.kernels.test_varying_sizes import attention, convolution, scanned_rows, two_term_attention
+from tests.kernels.test_varying_sizes import (
+    attention,
+    convolution,
+    normed_sum,
+    rotation,
+    scanned_rows,
+    two_term_attention,
+)
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 
 
-@pytest.mark.parametrize("case", [fused_linear, attention, convolution, scanned_rows, two_term_attention])
+@pytest.mark.parametrize(
+    "case", [fused_linear, attention, convolution, scanned_rows, two_term_attention, normed_sum, rotation]
+)
 def test_one_trace_of_the_launches_serves_other_sizes(case, device):
     graph, broken = traced(case, device)
     assert broken is None
@@ -36,7 +45,8 @@ def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_
     norm = ["filters_kernel 2 of 4", "rows_kernel 1 of 3", "tiled_kernel 3 of 10", "moments_kernel 2 of 4"]
     norm += ["normalize_kernel 1 of 4", "taps_kernel 1 of 2", "windows_kernel 1 of 4"]
     mean = ["filters_kernel 1 of 3", "tiled_kernel 1 of 6", "moments_kernel 1 of 2"]
-    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *mean]
+    passes = ["residual_norm_kernel 1 of 4", "rotary_kernel 1 of 4"]
+    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *mean, *passes]
 
 
 @triton.jit

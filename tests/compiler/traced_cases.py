@@ -25,7 +25,7 @@ from kernelopt.ir.interface import Dimension
 from kernelopt.kernels import split_matmul
 from tests.kernels.front_end import H100
 from tests.kernels.test_layer_kernels import every_kernel
-from tests.kernels.test_varying_sizes import attention
+from tests.kernels.test_varying_sizes import attention, normed_sum, rotation
 
 DIMENSIONS = Dimension("batch", 1, 8), Dimension("length", 2, 33)
 
@@ -67,3 +67,5 @@ if __name__ == "__main__":
     print_writes(fused_linear)
     print_writes(attention)
     print_writes(every_kernel)
+    print_writes(normed_sum)
+    print_writes(rotation)

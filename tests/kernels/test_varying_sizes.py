@@ -17,11 +17,15 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from kernelopt.kernels import depthwise, gpu_attention, implicit_gemm, split_matmul, tiled_attention
 from kernelopt.kernels.pooling import pool
+from kernelopt.kernels.residual_norm import residual_norm
+from kernelopt.kernels.rotary_embedding import rotary_embedding
 from kernelopt.kernels.scan import scan
 from kernelopt.kernels.streamed_matmul import streamed_matmul
+from tests.kernels.step_cases import HARDWARE, rotated
 from tests.kernels.variants import variants
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
+DEPENDENT = HARDWARE.capability >= (9, 0)
 UNIT = {"stride": [1, 1], "padding": [1, 1], "dilation": [1, 1]}
 
 
@@ -117,7 +121,20 @@ def scanned_columns(new, batch, length):
     return scan(x, x[:1], dim=0, typical=[32, None]), lambda: torch.cat([x[:1], x.cumsum(0)])
 
 
+def normed_sum(new, batch, length):
+    x, residual, gain = new(batch, length, 40), new(batch, length, 40), new(40)
+    settings = {"reads": ["gain"], "eps": 1e-5, "centered": True, "dtypes": ["float32"], "dependent": DEPENDENT}
+    return residual_norm(x, residual, gain, **settings)[0], lambda: F.layer_norm(x + residual, [40], gain)
+
+
+def rotation(new, batch, length):
+    x, cos, sin = new(batch, length, 3, 16).transpose(1, 2), new(length, 16), new(length, 16)
+    out = rotary_embedding(x, cos, sin, order=[0, 2, 1, 3], dtype="float32", dependent=DEPENDENT)
+    return out, lambda: rotated(x, cos, sin)
+
+
 CASES = [
+    *(normed_sum, rotation),
     *(linear, streamed, batched, gram, attention, convolution, depthwise_on_any_image, depthwise_on_any_batch),
     *(pooled_images, pooled_rows, scanned_rows, scanned_columns, two_term_attention, attention_of_few_queries),
 ]
