@@ -14,7 +14,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from benchmarks import campaign_tables, tabulate
+from benchmarks import campaign_tables, generation_tables, tabulate
 from benchmarks.published import LIBRARY_MODELS, NOT_MEASURED, Row, published, rows_in, speedup_of
 from benchmarks.tabulate import gpu, markdown
 from kernelopt.errors import InputError
@@ -83,6 +83,7 @@ def _headline(whole: Path, tables: dict[str, list[Row]], models: dict[str, Row])
             lines.append((f"Library models in {precision}, {which}", speedup_of(rows), measured))
         else:
             lines.append((f"Library models in {precision}", "not run", ""))
+    lines += generation_tables.headline(whole.parent / "generation")
     return markdown(("Models", "Speedup, or its geomean", "GPU, effort and release (how many problems)"), lines)
 
 
@@ -244,12 +245,6 @@ def _exported(path: Path) -> str:
     return markdown((*header, "Stock's largest difference from eager", "Ours"), rows)
 
 
-def _greedy_text(path: Path) -> str:
-    fields = ("model", "device", "prompts", "new_tokens", "equal_in_turn", "equal_from_two_threads")
-    rows = ([str(each[field]) for field in fields] for each in map(json.loads, path.read_text().splitlines()))
-    return markdown(("Model", "Device", "Prompts", "New tokens", "Equal, in turn", "Equal, from two threads"), rows)
-
-
 def _model_new(path: Path) -> str:
     rows = (
         (
@@ -336,7 +331,9 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
     "changing_shapes": (_changing_shapes, "changing_shapes", "[BERT over a range](#bert-over-a-range-of-shapes)"),
     "exported": (_exported, "exported.json", "[Its package](#its-package)"),
-    "greedy_text": (_greedy_text, "greedy_text.jsonl", "[Generation](#generation)"),
+    "wide_attention": (lambda path: _problems(rows_in(path)), "wide_attention", "1/97 on its own"),
+    "generation": (generation_tables.speeds, "generation", "[The speed of generation](#generation)"),
+    "greedy_text": (generation_tables.greedy_text, "greedy_text.jsonl", "[Generated text](#the-same-text)"),
     "model_new": (_model_new, "kernelbench_export.jsonl", "[Exported files](#files-for-kernelbenchs-harness)"),
     "host_time": (_host_time, "host_time.json", "[The host's time](#the-hosts-time)"),
     "recurrent": (_recurrent, "recurrent.txt", "[Recurrent layers](#recurrent-layers)"),

@@ -1,0 +1,60 @@
+"""The results page's tables on generation."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.tabulate import gpu, markdown
+
+
+class _Request(NamedTuple):
+    """One timed request of a file from `benchmarks.generation`."""
+
+    shape: str
+    result: dict[str, Any]
+    timed: dict[str, Any]
+
+    @property
+    def stock(self) -> tuple[str, dict[str, float]]:
+        """The fastest mode, and its times."""
+        return min(self.timed["stock"].items(), key=lambda item: item[1]["total_ms"])
+
+    @property
+    def speedup(self) -> str:
+        return f"{self.stock[1]['total_ms'] / self.timed['ours']['total_ms']:.2f}x"
+
+
+def _requests(folder: Path) -> Iterator[_Request]:
+    for path in sorted(folder.glob("*.json")):
+        result = json.loads(path.read_text())
+        for timed in result.get("long_context", result["generation"])["timed"]:
+            yield _Request(path.stem.partition("_")[0], result, timed)
+
+
+def speeds(folder: Path) -> str:
+    rows = []
+    for each in _requests(folder):
+        (mode, stock), timed, ours = each.stock, each.timed, each.timed["ours"]
+        about = (each.shape, gpu(each.result), str(timed["batch"]), str(timed["prompt_tokens"]), mode)
+        times = (f"{stock[name]:.3g}, {ours[name]:.3g}" for name in ("first_token_ms", "token_ms"))
+        share = f"{timed['floor_ms'] / ours['token_ms']:.0%}" if timed["floor_ms"] else ""
+        edits = " + ".join(edit["name"] for edit in each.result["edits"])
+        rows.append((*about, *times, each.speedup, share, f"{each.result['error_ratio']:.2f}", edits))
+    header = ("Shape", "GPU", "Batch", "Prompt", "Fastest stock mode", "First token, ms: stock, ours")
+    return markdown(
+        (*header, "A token, ms: stock, ours", "Speedup", "Of the roofline", "Error ratio", "What won"), rows
+    )
+
+
+def headline(folder: Path) -> Iterator[tuple[str, str, str]]:
+    for each in _requests(folder):
+        if "long_context" not in each.result and each.timed["batch"] == 1:
+            conditions = f"{gpu(each.result)}, {each.result['settings']['effort']} effort, after 0.1.0"
+            yield f"`generate()` in bf16, batch 1, {each.shape} shape", each.speedup, conditions
+
+
+def greedy_text(path: Path) -> str:
+    fields = ("model", "device", "prompts", "new_tokens", "equal_in_turn", "equal_from_two_threads")
+    rows = ([str(each[field]) for field in fields] for each in map(json.loads, path.read_text().splitlines()))
+    return markdown(("Model", "Device", "Prompts", "New tokens", "Equal, in turn", "Equal, from two threads"), rows)
