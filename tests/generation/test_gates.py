@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kernelopt
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.generation.step import DecodeStep, example_inputs
@@ -79,6 +80,6 @@ def test_a_candidate_is_timed_as_the_loop_runs_it(worker):
     site = Site(graphs[0].fingerprint, (product.name,), tuple(product.operands), (product.name,))
     edit = context(graphs).edit("the same product", "def product(a, b):\n    return a @ b\n", "product", [site])
     assert isinstance(session.answer(p.Build(p.Edited(Recipe("eager", (edit,)), "replace"))), p.Done)
-    before = (statistics := session.candidate.module.forward.statistics).optimized
+    before = kernelopt.stats(session.candidate.module)["optimized"]
     (calls,) = session.answer(p.TimeBatch(0)).calls
-    assert statistics.optimized - before == 2 < calls
+    assert kernelopt.stats(session.candidate.module)["optimized"] - before == 2 < calls
