@@ -73,7 +73,8 @@ def test_a_fault_that_one_step_cannot_show_is_found_over_many(worker):
     assert "Over 64 calls in a row" in checked(worker, wrong_only_later, STEPS).reason
 
 
-def test_a_candidate_is_timed_as_the_loop_runs_it(worker):
+def test_a_candidate_is_timed_as_the_loop_runs_it(worker, monkeypatch):
+    monkeypatch.setattr(worker, "tick", lambda: None, raising=False)
     session = worker.session
     graphs = worker.graphs()
     product = graphs[0].of_kind("mm")[0]
