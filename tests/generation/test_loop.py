@@ -161,6 +161,15 @@ def test_a_prompt_that_ends_in_padding_is_a_miss_for_a_model_that_takes_no_posit
         served(model).generate(**prompts(2, 3) | {"attention_mask": torch.tensor([[1, 1, 1], row])}, max_new_tokens=2)
 
 
+@pytest.mark.parametrize(("limit", "new"), [(20, 4), (20, 60), (3, 4)])
+def test_a_callers_own_limit_on_the_length_decides_what_is_served(limit, new):
+    fast, options = served(model := decoder()), {"eos_token_id": None, "max_new_tokens": new}
+    within, beyond = (hf.StoppingCriteriaList([hf.MaxLengthCriteria(each)]) for each in (limit, 40))
+    assert_close(*both(model, fast, prompts(1), stopping_criteria=within, **options))
+    with pytest.raises(kernelopt.UnverifiedCall, match="beyond the verified 32"):
+        fast.generate(**prompts(1), stopping_criteria=beyond, **options)
+
+
 def test_a_callers_cache_is_a_miss_that_may_raise():
     fast = served(model := decoder())
     with pytest.raises(kernelopt.UnverifiedCall, match="cache of the caller's"):

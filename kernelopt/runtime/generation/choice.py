@@ -34,6 +34,11 @@ class Request:
     cache: list[torch.Tensor] = field(default_factory=list)  # as the last token found it, if it is to be returned
 
 
+def longest_text(criteria: Any) -> float:
+    """A caller's own limit replaces the configuration's, whether it is shorter or longer."""
+    return min((each.max_length for each in criteria if type(each) is hf.MaxLengthCriteria), default=math.inf)
+
+
 class Chooser:
     """Adds tokens to a request, and keeps track of the rows that have not ended."""
 
@@ -43,13 +48,11 @@ class Chooser:
         self._pads = len(request.tokens) > 1 and any(hasattr(each, "eos_token_id") for each in request.criteria)
         self._processors = [_LeastLength(each) if type(each) in _LEAST_LENGTHS else each for each in request.processors]
         self._ends: list[torch.Tensor] = []
-        self._longest, self._criteria = math.inf, hf.StoppingCriteriaList()
+        self.longest, self._criteria = longest_text(request.criteria), hf.StoppingCriteriaList()
         for each in request.criteria:
-            if type(each) is hf.MaxLengthCriteria:
-                self._longest = min(self._longest, each.max_length)
-            elif type(each) is hf.EosTokenCriteria:
+            if type(each) is hf.EosTokenCriteria:
                 self._ends.append(each.eos_token_id.to(device).flatten())
-            else:
+            elif type(each) is not hf.MaxLengthCriteria:
                 self._criteria.append(each)
 
     def choose(self, logits: torch.Tensor) -> torch.Tensor:
@@ -72,7 +75,7 @@ class Chooser:
         if self._criteria:
             ended = self._criteria(request.tokens, tuple(request.scores) if keeps_scores else None)
             self._unfinished = self._unfinished & ~ended
-        if request.tokens.shape[1] >= self._longest:
+        if request.tokens.shape[1] >= self.longest:
             self._unfinished = torch.zeros_like(self._unfinished)
         self._sent = HostCopy(torch.stack([tokens, self._unfinished]))
         return tokens
@@ -120,7 +123,7 @@ class GreedyChooser(Chooser):
         tokens = [token if going else self._pad for token, going in zip(likeliest, self._going, strict=True)]
         self._going = [going and token not in self._end_ids for token, going in zip(tokens, self._going, strict=True)]
         self._chosen.append(tokens)
-        if not (goes_on := any(self._going) and self._length < self._longest):
+        if not (goes_on := any(self._going) and self._length < self.longest):
             request.tokens = torch.cat([request.tokens, torch.tensor(self._chosen).T.to(request.tokens.device)], -1)
         return torch.tensor(tokens), goes_on
 

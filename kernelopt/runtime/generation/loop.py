@@ -29,7 +29,7 @@ def decode(
                 return stepper(*own.inputs)[:count]
 
             # A GPU starts the next step before the host knows whether it is needed.
-            early = advance(buffers) if buffers and runs_ahead and length < config.max_length else None
+            early = advance(buffers) if buffers and runs_ahead and length < chooser.longest else None
             chosen, goes_on = chooser.arrived()
             if request.streamer is not None:
                 request.streamer.put(chosen)

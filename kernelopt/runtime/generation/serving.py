@@ -14,7 +14,7 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 from kernelopt.errors import InputError
 from kernelopt.ir.generation import Serving
 from kernelopt.runtime.generation.buffers import BufferPool, Buffers
-from kernelopt.runtime.generation.choice import Request
+from kernelopt.runtime.generation.choice import Request, longest_text
 from kernelopt.runtime.generation.loop import decode
 from kernelopt.runtime.generation.prompt import chunk_width, read_prompt, recorded_chunk
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
@@ -100,7 +100,7 @@ class Generator(StockForward):
         inputs = {name: value for name, value in given.items() if value is not None}
         processors, criteria, config = map(inputs.pop, ("logits_processor", "stopping_criteria", "generation_config"))
         streamer, mask = inputs.pop("streamer", None), inputs.get("attention_mask", torch.ones_like(tokens))
-        self._count(miss := self._why_not(tokens, mask, config, inputs))
+        self._count(miss := self._why_not(tokens, mask, config, inputs, longest_text(criteria)))
         if miss:
             return getattr(self.model, _LOOP)(tokens, **given)
         request = Request(tokens, mask.bool(), processors, criteria, config, streamer)
@@ -135,7 +135,9 @@ class Generator(StockForward):
             return False
         return positions is None or bool(((positions == mask.cumsum(1) - 1) | ~mask).all())
 
-    def _why_not(self, tokens: torch.Tensor, mask: torch.Tensor, config: Any, inputs: dict[str, Any]) -> str | None:
+    def _why_not(
+        self, tokens: torch.Tensor, mask: torch.Tensor, config: Any, inputs: dict[str, Any], longest: float
+    ) -> str | None:
         model, serving, step = self.model, self.serving, self.step.forward
         cache_name = cache_argument(model)
         cache, like = inputs.get(cache_name), step.terms.interface.examples[0].tensors[-1].like
@@ -161,7 +163,7 @@ class Generator(StockForward):
             return "a cache of the caller's is not served"
         if len(tokens) > serving.batches[-1]:
             return f"the batch is over the verified {serving.batches[-1]}"
-        if config.max_length is None or config.max_length > serving.max_length:
+        if max(longest, tokens.shape[1] + 1) > serving.max_length:
             return f"the text may grow beyond the verified {serving.max_length} tokens"
         if {tokens.device, mask.device} != {model.device} or model.device.type != like.device:
             return f"the model and the tokens are not all on one {like.device} device"
