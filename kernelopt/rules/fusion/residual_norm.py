@@ -34,12 +34,19 @@ def _match(context: RuleContext, graph: Graph, norm: RowNorm) -> Match | None:
     if total.target != "aten.add.Tensor" or total.args["alpha"] != 1 or len(total.operands) != 2:
         return None
     terms, ops = [graph.by_name[name] for name in total.operands], (total, *norm.ops)
-    if varies(shape[-1]) or shape[-1] not in _WIDTHS or not all(_fits(op, norm) for op in (*terms, total, norm.result)):
+    if (
+        not shape
+        or varies(shape[-1])
+        or shape[-1] not in _WIDTHS
+        or not all(_fits(op, norm) for op in (*terms, total, norm.result))
+    ):
         return None
     if not norm.result.tensor.numel or not all(is_stored(graph, term, ops) for term in terms):
         return None
     gives = [norm.result, *([total] if any(user not in ops for user in graph.users(total)) else [])]
     vectors = {name: op for name, op in (("gain", norm.gain), ("shift", norm.shift)) if op}
+    if any(op in ops for op in vectors.values()):
+        return None
     constants = {
         "reads": [*vectors],
         "eps": float(norm.eps),

@@ -85,6 +85,13 @@ def test_other_sums_stay_with_inductor(total):
     assert edited(residual_norm, trace(lambda x, y: F.layer_norm(total(x, y), [40]), inputs)) == 0
 
 
+@pytest.mark.parametrize("shape", [(), (40,)])
+def test_a_single_number_and_a_gain_that_is_the_sum_stay_with_inductor(shape):
+    module = trace(lambda x, y: rms(total := x + y, total), [torch.randn(shape), torch.randn(shape)])
+    edited(residual_norm, module)
+    assert describe(module).of_kind("mul")
+
+
 def test_one_set_of_kernels_serves_a_range_and_stores_only_the_sum_that_is_read(device):
     function, shapes = two_blocks(rms), [("batch", "length", 48)] * 2 + [(48,)]
     module = traced(function, shapes, device, batch=3, length=29)

@@ -62,8 +62,9 @@ def test_a_rotation_of_any_size_is_as_accurate(seed, device):
         lambda x, angles: rotated(x.mT, angles.cos(), angles.sin()),
         lambda x, angles: x * angles.cos() + torch.cat([x[..., 4:], x[..., :4]], -1) * angles.sin(),
         lambda x, angles: ((kept := x * angles.cos()) + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin(), kept),
+        lambda x, angles: x * x.cos() + (own := torch.cat([-x[..., 4:], x[..., :4]], -1)) * own,
     ],
-    ids=["stored tables", "strided heads", "no negation", "a term is read"],
+    ids=["stored tables", "strided heads", "no negation", "a term is read", "a table is a term"],
 )
 def test_other_rotations_stay_with_inductor(function):
     assert edited(rotary_embedding, trace(function, [torch.randn(2, 8, 8), torch.randn(8, 8)])) == 0
