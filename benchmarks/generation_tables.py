@@ -40,7 +40,7 @@ def speeds(folder: Path) -> str:
         times = (f"{stock[name]:.3g}, {ours[name]:.3g}" for name in ("first_token_ms", "token_ms"))
         share = f"{timed['floor_ms'] / ours['token_ms']:.0%}" if timed["floor_ms"] else ""
         edits = " + ".join(edit["name"] for edit in each.result["edits"])
-        rows.append((*about, *times, each.speedup, share, f"{each.result['error_ratio']:.2f}", edits))
+        rows.append((*about, *times, each.speedup, share, f"{each.result['error_ratio']:.2f}" if edits else "", edits))
     header = ("Shape", "GPU", "Batch", "Prompt", "Fastest stock mode", "First token, ms: stock, ours")
     return markdown(
         (*header, "A token, ms: stock, ours", "Speedup", "Of the roofline", "Error ratio", "What won"), rows

@@ -163,6 +163,7 @@ def _verdict(
         outcome="optimized" if wins else "matched" if is_served else "fallback",
         cause=None if wins else step.cause or "performance_gate",
         reason=f"generate() measured {speed.speedup:.2f}x through the decode step. For the step alone: {step.reason}",
+        next_steps=() if wins else step.next_steps,
         speedup=speed.baseline_ms / ours_ms,
         measured_speedup=speed.speedup,
         speedup_interval=speed.interval,

@@ -156,7 +156,7 @@ def show_result(console: Console, result: Result, run: Path | None) -> None:
             ("Not timed", missing_text(result.missing_modes)),
             (
                 "Error ratio",
-                ratio_text(result.error_ratio, result.eager_error_ratio) if won else None,
+                ratio_text(result.error_ratio, result.eager_error_ratio) if won and result.edits else None,
             ),
             ("Changed", "; ".join(f"{edit.name} ({edit.kind} edit, {_BY[edit.origin]})" for edit in result.edits)),
             *_listed("Remembered", remembered_lines(result)),

@@ -58,6 +58,13 @@ def steps_for(team, folder):
     return StoredSteps(team, Snapshot(folder / "snapshot"), FILE, resolve(memory="off"))
 
 
+def test_a_win_with_no_edit_as_of_generations_loop_alone_has_no_error_ratio(tmp_path, capsys):
+    won = finish(tmp_path, ScriptedTeam([Idea("a", 2.0)])).read_result()
+    show_verdict(replace(won, edits=(), error_ratio=None, eager_error_ratio=None), None)
+    shown = capsys.readouterr().err
+    assert shown.startswith("optimized: 2.00x") and "Error ratio" not in shown
+
+
 def test_the_verdict_goes_to_standard_error_and_names_only_a_folder_that_is_kept(tmp_path, capsys):
     run = finish(tmp_path, ScriptedTeam([Idea("a", 2.0)]))
     show_verdict(run.read_result(), run)
