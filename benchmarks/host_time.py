@@ -17,7 +17,7 @@ from torch import nn
 from kernelopt.compiler.taping import taped
 from kernelopt.ir.pattern import Pattern, Site, patterns_of
 from kernelopt.ir.recipe import DispatchEdit, GraphEdit, Recipe
-from kernelopt.rules.proposal import kernel_source
+from kernelopt.rules.proposal import whole_source
 from kernelopt.runtime.device import lease_name
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
@@ -74,7 +74,7 @@ def medians(calls: dict[str, Callable[..., Any]], x: torch.Tensor) -> dict[str, 
 
 def compare(layer: nn.Module, x: torch.Tensor, kernel: str, entry: str, *site: Any, **constants: Any) -> dict[str, int]:
     model, x = nn.Sequential(layer, nn.ReLU()).cuda().eval(), x.cuda()
-    patterns, source = replacing(model, x, *site, **constants), kernel_source(kernel)
+    patterns, source = replacing(model, x, *site, **constants), whole_source(kernel)
     torch.compiler.reset()  # or the second model would be compiled for changing shapes
     calls = {
         "stock": torch.compile(model),

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from triton.testing import do_bench
 
-from kernelopt.kernels.split_matmul import _split, matmul
+from kernelopt.kernels.split_matmul import matmul
+from kernelopt.kernels.split_terms import _split
 from kernelopt.kernels.streamed_matmul import streamed_matmul
 
 M, K, N = 1024, 8192, 8192

@@ -29,7 +29,8 @@ from kernelopt.kernels.product_tiles import (
     _tile_place,
     _tuned,
 )
-from kernelopt.kernels.split_matmul import _FP16_MIN_NORMAL, _LARGE, _LO_GAIN, _LOSS_IN_ROUNDOFFS, _power_of_two, matmul
+from kernelopt.kernels.split_matmul import _LOSS_IN_ROUNDOFFS, matmul
+from kernelopt.kernels.split_terms import _FP16_MIN_NORMAL, _LARGE, _LO_GAIN, _power_of_two
 
 # Rows of a table of lines.
 _UNSCALE = tl.constexpr(0)

@@ -2,7 +2,7 @@
 
 Splitting that operand beforehand would move its bytes three or four times. Here it is read once, as fp32, and split in
 registers. No pass has found its lines' peaks, so each block of K gets a scale of its own. The small operand is split
-beforehand, by `split_matmul`, whose terms and notion of a lossy line are used here.
+beforehand, by `split_terms`, whose terms and notion of a lossy line are used here.
 
 Artifacts get this file whole, after the one that it imports from.
 """
@@ -13,22 +13,19 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.split_matmul import (
+from kernelopt.kernels.split_matmul import _LOSS_IN_ROUNDOFFS, _check_operands, _plain_product, _statistic
+from kernelopt.kernels.split_terms import (
     _ENERGY,
     _EXPONENT,
     _FP16_MIN_NORMAL,
     _LO_GAIN,
-    _LOSS_IN_ROUNDOFFS,
     _LOSSY,
     _cdiv,
-    _check_operands,
     _energy_unit,
-    _plain_product,
     _power_of_two,
     _scale_exponent,
     _serving,
     _split,
-    _statistic,
 )
 
 _MOST_LIFT = tl.constexpr(100)  # of a block's exponent, so that its sums stay normal numbers once that is undone

@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.split_matmul import _STATISTICS, _cdiv, _load_chunk, _Split, _store_split, matmul
+from kernelopt.kernels.split_matmul import matmul
+from kernelopt.kernels.split_terms import _STATISTICS, _cdiv, _load_chunk, _Split, _store_split
 
 _SOFTMAX_WIDTH = tl.constexpr(512)
 
@@ -77,19 +78,15 @@ def wide_attention(
             seen = seen & (tensors[mask[0]] == mask[1])
         shown = sum((tensors[slot] * factor for slot, factor in biases), bare)
         scores, scale = torch.where(seen, shown, fill if overwrites else bare + fill).contiguous(), 1.0
+    scores = scores.view(products.shape)
     with torch.cuda.device_of(query):
         left = _softmax(scores, float(scale), varying, tiles.get("block_k", _BLOCK_K))
-    out = matmul(
-        scores.view(products.shape),
-        value.flatten(0, 1),
-        **tiles,
-        left=left and left._replace(batch_lines=products.shape[1]),
-    )
+    out = matmul(scores, value.flatten(0, 1), **tiles, left=left)
     return _taken(out.view(samples, heads, rows, value_size), result)
 
 
 def _softmax(scores: torch.Tensor, scale: float, varying: bool, block_k: int) -> _Split | None:
-    """In place. It gives the rows' terms, if it could store them in the same pass."""
+    """In place, on [batches, rows, keys]. It gives the rows' terms, if it could store them in the same pass."""
     rows, count = math.prod(scores.shape[:-1]), scores.shape[-1]
     if varying or count > _TILE:
         (_softmax_any_rows if varying else _softmax_rows)[(rows,)](scores, count, scale, num_warps=2)
@@ -101,7 +98,7 @@ def _softmax(scores: torch.Tensor, scale: float, varying: bool, block_k: int) ->
     _split_softmax[(_cdiv(rows, _TILE // width),)](
         scores, statistics, terms, rows, count, scale, _TILE // width, width, block_k
     )
-    return _Split(terms, statistics, rows, rows)
+    return _Split(terms, statistics, rows, scores.shape[1])
 
 
 def _taken(tensor: Any, views: Sequence[list[Any]]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from kernelopt.errors import KernelOptWarning, UnverifiedCall
 from kernelopt.ir.recipe import KernelEdit
-from kernelopt.rules.proposal import kernel_source
+from kernelopt.rules.proposal import whole_source
 from kernelopt.runtime.outer_trace import is_traced
 from tests.runtime.delivered import ROWS, Net, Verified
 
@@ -134,7 +134,7 @@ def test_an_export_under_the_verified_autocast_holds_its_casts(x):
 def test_an_export_holds_the_launches_of_a_triton_edit(device):
     model, x = Net().to(device), torch.randn(5, 4, device=device)
     verified = Verified(model, x, dynamic=ROWS)
-    source = kernel_source("split_matmul") + "\nentry = lambda bias, a, b, **rest: matmul(a, b, -bias, **rest)\n"
+    source = whole_source("split_matmul") + "\nentry = lambda bias, a, b, **rest: matmul(a, b, -bias, **rest)\n"
     constants = {"block_m": 16, "block_n": 16, "num_warps": 4, "varying": ["m"]}
     module = verified.module(verified.edit(source, "addmm", constants=lambda op: constants))
     program = export(module, (x,), dynamic_shapes=ROWS)

@@ -1,10 +1,8 @@
 """What only a GPU can show: TF32, streams, and faults that ruin a CUDA context."""
 
-from pathlib import Path
-
 import pytest
 
-import kernelopt.kernels
+from kernelopt.rules.proposal import whole_source
 
 pytestmark = pytest.mark.gpu
 
@@ -125,7 +123,7 @@ def test_a_convolution_in_another_memory_format_is_accepted(verify_on_gpu, write
 
 
 def test_the_two_term_matmul_is_accepted(verify_on_gpu, write, tmp_path):
-    (tmp_path / "two_terms.py").write_text(Path(kernelopt.kernels.__file__).with_name("split_matmul.py").read_text())
+    (tmp_path / "two_terms.py").write_text(whole_source("split_matmul"))
     candidate = """
     import two_terms
 

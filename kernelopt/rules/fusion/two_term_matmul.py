@@ -17,7 +17,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.rules.fusion.product_epilogue import with_epilogues
 from kernelopt.rules.fusion.size_range import always_equal, stride_unit
 from kernelopt.rules.matching.layers import Product
-from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
+from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
 _TENSOR_CORE_SHARE = 0.75  # of the fp16 ceiling, which the kernel reaches on large products
 _LAUNCHES_MS = 0.03
@@ -46,7 +46,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
                     saving += saved
     if not sites:
         return
-    edit = context.edit("two-term matmul", kernel_source("split_matmul"), "matmul", sites)
+    edit = context.edit("two-term matmul", whole_source("split_matmul"), "matmul", sites)
     evidence = f"{len(sites)} fp32 products run without tensor cores"
     yield Proposal(edit, "tensor_cores", evidence, saving)
     if capability[0] == 9:
