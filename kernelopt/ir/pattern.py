@@ -30,6 +30,13 @@ class Site(Record, frozen=True):
     outputs: tuple[str, ...]
     constants: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
+    @staticmethod
+    def of(
+        graph: Graph, ops: Iterable[Op], inputs: Iterable[Op], outputs: Iterable[Op], constants: dict[str, Any]
+    ) -> "Site":
+        op_names, input_names, output_names = (tuple(op.name for op in own) for own in (ops, inputs, outputs))
+        return Site(graph.fingerprint, op_names, input_names, output_names, constants)
+
 
 class SizedSite(Site, frozen=True):
     """A site in a graph whose sizes vary. Its constants may be formulas of `size0`, `size1` and so on."""

@@ -7,7 +7,7 @@ from kernelopt.ir.pattern import Site
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, is_contiguous
-from kernelopt.rules.matching.row_norm import RowNorm, is_stored, norm_through_casts
+from kernelopt.rules.matching.row_norm import RowNorm, is_stored, norm_through_casts, terms_of
 from kernelopt.rules.matching.savings import Match, has_dependent_launch, offer, pass_ms
 from kernelopt.rules.proposal import Proposal, RuleContext
 
@@ -31,22 +31,15 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
 
 def _match(context: RuleContext, graph: Graph, norm: RowNorm) -> Match | None:
     total, shape = norm.x, norm.result.tensor.shape
-    if total.target != "aten.add.Tensor" or total.args["alpha"] != 1 or len(total.operands) != 2:
+    terms, ops = terms_of(graph, total), (total, *norm.ops)
+    if not (terms and shape and norm.result.tensor.numel) or varies(shape[-1]) or shape[-1] not in _WIDTHS:
         return None
-    terms, ops = [graph.by_name[name] for name in total.operands], (total, *norm.ops)
-    if (
-        not shape
-        or varies(shape[-1])
-        or shape[-1] not in _WIDTHS
-        or not all(_fits(op, norm) for op in (*terms, total, norm.result))
-    ):
+    if not all(_fits(op, norm) for op in (*terms, total, norm.result)):
         return None
-    if not norm.result.tensor.numel or not all(is_stored(graph, term, ops) for term in terms):
+    if not all(is_stored(graph, term, ops) for term in terms):
         return None
     gives = [norm.result, *([total] if any(user not in ops for user in graph.users(total)) else [])]
     vectors = {name: op for name, op in (("gain", norm.gain), ("shift", norm.shift)) if op}
-    if any(op in ops for op in vectors.values()):
-        return None
     constants = {
         "reads": [*vectors],
         "eps": float(norm.eps),
@@ -54,9 +47,8 @@ def _match(context: RuleContext, graph: Graph, norm: RowNorm) -> Match | None:
         "dtypes": [op.tensor.dtype for op in gives],
         "dependent": has_dependent_launch(context),
     }
-    names = (tuple(op.name for op in own) for own in (ops, (*terms, *vectors.values()), gives))
     passes = _FROM_L2 + _TERMS_AGAIN * (len(gives) - 1)
-    return Site(graph.fingerprint, next(names), next(names), next(names), constants), passes * pass_ms(context, total)
+    return Site.of(graph, ops, (*terms, *vectors.values()), gives, constants), passes * pass_ms(context, total)
 
 
 def _fits(op: Op, norm: RowNorm) -> bool:

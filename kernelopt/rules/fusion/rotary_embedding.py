@@ -37,13 +37,10 @@ def _match(context: RuleContext, graph: Graph, found: Rotary) -> Match | None:
         return None
     if not all(user in ops for op in ops[:-1] for user in graph.users(op)) or not _is_computed(graph, found.cos):
         return None
-    if any(op in ops for op in reads):
-        return None
     order = [*sorted(range(rank - 1), key=lambda dim: -out.strides[dim]), rank - 1]
     constants = {"order": order, "dtype": out.dtype, "dependent": has_dependent_launch(context)}
-    names = (tuple(op.name for op in own) for own in (ops, reads, ops[-1:]))
     passes = _TRIGONOMETRY_PASSES * 2 / FLOAT_SIZES[out.dtype] - (0 if is_stored(graph, found.x, ops) else 2)
-    return Site(graph.fingerprint, next(names), next(names), next(names), constants), passes * pass_ms(context, ops[-1])
+    return Site.of(graph, ops, reads, ops[-1:], constants), passes * pass_ms(context, ops[-1])
 
 
 def _suits(graph: Graph, op: Op) -> bool:

@@ -82,8 +82,7 @@ class Group:
             "orders": [list(end.order) for end in ends],
             "operand_orders": [list(order) for _, order in operands],
         }
-        names = (tuple(op.name for op in ops) for ops in (self.ops, self.reads, [end.result for end in ends]))
-        return Site(self.graph.fingerprint, next(names), next(names), next(names), constants)
+        return Site.of(self.graph, self.ops, self.reads, (end.result for end in ends), constants)
 
 
 def composed(kernel: str, groups: Sequence[Group]) -> tuple[str, list[list[str]]]:

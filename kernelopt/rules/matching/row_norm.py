@@ -43,9 +43,7 @@ def row_norm(graph: Graph, result: Op) -> RowNorm | None:
         return None
     if not all(fits(op, like.shape[-1:]) for op in (norm.gain, norm.shift) if op):
         return None
-    terms = [graph.by_name[name] for name in norm.x.operands]
-    is_sum = norm.x.target == "aten.add.Tensor" and norm.x.args["alpha"] == 1 and len(terms) == 2
-    if is_sum and all(fits(term, like.shape) for term in terms):
+    if (terms := terms_of(graph, norm.x)) and all(fits(term, like.shape) for term in terms):
         return replace(norm, ops=(norm.x, *norm.ops), x=terms[0], residual=terms[1], total=norm.x)
     return norm
 
@@ -72,6 +70,12 @@ def norm_through_casts(graph: Graph, result: Op) -> RowNorm | None:
     )
     is_private = all(user in ops for op in ops if op is not result for user in graph.users(op))
     return replace(norm, result=result, ops=ops) if fits and is_private else None
+
+
+def terms_of(graph: Graph, op: Op) -> list[Op]:
+    """The two tensors of which the op is the plain sum, or none."""
+    is_sum = op.target == "aten.add.Tensor" and op.args["alpha"] == 1 and len(op.operands) == 2
+    return [graph.by_name[name] for name in op.operands] if is_sum else []
 
 
 def is_stored(graph: Graph, op: Op, readers: Sequence[Op]) -> bool:

@@ -67,11 +67,11 @@ def best_first(matches: Iterable[Match | None]) -> list[Match]:
 
 
 def disjoint(matches: Iterable[Match | None]) -> Iterator[Match]:
-    """Those that gain, and share no op with an earlier one."""
+    """Those that gain, read none of their own ops, and share no op with an earlier one."""
     claimed = set[tuple[str, str]]()
     for site, saved in filter(None, matches):
         claims = {(site.graph, op) for op in site.ops}
-        if saved > 0 and claimed.isdisjoint(claims):
+        if saved > 0 and set(site.ops).isdisjoint(site.inputs) and claimed.isdisjoint(claims):
             claimed |= claims
             yield site, saved
 
