@@ -69,9 +69,12 @@ def _moments(x: tl.tensor, SIZES: tl.constexpr, NORM: tl.constexpr) -> tuple[tl.
     row, lane = tl.arange(0, M)[:, None], tl.arange(0, BLOCK)[None, :]
     mean, squares = tl.zeros((M,), tl.float32), tl.zeros((M,), tl.float32)
     if NORM[1]:
-        for start in range(0, SIZES[_DEPTH], BLOCK):
-            mean += tl.sum(_row_tile(x, row, start + lane, SIZES).to(tl.float32), 1)
-        mean /= SIZES[_DEPTH]
+        for _ in tl.static_range(2):  # the second mends the first's rounding, which a small epsilon magnifies
+            total = tl.zeros((M,), tl.float32)
+            for start in range(0, SIZES[_DEPTH], BLOCK):
+                rest = _row_tile(x, row, start + lane, SIZES).to(tl.float32) - mean[:, None]
+                total += tl.sum(tl.where(start + lane < SIZES[_DEPTH], rest, 0.0), 1)
+            mean += total / SIZES[_DEPTH]
     for start in range(0, SIZES[_DEPTH], BLOCK):
         rows = _row_tile(x, row, start + lane, SIZES).to(tl.float32)
         if NORM[1]:

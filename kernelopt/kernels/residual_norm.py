@@ -31,7 +31,8 @@ def _residual_norm_kernel(
     if total is not None:
         tl.store(total + place, y, exists, eviction_policy="evict_first")
     if CENTERED:
-        y = tl.where(exists, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
+        for _ in tl.static_range(2):  # the second takes off the first mean's rounding, which a small EPS magnifies
+            y = tl.where(exists, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + EPS)
     if gain is not None:
         y *= tl.load(gain + column, column < WIDTH).to(tl.float32)

@@ -141,7 +141,8 @@ def _split_normed(
     if total is not None:
         tl.store(total + places, x, mask=mask)
     if CENTERED:
-        x = tl.where(mask, x - tl.sum(x, axis=1)[:, None] / DEPTH, 0.0)
+        for _ in tl.static_range(2):  # the second takes off the first mean's rounding, which a small EPS magnifies
+            x = tl.where(mask, x - tl.sum(x, axis=1)[:, None] / DEPTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, axis=1) / DEPTH + EPS)[:, None]
     if gain is not None:
         x *= tl.load(gain + k, mask=k < DEPTH)[None, :]
