@@ -75,7 +75,7 @@ def apply_edit(module: GraphModule, edit: GraphEdit, sites: Sequence[Site]) -> s
         offsets = [str(x.storage_offset()) for x in values]
         key = digest(site.constants, list(map(tensor_type, values)), offsets, wanted, list(map(name_of, sizes)))
         if key not in bodies:
-            bodies[key] = _traced_replacement(edit, site, values, sizes, wanted)
+            bodies[key] = _traced_replacement(edit, site, values, sizes, wanted, outputs[0].meta["val"].device)
         size_nodes = list(map(SizeNodes(module).of, sizes))
         results = _replace(module, bodies[key][0], site, inputs + size_nodes, region, outputs)
         nodes |= {node.name: node for node in results}
@@ -100,8 +100,9 @@ def _shape(like: TensorType, sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _traced_replacement(
-    edit: GraphEdit, site: Site, inputs: Sequence[torch.Tensor], sizes: Sequence[Any], wanted: tuple[TensorType, ...]
-) -> tuple[GraphModule, list[str]]:
+    edit: GraphEdit, site: Site, inputs: Sequence[torch.Tensor], sizes: Sequence[Any], wanted: tuple[TensorType, ...],
+    device: torch.device,
+) -> tuple[GraphModule, list[str]]:  # fmt: skip
     """It takes the inputs, and then the sizes. With it come the names of its opaque ops."""
     arity, names = len(inputs), []
 
@@ -125,9 +126,22 @@ def _traced_replacement(
     cut = getattr(load_source(edit.source), f"{edit.entry}_inputs", None) if edit.origin == "rule" else None
     needed = bound(cut, site, sizes) if cut else lambda *tensors: tensors
     # Plain torch code is traced into the graph instead, where Inductor can fuse it with its neighbours.
-    body = trace(lambda *values: tuple(call(*needed(*values[:arity]), *values[arity:])), [*inputs, *sizes])
+    body = trace(
+        lambda *values: tuple(call(*needed(*(_on(device, x) for x in values[:arity])), *values[arity:])),
+        [*inputs, *sizes],
+    )
     _copy_views_of_inputs(body)
     return body, names
+
+
+def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """ATen mixes the host's scalars and indices with a GPU's tensors. A replacement gets all on one, as in gate 2.
+
+    A product takes a scalar as a kernel's argument, where a copy would wait for the device.
+    """
+    if tensor.device.type != "cpu" or device.type == "cpu":
+        return tensor
+    return tensor.to(device) if tensor.ndim else torch.ones((), dtype=tensor.dtype, device=device) * tensor
 
 
 def _replace(

@@ -146,6 +146,27 @@ def test_triton_code_runs_as_one_opaque_op(device):
     assert after.sole_user(after.ops[0]).target.startswith("kernelopt.edit_")
 
 
+DIVIDES = "import triton\ndef entry(scale, x):\n    assert scale.device == x.device\n    return x / (3 * scale)\n"
+
+
+def by_a_host_scalar(x):
+    return x / (torch.tensor(4.0).sqrt() * 3) + 1
+
+
+def test_a_replacement_gets_the_hosts_scalars_on_the_device_of_its_results():
+    module = trace(by_a_host_scalar, [torch.empty(5, device="meta")])
+    apply_edit(module, GraphEdit("divide", "llm", DIVIDES, "entry", ()), [site_of(describe(module), "mul", "div")])
+    (call,) = (node for node in module.graph.nodes if str(node.target).startswith("kernelopt."))
+    assert {value.device.type for value in (*(node.meta["val"] for node in call.args), *call.meta["val"])} == {"meta"}
+
+
+@pytest.mark.parametrize("mode", ["eager", "default"])
+def test_a_host_scalar_keeps_its_value_in_a_replacement(mode, device):
+    model, x = Function(by_a_host_scalar), torch.randn(5, device=device)
+    edit = GraphEdit("divide", "llm", DIVIDES, "entry", (pattern_of(*graphs_of(model, x), "mul", "div"),))
+    assert_close(loaded(model, [edit], x, mode=mode)(x), x / 6 + 1)
+
+
 @pytest.mark.parametrize("source", [TRITON, "entry = lambda x, factor: x[:]"], ids=["opaque", "inlined"])
 def test_a_fresh_result_does_not_become_an_alias_of_the_input(source):
     model, x = Function(lambda x: x * 1), torch.ones(3)
