@@ -64,7 +64,17 @@ class Coordinator:
         except OutOfBudget:
             stop = "budget"
         log.info("search_ended", why=stop, tried=len(self.gating.verdicts))
-        await settled(self.learning.conclude(), self.gating.verify_finalists())
+        _, findings = await settled(self.learning.conclude(), self._finish(root, stop))
+        assert findings
+        result, delivered = conclude(self.steps, findings)
+        self.search_log = self._search_log(
+            {recipe.id: verdict for recipe, verdict in self.gating.finals}, delivered, stop
+        )
+        return result, delivered
+
+    async def _finish(self, root: Node, stop: Stop) -> Findings:
+        """The last steps on the device. None waits for the last lessons, which a relay may bring much later."""
+        await self.gating.verify_finalists()
         profile, analysis = await self._profile(root, counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.gating.verdicts.items()]
         out_of_budget = stop == "budget" or self.out_of_money
@@ -72,10 +82,7 @@ class Coordinator:
         if (delivered := conclude(self.steps, findings)[1]).edits:
             await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
         self.remembered.keep(self.gating.finals, delivered, profile.dispatch)
-        self.search_log = self._search_log(
-            {recipe.id: verdict for recipe, verdict in self.gating.finals}, delivered, stop
-        )
-        return conclude(self.steps, findings)
+        return findings
 
     async def _profile_stock(self) -> None:
         """Beside a GPU the host has cores to spare, and can compile for the first profile and the survey at once."""

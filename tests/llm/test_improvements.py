@@ -152,6 +152,23 @@ def test_the_relay_carries_the_conversation(search, tmp_path):
     assert search(llm="relay", search=TWICE).result.speedup == pytest.approx(3)
 
 
+def test_a_relayed_runs_last_lessons_hold_up_no_step_on_the_device(search, tmp_path):
+    options = {"llm": "relay", "search": TWICE, "memory": str(tmp_path / "memory")}
+
+    def answer(text):
+        with pytest.raises(AwaitingRelay):
+            search(**options)
+        places = (Path(str(path).replace(".request.", ".answer.")) for path in tmp_path.rglob("*.request.md"))
+        (place,) = (place for place in places if not place.exists())
+        place.write_text(text)
+        os.utime(place, (0, 0))
+
+    for text in (plans(idea("tiles")), code(module(2)), code(""), '{"lesson": "Larger tiles gain."}'):
+        answer(text)
+    assert len(list((tmp_path / "memory/edits").iterdir())) == 1
+    assert search(**options).result.speedup == pytest.approx(2)
+
+
 def test_the_papers_executor_stops_at_its_first_correct_answer(search, server):
     server.respond = Versions(2, 4)
     assert search(config=PAPER).result.speedup == pytest.approx(2)
