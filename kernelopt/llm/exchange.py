@@ -105,16 +105,16 @@ def parse(reply: Reply, answer: type[T]) -> T:
 
 
 def _decode(text: str, answer: type[T]) -> T:
-    try:
-        return msgspec.json.decode(text, type=answer)
-    except msgspec.ValidationError as error:
-        raise Malformed(f"Your answer does not fit the schema: {error}.") from None
-    except msgspec.DecodeError:
-        data, source = _fenced(text, "json"), _fenced(text, "python")
+    data, source = _fenced(text, "json"), _fenced(text, "python")
     if data is None and source is None:
+        try:
+            return msgspec.json.decode(text, type=answer)
+        except msgspec.ValidationError as error:
+            raise Malformed(f"Your answer does not fit the schema: {error}.") from None
+        except msgspec.DecodeError:
+            data = text[text.find("{") : text.rfind("}") + 1]
         if "{" not in text:
             raise Malformed("Your answer is not one JSON object that fits the schema: there is no JSON in it.")
-        data = text[text.find("{") : text.rfind("}") + 1]
     try:
         fields = msgspec.json.decode("{}" if data is None else data, type=dict[str, Any])
         return msgspec.convert(fields | ({} if source is None else {"source": source}), answer)

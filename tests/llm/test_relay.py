@@ -20,6 +20,7 @@ FORMS = {
     "fenced": f"Here it is.\n```json\n{code(SOURCE)}\n```\n".encode(),
     "a block of Python": f"```python\n{SOURCE}```".encode(),
     "both": f'```json\n{{"notes": "None."}}\n```\n\n```python\n{SOURCE}```\n'.encode(),
+    "a bare object, and then the block": f'{{"notes": "None."}}\n```python\n{SOURCE}```\n'.encode(),
     "from Windows": f"```python\n{SOURCE}```\n".replace("\n", "\r\n").encode("utf-16"),
 }
 
