@@ -22,18 +22,18 @@ class Place(NamedTuple):
 def own_calls(dispatch: DispatchMap) -> dict[Place, int]:
     """For each op that became one call, that call's number. Where the counts disagree, none is guessed."""
     ops = {
-        Place(number, op.name): (family, _largest(graph.by_name[name].type for name in op.operands))
+        Place(number, op.name): (family, *_sizes(graph.by_name[name].type for name in op.operands))
         for number, graph in enumerate(dispatch.graphs)
         for op in graph.ops
         if (family := _family_of_op(op))
     }
     calls = {
-        number: (family, _largest(call.arguments))
+        number: (family, *_sizes(call.arguments))
         for number, call in enumerate(dispatch.calls)
         if (family := _family_of_call(call))
     }
     paired: dict[Place, int] = {}
-    for detail in (2, 1):  # by family and size, and what is left by family alone: a product may have been padded
+    for detail in (3, 2, 1):  # by family and sizes, and what is left by fewer sizes: a product may have been padded
         groups = defaultdict[object, tuple[list[Place], list[int]]](lambda: ([], []))
         for place, key in ops.items():
             groups[key[:detail]][0].append(place)
@@ -75,5 +75,6 @@ def _family_of_call(call: Call) -> str | None:
     return next((family for word, family in words.items() if word in call.name), None)
 
 
-def _largest(values: Iterable[object]) -> int:
-    return max((value.numel for value in values if isinstance(value, TensorType)), default=0)
+def _sizes(values: Iterable[object]) -> list[int]:
+    """Of the two largest tensors."""
+    return [*sorted((value.numel for value in values if isinstance(value, TensorType)), reverse=True), 0, 0][:2]

@@ -24,6 +24,7 @@ SETTINGS: dict[str, Direction] = {
     "cuda_graph": "cuda_graph",
 }
 _MOST_PATTERNS = 6
+_MOST_MAKING = 60  # ops
 
 
 class BadTarget(Exception):
@@ -105,8 +106,21 @@ def _region(context: PlanningContext, plan: Plan) -> Target:
     site = Site(graph.fingerprint, tuple(op.name for op in region), inputs, outputs)
     blank = GraphEdit(plan.name, "llm", "", "replacement", patterns_of([graph], [site]))
     ends = {"inputs": ops_named(graph, inputs), "outputs": ops_named(graph, outputs)}
-    contract = render("graph_contract", region=region, matches=len(blank.sites_in(*graphs)), **ends)
+    made = _making_fixed(graph, inputs)
+    contract = render("graph_contract", region=region, matches=len(blank.sites_in(*graphs)), made=made, **ends)
     return Target(blank, contract, "", context.profile.counters)
+
+
+def _making_fixed(graph: Graph, inputs: tuple[str, ...]) -> list[Op]:
+    """The ops that make those indices and masks among `inputs` which no input or weight of the model affects."""
+    varied: set[str] = set()
+    for op in graph.ops:
+        if op.target in ("input", "weight") or varied.intersection(op.operands):
+            varied.add(op.name)
+    making = {op.name for op in ops_named(graph, inputs) if "float" not in op.tensor.dtype} - varied
+    for op in reversed(graph.ops):
+        making |= set(op.operands) if op.name in making else set()
+    return [op for op in graph.ops if op.name in making] if len(making) <= _MOST_MAKING else []
 
 
 def _span(graph: Graph, number: int, item: str) -> list[str]:

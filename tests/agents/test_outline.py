@@ -4,16 +4,20 @@ import asyncio
 import re
 
 import pytest
+import torch
 
 from kernelopt.agents import outline
 from kernelopt.agents.call_places import Place, own_calls
 from kernelopt.agents.planner import plan_with_llm
 from kernelopt.agents.repeats import stretches
 from kernelopt.agents.targets import BadTarget, resolve
+from kernelopt.compiler.capture import describe, trace
+from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Recipe
 from kernelopt.llm.exchange import Reply
 from tests.agents.layered import Layers, context_of
+from tests.rules.contexts import call
 
 
 def request(context):
@@ -113,6 +117,24 @@ def test_no_call_is_guessed_for_ops_that_outnumber_their_calls():
     model = Layers().stage("low", 2, 64).stage("high", 1, 128)
     del model.calls[1]
     assert own_calls(model.dispatch()) == {Place(0, "mm_4"): 6, Place(0, "mm_5"): 7}
+
+
+def test_products_that_the_compiler_reorders_keep_their_calls_where_their_sizes_differ():
+    graph = describe(trace(lambda x, w: (x @ w, x @ x.T), [torch.empty(8, 4), torch.empty(4, 4)]))
+    operands = [[graph.by_name[name].type for name in op.operands] for op in graph.of_kind("mm")]
+    calls = tuple(call("mm", 1.0, arguments=tuple(each)) for each in reversed(operands))
+    assert own_calls(DispatchMap((graph,), calls, {})) == {Place(0, "mm"): 1, Place(0, "mm_1"): 0}
+
+
+def test_the_executor_is_shown_how_a_fixed_index_is_made_and_not_one_that_the_inputs_affect():
+    def function(x):
+        fixed, given = torch.arange(4).flip(0).expand(4, 4), x.argsort()
+        return x.gather(1, fixed).gather(0, given)
+
+    model = Layers()
+    model.dispatch = lambda: DispatchMap((describe(trace(function, [torch.empty(4, 4)])),), (call("mm", 1.0),), {})
+    contract = resolve(context_of(model), Plan("mine", "llm", "fusion", ("gather", "gather_1"), "", 2.0)).contract
+    assert re.findall(r"^(\w+) = ", contract.partition("you may rely")[2], re.MULTILINE) == ["arange", "flip", "expand"]
 
 
 @pytest.mark.parametrize(
