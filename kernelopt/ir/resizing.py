@@ -16,7 +16,8 @@ from kernelopt.ir.pattern import Matcher, Pattern, Site, patterns_of
 
 # By their names in ATen's schemas. The last three are group norm's.
 _SIZES = frozenset(
-    {"size", "shape", "normalized_shape", "output_size", "split_size", "split_sizes", "length", "N", "C", "HxW"}
+    {"size", "shape", "normalized_shape", "output_size", "split_size", "split_sizes", "length", "repeats"}
+    | {"N", "C", "HxW"}
 )
 _BOUNDS = frozenset({"start", "end"})
 _OPEN_END = 2**62  # `x[a:]` ends at the largest int64
