@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Sequence
 
+import msgspec
+
 from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.errors import InputError
@@ -21,7 +23,7 @@ from kernelopt.runs import (
     stored_workload,
     warn_of_withheld,
 )
-from kernelopt.settings import Settings
+from kernelopt.settings import Search, Settings
 from kernelopt.store.campaign import CampaignDirectory, CampaignRequest
 from kernelopt.store.files import write_bytes, write_json
 from kernelopt.store.run import Failure, RunDirectory, RunRequest, locked
@@ -97,6 +99,7 @@ def _length(work: Workload | Failure | None) -> int:
 def _may_go_further(result: Result, settings: Settings) -> bool:
     """Going through a finished search again costs nothing where its budgets still stop it."""
     changed = any(result.settings[name] != getattr(settings, name) for name in ("budget_minutes", "budget_usd"))
+    changed |= msgspec.convert(result.settings["search"], Search) != settings.search
     unasked = result.settings["llm"]["provider"] == "builtin" or any(kind not in FINAL for kind in result.llm.failures)
     return changed or (settings.llm.is_on and unasked)
 

@@ -31,6 +31,7 @@ _FREE_ON_RESUME = (
     "budget_minutes",
     "budget_usd",
     "llm",
+    "search",
     "memory",
     "cache_dir",
     "cache_gb",

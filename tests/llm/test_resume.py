@@ -92,3 +92,9 @@ def test_a_campaign_of_rules_alone_goes_on_once_it_has_an_llm(campaign, run, res
     amend(run / "result.json", lambda result: result["settings"]["llm"].update(provider="builtin"))
     assert resume(campaign, "--llm", "builtin") is None
     assert list(resume(campaign, "--llm", "claude-code").runs) == ["summed"]
+
+
+def test_a_finished_campaign_goes_on_with_other_limits_to_its_search(campaign, resume, tmp_path):
+    assert resume(campaign, "--llm", "builtin") is None
+    (config := tmp_path / "longer.toml").write_text("search.iterations = 9")
+    assert resume(campaign, "--config", config).settings.search.iterations == 9
