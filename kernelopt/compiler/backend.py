@@ -128,7 +128,8 @@ class Backend:
             return captured.forward
         self.programs.append(program)
         if self.recipe.wants_cuda_graph:
-            compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights, program.state)
+            devices = getattr(program.inductor, "device_types", ())
+            compiled = self.cuda_graphs.around_graph(compiled, captured, program.weights, program.state, devices)
         run = functools.partial(self._run, program, compiled, captured)
         has_effects = bool(program.written) or program.is_random
         return guarded(run, captured, questions, has_effects) if questions else run

@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -138,9 +138,14 @@ class CudaGraphs:
         self.failure = ""  # why the last function that was not recorded could not be
 
     def around_graph(
-        self, function: Callable[..., Any], captured: GraphModule, weights: Sequence[int], written: Sequence[int]
-    ) -> Callable[..., Any]:
-        """As `around`, for what was compiled from one of Dynamo's graphs."""
+        self, function: Callable[..., Any], captured: GraphModule, weights: Sequence[int], written: Sequence[int],
+        compiled_for: Collection[str] = (),
+    ) -> Callable[..., Any]:  # fmt: skip
+        """As `around`, for what was compiled from one of Dynamo's graphs.
+
+        `compiled_for` are the kinds of device that Inductor's code uses. It folds constants that a model makes on the
+        host into its kernels, so those need not stand in the way.
+        """
         for node in captured.graph.nodes:
             namespace = getattr(node.target, "namespace", None)
             if isinstance(node.target, torch._ops.OpOverloadPacket):
@@ -148,9 +153,10 @@ class CudaGraphs:
             if namespace not in (None, *_STATELESS_NAMESPACES):
                 self.failure = f"the custom op {node.target} may keep state on the host"
                 return function
-            if any(torch.is_tensor(v) and not v.is_cuda for v in pytree.tree_leaves(node.meta.get("example_value"))):
-                self.failure = "a CUDA graph needs every tensor on the GPU"
-                return function
+        values = pytree.tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
+        if set(compiled_for or (value.device.type for value in values if torch.is_tensor(value))) - {"cuda"}:
+            self.failure = "a CUDA graph needs every tensor on the GPU"
+            return function
         return self.around(function, weights, written)
 
     @staticmethod

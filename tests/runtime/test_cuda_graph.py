@@ -153,6 +153,28 @@ def test_a_forward_that_syncs_is_not_recorded_yet_right(x):
     assert later.forward.edits_that_ran() == {EDIT.id}, later.forward.graph_failure
 
 
+@pytest.mark.parametrize(
+    ("function", "mode", "is_recorded"),
+    [
+        (lambda x: x[torch.arange(4).flip(0)] / torch.tensor(4.0).sqrt(), "default", True),
+        (lambda x: x / torch.tensor(4.0).sqrt(), "eager", False),
+        (lambda x: x * torch.rand(()), "default", False),
+        (lambda x: x + x.cpu().cumsum(0).cuda(), "default", False),
+    ],
+    ids=["folded constants", "constants in eager", "a random number", "work"],
+)
+def test_the_hosts_tensors_keep_a_call_from_being_recorded_unless_they_are_compiled_away(
+    x, function, mode, is_recorded
+):
+    module = optimized_module(Function(function), Recipe(mode, (EDIT,)))
+    for seed in range(3):
+        torch.manual_seed(seed)
+        actual = module(x + seed)
+        torch.manual_seed(seed)
+        assert_close(actual, function(x + seed))
+    assert (EDIT.id in module.forward.edits_that_ran()) == is_recorded
+
+
 def test_a_forward_that_writes_its_input_is_recorded_for_each_such_tensor():
     module, (x, y) = graphed(Function(lambda x: x.add_(1) * 2)), (torch.zeros(2, device="cuda") for _ in range(2))
     assert [module(each).tolist() for each in (x, x, y, x, y)] == [[2, 2], [4, 4], [2, 2], [6, 6], [4, 4]]
