@@ -1,13 +1,15 @@
 """Optimize `generate()` for a decoder's shape, with random weights in bf16, and print its result as JSON.
 
-python -m benchmarks.generation llama|qwen3|gpt2 --out FOLDER [--batch 8] [--context 4000]
+python -m benchmarks.generation llama|qwen3|gpt2 --out FOLDER [--batch 8] [--context 4000] [--again]
 
-With --context, it also times 128 new tokens after a prompt of that length.
+With --context, it also times 128 new tokens after a prompt of that length. With --again, it searches for nothing, and
+times what FOLDER holds for more rounds: give it a machine to itself.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -24,6 +26,15 @@ SHAPES = {
     "qwen3": lambda: hf.Qwen3Config(**QWEN3, **SHARED, num_attention_heads=16),
     "gpt2": hf.GPT2Config,
 }
+MODES = ["eager", "default", "reduce-overhead", "max-autotune"]
+
+
+def _timed(model: Any, fast: Any, batch: int, length: int, rounds: int, floor_ms: float) -> dict[str, Any]:
+    tokens = torch.randint(model.config.vocab_size, (batch, length), device="cuda")
+    prompt = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    measured = compare(model, fast.generate, [prompt], TIMED_TOKENS, MODES, rounds, [floor_ms])
+    speed = measured.speeds[measured.best]
+    return {"speedup": speed.speedup, "interval": speed.interval, "timed": msgspec.to_builtins(measured.timed)}
 
 
 def main() -> None:
@@ -32,26 +43,28 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--context", type=int, default=TIMED_TOKENS)
+    parser.add_argument("--again", action="store_true")
     options = parser.parse_args()
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = hf.AutoModelForCausalLM.from_config(SHAPES[options.shape](), dtype=torch.bfloat16).eval()
-    modes, length = ["eager", "default", "reduce-overhead", "max-autotune"], options.context + TIMED_TOKENS
-    result = kernelopt.optimize_generation(
-        model,
-        batch=options.batch,
-        max_length=length,
-        effort="quick",
-        timing={"modes": modes},
-        memory="off",
-        out=options.out,
-    )
-    figures = result.to_dict()
-    if options.context != TIMED_TOKENS:
-        tokens = torch.randint(model.config.vocab_size, (options.batch, options.context), device="cuda")
-        prompt = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        long = compare(model, result.module.generate, [prompt], TIMED_TOKENS, modes, 3, [0.0])
-        figures["long_context"] = {"speedup": long.speeds[long.best].speedup, "timed": msgspec.to_builtins(long.timed)}
+    if options.again:
+        figures = json.loads((options.out / "result.json").read_text())
+        fast, floor = kernelopt.load(options.out / "artifact", model), figures["generation"]["timed"][0]["floor_ms"]
+        figures["timed_again"] = _timed(model, fast, options.batch, TIMED_TOKENS, 8, floor)
+    else:
+        result = kernelopt.optimize_generation(
+            model,
+            batch=options.batch,
+            max_length=options.context + TIMED_TOKENS,
+            effort="quick",
+            timing={"modes": MODES},
+            memory="off",
+            out=options.out,
+        )
+        figures = result.to_dict()
+        if options.context != TIMED_TOKENS:
+            figures["long_context"] = _timed(model, result.module, options.batch, options.context, 3, 0.0)
     print(json.dumps(figures, indent=2))
 
 

@@ -14,6 +14,7 @@ class _Request(NamedTuple):
     shape: str
     result: dict[str, Any]
     timed: dict[str, Any]
+    is_again: bool = False
 
     @property
     def stock(self) -> tuple[str, dict[str, float]]:
@@ -30,6 +31,8 @@ def _requests(folder: Path) -> Iterator[_Request]:
         result = json.loads(path.read_text())
         for timed in result.get("long_context", result["generation"])["timed"]:
             yield _Request(path.stem.partition("_")[0], result, timed)
+        for timed in result.get("timed_again", {}).get("timed", ()):
+            yield _Request(f"{path.stem}, timed again", result, timed, is_again=True)
 
 
 def speeds(folder: Path) -> str:
@@ -49,7 +52,7 @@ def speeds(folder: Path) -> str:
 
 def headline(folder: Path) -> Iterator[tuple[str, str, str]]:
     for each in _requests(folder):
-        if "long_context" not in each.result and each.timed["batch"] == 1:
+        if "long_context" not in each.result and each.timed["batch"] == 1 and not each.is_again:
             conditions = f"{gpu(each.result)}, {each.result['settings']['effort']} effort, after 0.1.0"
             yield f"`generate()` in bf16, batch 1, {each.shape} shape", each.speedup, conditions
 
