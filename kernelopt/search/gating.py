@@ -11,12 +11,11 @@ from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Recipe
 from kernelopt.measure.speed import MARGIN, Speed
 from kernelopt.rules.settings import cuda_graph
-from kernelopt.search.plan_execution import announce
+from kernelopt.search.plan_execution import announce, may_take_cuda_graph
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.search.tree import Node, Tree
 from kernelopt.verify.gates import Verdict
-from kernelopt.verify.static import vendor_objection
 from kernelopt.waiting import settled
 
 log = structlog.get_logger()
@@ -143,10 +142,8 @@ class Gating:
 
     async def _under_cuda_graph(self, node: Node) -> list[Node]:
         """The search can miss that the host is the limit, or that it is so only in its slower moments."""
-        setup, recipe = self.steps.setup, node.recipe.extended(cuda_graph.EDIT)
-        allowed = setup.settings.rules and not vendor_objection(cuda_graph.EDIT, setup.settings.vendor)
-        allowed = allowed and setup.facts.interface.suits_cuda_graphs
-        if not (allowed and setup.workload.language == "torch" and cuda_graph.could_help(node.recipe, setup.hardware)):
+        recipe = node.recipe.extended(cuda_graph.EDIT)
+        if not may_take_cuda_graph(self.steps.setup, node.recipe):
             return []
         try:
             return [self.tree.equal_to(recipe) or await self._attempt(node, recipe)]

@@ -296,8 +296,8 @@ class Coordinator:
             self.out_of_money |= tried.execution.failure in OUT_OF_MONEY
             if tried.execution.failure == "refusal":
                 self.refused.add((plan.graph, plan.target))
-            if (edit := tried.execution.edit) and tried.verdict:
-                node = self.gating.record(parent, parent.recipe.extended(edit), tried.verdict)
+            if (edit := tried.execution.edit) and tried.verdict and tried.recipe:
+                node = self.gating.record(parent, tried.recipe, tried.verdict)
                 self.plans.setdefault(node, replace(plan, edit=None))
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
                 if tried.execution.reply:
@@ -308,8 +308,8 @@ class Coordinator:
         if not (answered := [tried for tried in tries if not tried.execution.failure]):
             return
         last, verdict, gain, noisy = kept(answered).execution, None, None, False
-        if last.edit:
-            verdict = self.gating.verdicts[parent.recipe.extended(last.edit).id]
+        if recipe := kept(answered).recipe:
+            verdict = self.gating.verdicts[recipe.id]
             if verdict.speed and not verdict.failed_gate and parent.score:
                 gain = verdict.speed.speedup / parent.score
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]

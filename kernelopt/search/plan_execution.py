@@ -13,8 +13,12 @@ from kernelopt.agents.region_time import region_time
 from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.llm.exchange import Correction
+from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.stored_steps import StoredSteps
+from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.verify.gates import GATE_NAMES, Verdict
+from kernelopt.verify.static import vendor_objection
+from kernelopt.workers.client import Setup
 
 log = structlog.get_logger()
 
@@ -35,6 +39,7 @@ class Try:
 
     execution: Execution
     verdict: Verdict | None = None  # where there was an edit to examine
+    recipe: Recipe | None = None  # that the verdict is on
 
     @property
     def speedup(self) -> float:
@@ -62,17 +67,13 @@ async def execute_plan(steps: StoredSteps, context: PlanningContext, plan: Plan,
         best = max((each.speedup for each in tries), default=0.0)
         if best and (execution.is_empty or any(_repeats(execution, each) for each in tries)):
             return
-        verdict = None
         if execution.edit:
-            recipe, by_llm = context.recipe.extended(execution.edit), execution.reply is not None
-            # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
-            above, diagnosed = max(bar, best) if by_llm else None, execution.edit if by_llm and improvements else None
-            verdict = await steps.examine(recipe, "search", above, diagnosed)
-            announce("candidate", recipe, verdict, execution.edit)
+            latest = await _examined(steps, context, execution, max(bar, best), wants_times=bool(improvements))
         else:
             log.info("no_edit", plan=plan.name, why=execution.problem)
-        tries.append(latest := Try(execution, verdict))
-        if execution.reply is None or (verdict and verdict.our_fault):
+            latest = Try(execution)
+        tries.append(latest)
+        if execution.reply is None or (latest.verdict and latest.verdict.our_fault):
             return
         feedback = None
         if latest.problem and retries:
@@ -84,6 +85,42 @@ async def execute_plan(steps: StoredSteps, context: PlanningContext, plan: Plan,
         if feedback is None:
             return
         corrections += (Correction(execution.reply, feedback),)
+
+
+async def _examined(
+    steps: StoredSteps, context: PlanningContext, execution: Execution, bar: float, wants_times: bool
+) -> Try:
+    """An LLM's code has no launch tape, so the host can hide all its gain. It is then timed as a CUDA graph too."""
+    edit, by_llm = execution.edit, execution.reply is not None
+    assert edit is not None
+    recipe, graphed = context.recipe.extended(edit), context.recipe.extended(cuda_graph.EDIT).extended(edit)
+    may_wait = edit.origin != "rule" and may_take_cuda_graph(steps.setup, recipe) and not recipe.wants_cuda_graph
+    diagnosed = edit if may_wait or (by_llm and wants_times) else None
+
+    async def tried(own: Recipe) -> Try:
+        # A model must hear of gate 3 while it can still answer. A rule's edit can wait to see if it leads.
+        verdict = await steps.examine(own, "search", bar if by_llm else None, diagnosed)
+        announce("candidate", own, verdict, edit)
+        return Try(execution, verdict, own)
+
+    alone = await tried(recipe)
+    if not (may_wait and alone.speedup and alone.verdict and (speed := alone.verdict.speed)):
+        return alone
+    try:
+        busy = cuda_graph.busy_ms(await steps.calls_of(recipe))
+        if not 0 < busy < min(cuda_graph.MOSTLY_BUSY * speed.ms, speed.baseline_ms / bar):
+            return alone
+        replayed = await tried(graphed)
+    except OutOfBudget:
+        return alone
+    is_wrong = replayed.verdict is not None and replayed.verdict.failed_gate == 3 and not alone.verdict.model_checked
+    return replayed if is_wrong or replayed.speedup > alone.speedup else alone
+
+
+def may_take_cuda_graph(setup: Setup, recipe: Recipe) -> bool:
+    allowed = setup.settings.rules and not vendor_objection(cuda_graph.EDIT, setup.settings.vendor)
+    suits = setup.facts.interface.suits_cuda_graphs and setup.workload.language == "torch"
+    return allowed and suits and cuda_graph.could_help(recipe, setup.hardware)
 
 
 def kept(tries: Sequence[Try]) -> Try:

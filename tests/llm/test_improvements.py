@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from kernelopt.agents.profiler import Profile
 from kernelopt.errors import AwaitingRelay
 from kernelopt.ir.dispatch_map import DispatchMap
-from kernelopt.measure import ncu
+from kernelopt.measure import ncu, speed
 from kernelopt.measure.edit_counters import EditCounters
+from kernelopt.verify.gates import Verdict
 from kernelopt.workers.protocol import KernelUse
 from tests.llm import scripted_device
 from tests.llm.answers import asked, code, idea, plans, role_of
-from tests.llm.scripted_device import RECORDED, WRONG, Script, module
+from tests.llm.scripted_device import RECORDED, STOCK_MS, WRONG, Script, module
 
 PAPER = Path(__file__).parents[2] / "configs/paper.toml"
 TWICE = {"improvements": 2}
@@ -174,3 +175,34 @@ def test_the_papers_executor_stops_at_its_first_correct_answer(search, server):
     assert search(config=PAPER).result.speedup == pytest.approx(2)
     (request,) = asked(server, "executor")
     assert not re.search("improve it|our kernels", request.system)
+
+
+class HostBoundDevice(MappingDevice):
+    """Without a CUDA graph, a call with an edit takes the host 12 ms. Its kernels take 10 ms over the edit's gain."""
+
+    refuses_graphs = False
+
+    async def examine(self, setup, examination):
+        recipe, verdict = examination.spec.recipe, await super().examine(setup, examination)
+        if recipe.wants_cuda_graph:
+            return Verdict(2, "The edit 'CUDA graph' never ran.") if self.refuses_graphs else verdict
+        calls = (replace(self.dispatch.calls[0], kind="edit", ms=verdict.speed.ms),)
+        slowed = speed.compare([[STOCK_MS]] * 3, [[12.0]] * 3)
+        return replace(verdict, speed=slowed, dispatch=verdict.dispatch and replace(self.dispatch, calls=calls))
+
+
+@pytest.mark.parametrize(
+    ("gain", "refuses_graphs", "delivered", "graphs"),
+    [(2, False, ["CUDA graph", "tiles"], 2), (2, True, [], 1), (0.95, False, [], 0)],
+    ids=["the host hides a gain", "it cannot be recorded", "its kernels are slower too"],
+)
+def test_an_edit_that_waits_for_the_host_is_timed_as_a_cuda_graph(
+    search, server, monkeypatch, gain, refuses_graphs, delivered, graphs
+):
+    monkeypatch.setattr(HostBoundDevice, "refuses_graphs", refuses_graphs)
+    monkeypatch.setattr(scripted_device, "ScriptedDevice", HostBoundDevice)
+    monkeypatch.setattr("kernelopt.agents.planner.plan_from_rules", lambda _: ())
+    server.respond = Versions(gain)
+    found = search(rules=True, search={"improvements": 0, "iterations": 1}, timing={"modes": ["default"]})
+    assert found.delivered == delivered
+    assert sum(recipe.wants_cuda_graph for recipe in found.device.examined) == graphs
