@@ -24,6 +24,7 @@ from kernelopt.compiler.direct_launch import launch_directly
 from kernelopt.compiler.edit_source import load_source, uses_triton
 from kernelopt.compiler.graph_edit import SUCCESSORS, TAPED, apply_edit
 from kernelopt.compiler.hand_over import handed_over
+from kernelopt.compiler.host_constants import write_out_scalars
 from kernelopt.compiler.in_place import write_in_place
 from kernelopt.compiler.kernel_edit import LaunchSite, apart, replace_launches
 from kernelopt.compiler.memory_format import convolutions, with_memory_format
@@ -186,6 +187,7 @@ class Backend:
                 placeholders = enumerate(aten.graph.find_nodes(op="placeholder"))
                 program.weights = [index for index, node in placeholders if node.meta.get("weight")]
             write_in_place(aten)
+            write_out_scalars(aten)
             module = aten if program.edits or program.extend else captured
         # An ATen graph holds the casts that autocast made, and has none where the model turned autocast off.
         as_traced = flags.without_autocast if module is not captured else lambda function: function

@@ -25,6 +25,7 @@ from kernelopt.record import digest
 _LIBRARY = torch.library.Library("kernelopt", "FRAGMENT")
 TAPED: dict[str, Callable[..., Any]] = {}  # by op name, the functions that a wrapper may call without the dispatcher
 BODIES: dict[Any, Callable[..., Any]] = {}  # by opaque op, what it computes, in a form that can be traced
+_MOST_ARGUMENTS = 64  # of an op, for torch's dispatcher. Beyond it the tensors go as one list.
 SUCCESSORS = "kernelopt_successors"  # in a module's meta: for each replaced output, the op that now gives it
 
 
@@ -265,18 +266,25 @@ def _opaque(
             tensors.append(result.clone() if shared else result)
         return tensors[arity:]
 
+    is_listed = arity + len(sizes) > _MOST_ARGUMENTS
+
+    def as_called(flat: Callable[..., Any]) -> Callable[..., Any]:
+        return (lambda tensors, *rest: flat(*tensors, *rest)) if is_listed else flat
+
     if not hasattr(torch.ops.kernelopt, name):
         arguments = [f"Tensor(a{n}!) input{n}" if n in writes else f"Tensor input{n}" for n in range(arity)]
+        arguments = ["Tensor[] inputs"] if is_listed else arguments
         arguments += [f"SymInt size{n}" for n in range(len(sizes))]
         returns = "Tensor" if writes else "Tensor[]"
         _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {returns}", tags=[torch.Tag.needs_exact_strides])
         varies = [bool(name_of(number)) for number in numbers_of([*inputs, *sizes])]
         call: Callable[..., Any] = taped(run, varies) if is_ours else run
-        call = _first_of(call) if writes else call
+        call = as_called(_first_of(call) if writes else call)
         _LIBRARY.impl(name, TAPED.setdefault(name, call) if is_ours else call, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"kernelopt::{name}", _first_of(fake) if writes else fake, lib=_LIBRARY)
-        BODIES[getattr(torch.ops.kernelopt, name).default] = function
-    return getattr(torch.ops.kernelopt, name).default
+        torch.library.register_fake(f"kernelopt::{name}", as_called(_first_of(fake) if writes else fake), lib=_LIBRARY)
+        BODIES[getattr(torch.ops.kernelopt, name).default] = as_called(function)
+    op = getattr(torch.ops.kernelopt, name).default
+    return (lambda *values: op(values[:arity], *values[arity:])) if is_listed else op
 
 
 def _first_of(function: Callable[..., Sequence[torch.Tensor]]) -> Callable[..., torch.Tensor]:

@@ -8,6 +8,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from kernelopt.compiler import capture
 from kernelopt.compiler.assumptions import Assumptions
@@ -108,7 +109,7 @@ class PortableEdits:
 
         with launches_traced(self._configurations):
             results = BODIES[op](*args)
-        tensors = [each for each in args if torch.is_tensor(each)]
+        tensors = [each for each in pytree.tree_leaves(args) if torch.is_tensor(each)]
         shared = [any(torch._C._is_alias_of(result, each) for each in tensors) for result in results]
         return [result.clone() if is_shared else result for result, is_shared in zip(results, shared, strict=True)]
 

@@ -164,7 +164,19 @@ def test_a_replacement_gets_the_hosts_scalars_on_the_device_of_its_results():
 def test_a_host_scalar_keeps_its_value_in_a_replacement(mode, device):
     model, x = Function(by_a_host_scalar), torch.randn(5, device=device)
     edit = GraphEdit("divide", "llm", DIVIDES, "entry", (pattern_of(*graphs_of(model, x), "mul", "div"),))
-    assert_close(loaded(model, [edit], x, mode=mode)(x), x / 6 + 1)
+    assert_close((module := loaded(model, [edit], x, mode=mode))(x), x / 6 + 1)
+    if mode == "default":  # as an input, the scalar would keep the call out of a CUDA graph
+        (program,) = module.forward.backend.programs
+        assert set(program.inductor.device_types) == {device}
+        assert "arg1_1" not in program.source
+
+
+def test_a_replacement_may_read_more_tensors_than_an_op_has_arguments(device):
+    model = Function(lambda *rows: torch.stack([row.T for row in rows]).sum(0) + 1)
+    rows = [torch.randn(3, 4, device=device) for _ in range(70)]
+    source = "import triton\ndef entry(*rows):\n    assert rows[-1].stride() == (1, 4)\n    return sum(rows)\n"
+    edit = GraphEdit("sum", "llm", source, "entry", (pattern_of(*graphs_of(model, *rows), "stack", "sum_1"),))
+    assert_close(loaded(model, [edit], *rows, mode="default")(*rows), model(*rows))
 
 
 @pytest.mark.parametrize("source", [TRITON, "entry = lambda x, factor: x[:]"], ids=["opaque", "inlined"])
