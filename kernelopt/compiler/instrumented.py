@@ -55,6 +55,13 @@ class Region:
             for fake in fakes
         ]
 
+    def reads_weight(self, place: int) -> bool:
+        """Whether that input is one of the model's weights, or a view of one."""
+        node = locate(self.module, self.site, self._nodes)[0][place]
+        while getattr(node.target, "is_view", False):
+            node = node.all_input_nodes[0]
+        return bool(node.meta.get("weight"))
+
     @property
     def _nodes(self) -> dict[str, Node]:
         return _nodes_of(self.module)

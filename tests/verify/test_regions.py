@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.verify import gates
-from kernelopt.verify.worker.nonfinite import excused
+from kernelopt.verify.worker.nonfinite import Latitude, excused, misplaced, where_planted
 from kernelopt.workers import protocol as p
 from kernelopt.workers.client import Client
 from tests.compiler.replay import Function, edit_of, graphs_of, pattern_of
@@ -193,3 +193,37 @@ def test_a_region_that_passed_in_an_earlier_recipe_is_not_checked_again(judge, p
 
     first, both = checked(sin), checked(sin, cos)
     assert (len(first), len(both), checked(sin, cos, passed=first)) == (1, 2, both[1:])
+
+
+DEEP_HALF = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(5))).half()
+
+        def forward(self, x):
+            return self.layers(x)
+
+    def get_inputs():
+        return [torch.rand(8, 128).half()]
+"""
+
+
+@pytest.mark.parametrize(("last", "failed_gate"), [("e", None), ("e.T", 2)])
+def test_a_region_that_overflows_on_weights_near_one_is_checked_on_smaller_ones(judge, write, last, failed_gate):
+    judge.prepare(path := write(DEEP_HALF))
+    with torch.no_grad():
+        (graph,) = graphs_of(judge.session.problem.model, torch.rand(8, 128).half())
+    pattern = pattern_of(graph, *(op.name for op in graph.of_kind("mm")))
+    verdict = examine(judge, path, edit_of(f"lambda x, a, b, c, d, e: x @ a @ b @ c @ d @ {last}", pattern))
+    assert (verdict.failed_gate, verdict.our_fault) == (failed_gate, False), verdict.reason
+
+
+def test_a_misplaced_nan_is_named_with_its_place_and_the_draws(monkeypatch):
+    monkeypatch.setattr("kernelopt.verify.worker.tensors.CHUNK", 4)
+    truth, actual = torch.full((3, 2, 4), 2.0), torch.full((3, 2, 4), 2.0)
+    actual[2, 1, 1:3] = torch.nan
+    nowhere = torch.zeros_like(truth, dtype=torch.bool)
+    found = misplaced(actual, truth, Latitude(nowhere, nowhere, True))
+    assert found == (2, 0, "At [2, 1, 1] it is nan, and the truth is 2.")
+    assert where_planted(((truth, actual), {})) == " In this draw input 1 has nan from [2, 1, 1]."

@@ -36,11 +36,11 @@ class Expected:
             errors |= own
             where = f"of {true.numel()} positions"
             if path in self.latitudes:
-                spread, hidden = nonfinite.misplaced(actual, true, self.latitudes[path])
+                spread, hidden, first = nonfinite.misplaced(actual, true, self.latitudes[path])
                 count = spread + hidden
-                what = f"is NaN or infinite at {spread} {where} that the reference keeps finite."
+                what = f"is NaN or infinite at {spread} {where} that the reference keeps finite. {first}"
                 if not spread:
-                    what = f"hides the reference's NaN or infinity at {hidden} {where}. {KEEP_NAN}"
+                    what = f"hides the reference's NaN or infinity at {hidden} {where}. {first} {KEEP_NAN}"
             else:
                 what = f"differs from the reference in being NaN or infinite at {count} {where}. {_UNWRITTEN}"
             if count:

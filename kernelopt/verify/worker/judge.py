@@ -242,7 +242,7 @@ class _Trial:
         errors, misplaced = expected.measure(parts)
         for path, (count, reason) in misplaced.items():
             if not (self.draw.nonfinite and self._stock_misplaces(expected, parts, path, count, seed)):
-                raise Rejected(reason)
+                raise Rejected(reason + (nonfinite.where_planted(inputs) if self.draw.nonfinite else ""))
         for name, error in errors.items():
             self.tallies[name].candidate += error
         self._check_exact(parts, expected, seed)

@@ -156,15 +156,45 @@ def latitude(eager: torch.Tensor, truth: torch.Tensor, fed: Fed, path: str, exac
     return found
 
 
-def misplaced(actual: torch.Tensor, truth: torch.Tensor, allowed: Latitude) -> tuple[int, int]:
-    """How many positions are NaN or infinite without leave, and how many hide that the reference's are."""
-    spread = hidden = 0
+def misplaced(actual: torch.Tensor, truth: torch.Tensor, allowed: Latitude) -> tuple[int, int, str]:
+    """How many positions are NaN or infinite without leave, and how many hide that the reference's are.
+
+    With them come the place and the values of the first, of the former kind if there are any.
+    """
+    counts, firsts, start = [0, 0], ["", ""], 0
     for part, true, may, must in chunks(actual, truth, allowed.may, allowed.must):
         finite, true = part.isfinite(), true.to(part.device)
         other = (part != true) & ~(part.isnan() & true.isnan()) if allowed.exact else part.isinf() & (part == -true)
-        spread += int((~finite & ~may).sum())
-        hidden += int((must & (finite | other)).sum())
-    return spread, hidden
+        for kind, wrong in enumerate((~finite & ~may, must & (finite | other))):
+            counts[kind] += int(wrong.sum())
+            if counts[kind] and not firsts[kind]:
+                at = _first(wrong)
+                own, right = (each.flatten()[at].item() for each in (part, true))
+                firsts[kind] = f"At {_place(start + at, actual)} it is {own:.3g}, and the truth is {right:.3g}."
+        start += part.numel()
+    return counts[0], counts[1], firsts[0] or firsts[1]
+
+
+def where_planted(inputs: Inputs) -> str:
+    """For a message: which inputs hold NaN or infinities, and where."""
+    found = []
+    for name, tensor, _ in input_tensors(inputs, {}):
+        start = 0
+        for (part,) in chunks(tensor) if tensor.is_floating_point() else ():
+            if (planted := ~part.isfinite()).any():
+                value, place = part.flatten()[at := _first(planted)].item(), _place(start + at, tensor)
+                found.append(f"{name} has {value} {'from' if planted.sum() > 1 else 'at'} {place}")
+                break
+            start += part.numel()
+    return f" In this draw {', and '.join(found)}." if found else ""
+
+
+def _first(mask: torch.Tensor) -> int:
+    return int(mask.flatten().byte().argmax())
+
+
+def _place(offset: int, tensor: torch.Tensor) -> list[int]:
+    return [offset // math.prod(tensor.shape[dim + 1 :]) % size for dim, size in enumerate(tensor.shape)]
 
 
 def excused(actual: torch.Tensor, stock: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:

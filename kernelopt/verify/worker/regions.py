@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ from kernelopt.workload.problem import Problem
 
 # An edit this close to the stock kernel passes the error rule whatever the stock kernel's own error is.
 _CLOSE_TO_STOCK = accuracy.FLOOR / 2
+_MOST_NAMED = 12  # ops, in a message
 
 
 def check_regions(
@@ -59,7 +61,11 @@ def check_regions(
                 key = digest(region.edit.id, region.pattern, values, list(sizes.values()))
                 if key not in ratios and key not in passed:
                     checked.append(key)
-                    ratios[key] = check_graph_edit(region, sizes, exact, device, link, load, stock)
+                    alone_check = functools.partial(check_graph_edit, region, sizes, exact, device, link, load, stock)
+                    try:
+                        ratios[key] = alone_check()
+                    except Undefined:  # a few layers of weights near 1 overflow fp16
+                        ratios[key] = alone_check(small_weights=True)
         for launch_site in program.launch_sites:
             if launch_site.edit.id not in ratios:
                 check = _KernelCheck(program, launch_site, link, load.paper)
@@ -108,13 +114,18 @@ def _check_graph_edit(
     link: Link,
     load: Load,
     stock: Mode,
+    small_weights: bool = False,
 ) -> float:
-    """Compiled code may give a convolution a layout in which cuDNN uses TF32, so there `stock`'s error counts too."""
+    """Compiled code may give a convolution a layout in which cuDNN uses TF32, so there `stock`'s error counts too.
+
+    Inputs are drawn near 1. With `small_weights`, a weight has the size at which a product keeps its input's.
+    """
 
     def make(index: int, like: TensorType) -> torch.Tensor:
         tensor = torch.empty_strided(like.shape, like.strides, dtype=getattr(torch, like.dtype), device=like.device)
         own = compact(tensor)
-        own.copy_(exact[index][tuple(map(slice, own.shape))] if index in exact else torch.ones(()))
+        terms = math.prod(like.shape[1:]) if small_weights and region.reads_weight(index) else 1
+        own.copy_(exact[index][tuple(map(slice, own.shape))] if index in exact else torch.full((), terms**-0.5))
         return tensor
 
     domains: dict[int | str, Any] = dict.fromkeys(exact, "given")
@@ -128,7 +139,9 @@ def _check_graph_edit(
     candidate = Candidate(lambda *values: function(*(values[last[name]] for name in names)), original)
     candidate.exact = region.edit.origin != "rule"
     shapes = f" on shapes {', '.join(str(list(like.shape)) for like in types)}" if sizes else ""
-    with prefixed(f"The edit '{region.edit.name}' alone, in place of {', '.join(region.site.ops)}{shapes}. "):
+    ops = region.site.ops
+    named = ", ".join(ops) if len(ops) <= _MOST_NAMED else f"{len(ops)} ops from {ops[0]} to {ops[-1]}"
+    with prefixed(f"The edit '{region.edit.name}' alone, in place of {named}{shapes}. "):
         if load.paper:
             return paper.check(judge, candidate, Draw("signed", positive=True), whole_model=False).error_ratio
         check = functools.partial(
