@@ -18,13 +18,13 @@ def write_out_scalars(module: GraphModule) -> None:
             continue
         with unset_fake_temporarily():
             number = value.item()
-        with module.graph.inserting_before(node):
+        with module.graph.inserting_before(node):  # Inductor folds `full` as a vector, which no GPU op takes
             options = {"dtype": value.dtype, "device": value.device}
-            full = module.graph.call_function(torch.ops.aten.full.default, ([], number), options)
+            written = module.graph.call_function(torch.ops.aten.scalar_tensor.default, (number,), options)
         for own in (*(user for user in node.users if user.target is torch.ops.aten.lift_fresh_copy.default), node):
-            own.replace_all_uses_with(full)
+            own.replace_all_uses_with(written)
             module.graph.erase_node(own)
-        full.meta = node.meta
+        written.meta = node.meta
         if not module.graph.find_nodes(op="get_attr", target=node.target):
             delattr(module, node.target)
     module.recompile()
