@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernelopt.ir.graph import Graph, Op, TensorType
+from kernelopt.ir.graph import CONVOLUTION_OPS, Graph, Op, TensorType
 from kernelopt.ir.pattern import Matcher, Pattern, Site, patterns_of
 
 # By their names in ATen's schemas. The last three are group norm's.
@@ -65,6 +65,8 @@ def _target(op: Op) -> str:
 def _unsized(op: Op) -> Op:
     args = {name: _bound(value) if name in _BOUNDS else value for name, value in op.args.items() if name not in _SIZES}
     rank = len(op.type.shape) if op.type else 0
+    if op.kind in CONVOLUTION_OPS and 1 < op.args["groups"] == op.tensor.shape[1]:
+        args["groups"] = "depthwise"
     like = op.type and TensorType((1,) * rank, (0,) * rank, op.type.dtype, op.type.device)
     return replace(op, target=_target(op), args=args, type=like)
 

@@ -40,6 +40,7 @@ def rotated(x):
         (gated, [(1, 3, 8), (4,)], [(5, 7, 12), (6,)]),
         (gated, [(2, 3, 8), (4,)], [(1, 7, 12), (6,)]),
         (rotated, [(2, 8)], [(3, 20)]),
+        (lambda x, w: F.conv1d(x, w, groups=len(w)), [(2, 4, 9), (4, 1, 3)], [(3, 6, 8), (6, 1, 3)]),
         (lambda x, row: x * row.repeat(len(x), 1), [(2, 8), (1, 8)], [(3, 5), (1, 5)]),
         (lambda x: F.group_norm(x, 2).relu(), [(2, 4, 3, 3)], [(3, 8, 5, 5)]),
         (lambda x, w: F.linear(x, w).transpose(1, 2).softmax(-1), [(2, 3, 4), (5, 4)], [(6, 7, 8), (9, 8)]),
