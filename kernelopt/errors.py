@@ -61,7 +61,8 @@ class AwaitingRelay(Paused):
     def in_folder(cls, folder: Path) -> "AwaitingRelay":
         return cls(
             f"The run waits for answers to the requests in {folder}. "
-            "Have an LLM answer them with `kernelopt relay RUN`, or write the answers and add `--llm relay`. "
+            "Have an LLM answer them with `kernelopt relay RUN`, or write the answers yourself: "
+            "`kernelopt relay RUN --llm relay` lists those that wait. "
             "Then go on with `kernelopt resume RUN`."
         )
 

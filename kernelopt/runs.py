@@ -14,6 +14,7 @@ from cluster.job import Job
 from cluster.launch import Listener, launch
 from kernelopt.errors import InputError, KernelOptWarning, StorageError
 from kernelopt.measure.roofline import Hardware
+from kernelopt.record import Record
 from kernelopt.report.html import write_report
 from kernelopt.result import Result
 from kernelopt.search.diagnosis import Diagnosis
@@ -165,6 +166,9 @@ def _is_same_file(first: SourceFile, now: SourceFile) -> bool:
 def check_same_settings(run: RunDirectory, before: Settings, now: Settings) -> None:
     for name in Settings.__struct_fields__:
         if name not in _FREE_ON_RESUME and (old := getattr(before, name)) != (new := getattr(now, name)):
+            if isinstance(old, Record):
+                key = next(key for key in old.__struct_fields__ if getattr(old, key) != getattr(new, key))
+                name, old, new = f"{name}.{key}", getattr(old, key), getattr(new, key)
             raise InputError(
                 f"{run.path} was started with {name} = {old!r}, not {new!r}. Use that, or start a new run."
             )

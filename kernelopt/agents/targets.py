@@ -62,6 +62,8 @@ def resolve(context: PlanningContext, plan: Plan) -> Target:
 
 
 def _numbers(plan: Plan, count: int, what: str) -> list[int]:
+    if not count:
+        raise BadTarget(f"This recipe has no {what} to be the target of a {plan.kind} plan.")
     if not plan.target or not all(item.isdecimal() and int(item) < count for item in plan.target):
         raise BadTarget(f"The target must be {what} numbers, below {count}.")
     return sorted({int(item) for item in plan.target})

@@ -117,7 +117,7 @@ def resume(
     total_budget_usd: o.TotalBudgetUsd = None,
     llm: Annotated[
         str | None,
-        typer.Option(metavar="PROVIDER", help=f"Go on with another: {o.PROVIDERS}.", show_default="the run's"),
+        typer.Option(metavar="PROVIDER", help=f"Go on with another: builtin, {o.PROVIDERS}.", show_default="the run's"),
     ] = None,
     llm_model: Annotated[
         str | None, typer.Option(metavar="MODEL", help="For every role.", show_default="the run's")

@@ -105,7 +105,7 @@ def parse(reply: Reply, answer: type[T]) -> T:
 
 
 def _decode(text: str, answer: type[T]) -> T:
-    data, source = _fenced(text, "json"), _fenced(text, "python")
+    data, source = _fenced(text, "json"), _fenced(text, "python") or _fenced(text, "py")
     if data is None and source is None:
         try:
             return msgspec.json.decode(text, type=answer)

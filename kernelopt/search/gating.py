@@ -1,5 +1,6 @@
 """Which recipes go through which gates, and what their verdicts mean for the tree."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -8,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from kernelopt.ir.graph import Graph
-from kernelopt.ir.recipe import Recipe
+from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.measure.speed import MARGIN, Speed
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.plan_execution import announce, may_take_cuda_graph
@@ -47,6 +48,18 @@ class Gating:
     async def combine(self, allowed: Callable[[Recipe], bool]) -> None:
         if combination := self.tree.combination(allowed, self.stock_graphs):
             await self._attempt(*combination)
+
+    def store_leaders(self) -> None:
+        """A run that resumes under lower limits may not come to them again, and must not lose them."""
+        own = [(node.score, node.recipe) for node in self.tree.finalists() if node.score > 1]
+        earlier = [each for each in self.steps.leaders() if each[1].id not in self.tree.nodes]
+        self.steps.store_leaders(tuple(sorted([*own, *earlier], key=lambda each: -each[0])[:FINALISTS]))
+
+    async def restore_leaders(self, root: Node, allowed: Callable[[Edit], bool]) -> None:
+        for _, recipe in self.steps.leaders():
+            if recipe.id not in self.tree.nodes and all(map(allowed, recipe.edits)):
+                with contextlib.suppress(OutOfBudget):
+                    await self._attempt(root, recipe)
 
     async def leader_holds(self) -> bool:
         """Whether the best recipe passes gates 1 to 3 of its final verdict, which `verify_finalists` then reuses."""

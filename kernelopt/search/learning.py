@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from kernelopt.agents.summarizer import Attempt
+from kernelopt.agents.summarizer import Attempt, summarize_plainly
 from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.lesson import Lesson
 from kernelopt.search.lessons import is_instructive, retain
@@ -61,8 +61,13 @@ class Learning:
         self._own = retain([*self._own, *lessons])
 
     async def conclude(self) -> None:
-        """Once the search is over, a lesson is worth its price only if it outlives the run."""
+        """Once the search is over, a lesson is worth its price only if it outlives the run.
+
+        Through a relay it would hold the result back for another trip, so there the measured facts stand alone.
+        """
         if self._folder and self._pattern:
+            if self.steps.settings.llm.provider == "relay":
+                self._own, self._unlearnt = retain([*self._own, *map(summarize_plainly, self._unlearnt)]), []
             with contextlib.suppress(OutOfBudget):
                 await self.learn()
             kept = retain(self._own, _KEPT_FROM_A_RUN)

@@ -12,7 +12,7 @@ from kernelopt.agents.planning_context import PlanningContext
 from kernelopt.agents.profiler import Profile
 from kernelopt.agents.summarizer import Attempt
 from kernelopt.ir.plan import Direction, Plan
-from kernelopt.ir.recipe import KernelEdit, Recipe, overlap
+from kernelopt.ir.recipe import Edit, KernelEdit, Recipe, overlap
 from kernelopt.llm.exchange import OUT_OF_MONEY
 from kernelopt.measure.speed import MARGIN
 from kernelopt.result import Result
@@ -64,17 +64,8 @@ class Coordinator:
         except OutOfBudget:
             stop = "budget"
         log.info("search_ended", why=stop, tried=len(self.gating.verdicts))
-        _, findings = await settled(self.learning.conclude(), self._finish(root, stop))
-        assert findings
-        result, delivered = conclude(self.steps, findings)
-        self.search_log = self._search_log(
-            {recipe.id: verdict for recipe, verdict in self.gating.finals}, delivered, stop
-        )
-        return result, delivered
-
-    async def _finish(self, root: Node, stop: Stop) -> Findings:
-        """The last steps on the device. None waits for the last lessons, which a relay may bring much later."""
-        await self.gating.verify_finalists()
+        await self.gating.restore_leaders(root, self._may_deliver)
+        await settled(self.learning.conclude(), self.gating.verify_finalists())
         profile, analysis = await self._profile(root, counters=False, budgeted=False)
         searched = [(self.tree.nodes[key].recipe, verdict) for key, verdict in self.gating.verdicts.items()]
         out_of_budget = stop == "budget" or self.out_of_money
@@ -82,7 +73,14 @@ class Coordinator:
         if (delivered := conclude(self.steps, findings)[1]).edits:
             await self._profile(self.tree.nodes[delivered.id], counters=False, budgeted=False)
         self.remembered.keep(self.gating.finals, delivered, profile.dispatch)
-        return findings
+        self.search_log = self._search_log(
+            {recipe.id: verdict for recipe, verdict in self.gating.finals}, delivered, stop
+        )
+        return conclude(self.steps, findings)
+
+    def _may_deliver(self, edit: Edit) -> bool:
+        """Under the present settings, an edit from an earlier part of the run."""
+        return {"llm": self.settings.llm.is_on, "memory": edit.id in self.remembered.origins}.get(edit.origin, True)
 
     async def _profile_stock(self) -> None:
         """Beside a GPU the host has cores to spare, and can compile for the first profile and the survey at once."""
@@ -288,6 +286,7 @@ class Coordinator:
             else:
                 await self.gating.settle_leader(bar, self._makes_sense)
         finally:
+            self.gating.store_leaders()
             for node, plan, own in executions:
                 self._learn_from(node, plan, own, contexts[node].iteration)
 

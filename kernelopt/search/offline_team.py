@@ -22,8 +22,10 @@ class NeedsDevice(Paused):
 class OfflineTeam:
     def __init__(self, run: Path, gateway: Gateway, hardware: Hardware | None) -> None:
         self._run, self._gateway, self._hardware = run, gateway, hardware
+        self.asked: set[str] = set()  # the prompts' ids
 
     async def _ask(self, prompt: Prompt) -> Reply:
+        self.asked.add(prompt.id)
         return await self._gateway.ask(self._run, prompt)
 
     async def _measure(self, *_: object) -> NoReturn:

@@ -238,6 +238,14 @@ class StoredSteps:
         self.device_seconds += getattr(result, "device_seconds", 0.0)
         return result
 
+    def leaders(self) -> tuple[tuple[float, Recipe], ...]:
+        """The fastest recipes that any part of this run has measured, with their speedups."""
+        return self.snapshot.get(self._key("leaders", Verdict), tuple[tuple[float, Recipe], ...]) or ()
+
+    def store_leaders(self, leaders: tuple[tuple[float, Recipe], ...]) -> None:
+        if [recipe.id for _, recipe in leaders] != [recipe.id for _, recipe in self.leaders()]:
+            self.snapshot.put(self._key("leaders", Verdict), leaders)
+
     async def within_budget(self, work: Awaitable[T]) -> T:
         """With no time left there is still a moment for what is stored, which a resumed run must see again."""
         return await self.budget.limit(work, at_least=_REPLAY_SECONDS)

@@ -1,5 +1,6 @@
 """An executor that is told how fast its correct code ran, and tries to do better in the same conversation."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -140,34 +141,40 @@ def test_a_resumed_run_asks_and_measures_nothing_again(search, server):
     assert (len(server.requests), again.device.examined, again.device.counted) == (requests, [], 0)
 
 
-def test_the_relay_carries_the_conversation(search, tmp_path):
-    for answer in (plans(idea("tiles")), code(module(2)), code(module(3)), code("")):
+def relayed(search, tmp_path, answers, /, **options):
+    for answer in answers:
         with pytest.raises(AwaitingRelay):
-            search(llm="relay", search=TWICE)
+            search(llm="relay", **options)
         places = (Path(str(path).replace(".request.", ".answer.")) for path in tmp_path.rglob("*.request.md"))
         (place,) = (place for place in places if not place.exists())
         place.write_text(answer)
         os.utime(place, (0, 0))  # a young file is given time to settle
+    return place
+
+
+def test_the_relay_carries_the_conversation(search, tmp_path):
+    place = relayed(search, tmp_path, (plans(idea("tiles")), code(module(2)), code(module(3)), code("")), search=TWICE)
     last = Path(str(place).replace(".answer.", ".request.")).read_text()
     assert re.findall(r"region now takes (\S+) ms", last) == ["1", "0.667"]
     assert search(llm="relay", search=TWICE).result.speedup == pytest.approx(3)
 
 
-def test_a_relayed_runs_last_lessons_hold_up_no_step_on_the_device(search, tmp_path):
-    options = {"llm": "relay", "search": TWICE, "memory": str(tmp_path / "memory")}
+def test_a_relayed_result_does_not_wait_for_the_last_lessons(search, tmp_path):
+    options = {"search": TWICE, "memory": str(tmp_path / "memory")}
+    relayed(search, tmp_path, (plans(idea("tiles")), code(module(2)), code("")), **options)
+    assert search(llm="relay", **options).result.speedup == pytest.approx(2)
+    assert any("2.00x faster" in path.read_text() for path in (tmp_path / "memory").rglob("*.json"))
 
-    def answer(text):
-        with pytest.raises(AwaitingRelay):
-            search(**options)
-        places = (Path(str(path).replace(".request.", ".answer.")) for path in tmp_path.rglob("*.request.md"))
-        (place,) = (place for place in places if not place.exists())
-        place.write_text(text)
-        os.utime(place, (0, 0))
 
-    for text in (plans(idea("tiles")), code(module(2)), code(""), '{"lesson": "Larger tiles gain."}'):
-        answer(text)
-    assert len(list((tmp_path / "memory/edits").iterdir())) == 1
-    assert search(**options).result.speedup == pytest.approx(2)
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_lower_limits_end_a_run_and_lose_none_of_its_gain(search, tmp_path, has_finished):
+    answers = plans(idea("tiles")), code(module(0)), code(module(2)), code(module(3))
+    limits = TWICE | {"retries": 1}
+    relayed(search, tmp_path, (*answers, *[code("")] * has_finished), search=limits)
+    with contextlib.nullcontext() if has_finished else pytest.raises(AwaitingRelay):
+        search(llm="relay", search=limits)
+    assert search(llm="relay", search={"retries": 0, "improvements": 0}).result.speedup == pytest.approx(3)
+    assert search(llm="builtin").delivered == []
 
 
 def test_the_papers_executor_stops_at_its_first_correct_answer(search, server):

@@ -21,6 +21,7 @@ FORMS = {
     "a block of Python": f"```python\n{SOURCE}```".encode(),
     "both": f'```json\n{{"notes": "None."}}\n```\n\n```python\n{SOURCE}```\n'.encode(),
     "a bare object, and then the block": f'{{"notes": "None."}}\n```python\n{SOURCE}```\n'.encode(),
+    "a block called py": f"```py\n{SOURCE}```".encode(),
     "from Windows": f"```python\n{SOURCE}```\n".replace("\n", "\r\n").encode("utf-16"),
 }
 
@@ -85,3 +86,12 @@ def test_a_rejected_request_waits_without_holding_the_others_up(search, settings
     assert (relayed.answered, len(relayed.waiting), relayed.why) == (3, 1, "HTTP 400: The prompt is too long")
     server.respond = script
     assert asyncio.run(answer_requests([run], Gateway(settings()))) == Relayed(1, [], "")
+
+
+def test_a_request_that_the_search_no_longer_makes_does_not_wait(search, answer, settings, tmp_path):
+    answer(plans(idea("tiles")).encode())
+    answer(b"A slip.")
+    for retries, count in ((1, 1), (0, 0)):
+        own = settings(llm="relay", search={"retries": retries, "iterations": 1})
+        (run := RunDirectory(tmp_path / "run")).write_request(RunRequest(WORKLOAD, own))
+        assert len(asyncio.run(answer_requests([run], Gateway(own))).waiting) == count

@@ -70,6 +70,8 @@ def test_resume_takes_the_llm_options_and_keeps_them(run, resume, tmp_path):
         assert (llm.provider, llm.model, llm.base_url, llm.max_tokens) == ("anthropic", "small", options[3], 2000)
     config.write_text("seed = 1")
     assert "was started with seed = 0, not 1" in resume(run, "--config", config, status=2)
+    config.write_text("timing.rounds = 50")
+    assert "was started with timing.rounds = 3, not 50" in resume(run, "--config", config, status=2)
 
 
 def test_another_provider_does_not_inherit_the_address_or_the_model(run, resume):

@@ -65,7 +65,7 @@ def test_plans_outside_the_vendor_setting_reach_neither_executor_nor_device(sear
         ("kernel", [5], "call numbers, below 5"),
         ("kernel", [-1], "call numbers, below 5"),
         ("dispatch", ["faster"], "must be one of channels_last"),
-        ("revise", [0], "edit numbers, below 0"),
+        ("revise", [0], "has no edit to be the target"),
     ],
 )
 def test_the_planner_is_told_of_a_target_that_does_not_exist(search, server, kind, target, objection):
