@@ -187,7 +187,7 @@ class Backend:
                 placeholders = enumerate(aten.graph.find_nodes(op="placeholder"))
                 program.weights = [index for index, node in placeholders if node.meta.get("weight")]
             write_in_place(aten)
-            write_out_scalars(aten)
+            write_out_scalars(aten, captured)
             module = aten if program.edits or program.extend else captured
         # An ATen graph holds the casts that autocast made, and has none where the model turned autocast off.
         as_traced = flags.without_autocast if module is not captured else lambda function: function

@@ -11,7 +11,10 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 
-def write_out_scalars(module: GraphModule) -> None:
+def write_out_scalars(module: GraphModule, captured: GraphModule) -> None:
+    """A tensor that Dynamo's graph holds may be the model's own, and change. Its `torch.tensor` calls are not held."""
+    if any(not each.ndim for each in captured.buffers()):
+        return
     for node in module.graph.find_nodes(op="get_attr"):
         value: Any = getattr(module, node.target, None)
         if type(value) is not torch.Tensor or value.ndim or value.device.type != "cpu" or value.is_complex():
