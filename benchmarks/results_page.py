@@ -14,7 +14,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from benchmarks import campaign_tables, generation_tables, tabulate
+from benchmarks import campaign_tables, generation_tables, llm_tables, tabulate
 from benchmarks.published import LIBRARY_MODELS, NOT_MEASURED, Row, published, rows_in, speedup_of
 from benchmarks.tabulate import gpu, markdown
 from kernelopt.errors import InputError
@@ -322,11 +322,8 @@ def _mixed(folder: Path) -> str:
 _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "whole": (campaign_tables.section, _WHOLE, "[All of KernelBench](#all-250-problems)"),
     "accuracy": (_accuracy, "accuracy", "[Errors, outside the gates](#errors-outside-the-gates)"),
-    "relayed": (
-        lambda path: _problems(rows_in(path)),
-        "relayed_problems",
-        "[An LLM's kernels](#model-written-kernels)",
-    ),
+    "beyond_rules": (llm_tables.beyond_rules, "beyond_rules", "[An LLM's kernels](#model-written-kernels)"),
+    "from_memory": (lambda path: _problems(rows_in(path)), "beyond_rules/memory", "[Kept edits](#from-memory)"),
     "max_autotune": (_max_autotune, "max_autotune", "[Library models against max-autotune](#against-max-autotune)"),
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
     "changing_shapes": (_changing_shapes, "changing_shapes", "[BERT over a range](#bert-over-a-range-of-shapes)"),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import results_page, tabulate
+from benchmarks import llm_tables, results_page, tabulate
 from benchmarks.library_models import MODELS
 from benchmarks.published import LIBRARY_MODELS, Row, speedup_of
 from kernelopt.errors import InputError
@@ -62,13 +62,20 @@ def test_a_gain_that_may_no_longer_hold_counts_as_one(version, edit, dtype, figu
     assert speedup_of([Row("1/1", result()), Row("1/2", doubted)]) == figure
 
 
-def test_a_newer_result_replaces_a_faster_one_but_not_an_llms(results):
+def test_a_newer_result_replaces_a_faster_one(results):
     write(results / "sample" / "2_14.json", result(speedup=30.0))
     write(results / "quick" / "2_14.json", result(format_version=2, device="NVIDIA H100 80GB HBM3"))
-    in_sample, relayed = (line for line in page_of(results).splitlines() if line.startswith("| 2/14 |"))
+    (in_sample,) = (line for line in page_of(results).splitlines() if line.startswith("| 2/14 |"))
     assert in_sample.startswith("| 2/14 | after 0.1.0 | H100 |")
     assert "| 2.00x |" in in_sample
-    assert "H100" not in relayed
+
+
+def test_an_llms_gain_is_over_the_rules_and_a_run_with_no_result_keeps_its_row(tmp_path):
+    write(tmp_path / "rules" / "done.json", result(speedup=1.25))
+    write(tmp_path / "rules" / "stopped.json", result())
+    write(tmp_path / "llm" / "done.json", result(speedup=5.0))
+    done, stopped = llm_tables.beyond_rules(tmp_path).splitlines()[2:]
+    assert ("| 4.00x |" in done, "| not finished |" in stopped) == (True, True)
 
 
 def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
