@@ -91,6 +91,9 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         reason = too_small if cause == "budget" else f"{reason} {too_small}"
     if cause and cause != "correctness":
         reason += _inapplicable(findings) + _unfit_from_memory(findings)
+    written = (edit for recipe, _ in findings.searched for edit in recipe.edits if edit.origin == "llm")
+    if cause and usage.calls and setup.settings.llm.is_on and not any(written):
+        reason += " None of the LLM's answers led to a candidate."
     if steps.passed_over:
         reason += " The budget left no time for a runner-up's final verdict."
     if blindness := why_unverifiable(setup):

@@ -190,3 +190,9 @@ def test_only_without_the_performance_gate_is_a_slower_edit_delivered(search, se
     free = search("free", config=CONFIGS / "no_performance_gate.toml")
     assert (free.delivered, free.result.speedup, free.result.verified) == (["slow 0.5"], pytest.approx(0.5), False)
     assert "unverified" in free.result.reason
+
+
+@pytest.mark.parametrize(("ideas", "is_said"), [([], True), ([idea("slower 0.5")], False)])
+def test_a_result_with_no_gain_says_if_the_llm_gave_no_candidate(search, server, ideas, is_said):
+    server.respond = Script(ideas)
+    assert ("None of the LLM's answers led to a candidate." in search().result.reason) == is_said
