@@ -154,7 +154,7 @@ class CudaGraphs:
                 self.failure = f"the custom op {node.target} may keep state on the host"
                 return function
         values = pytree.tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
-        if set(compiled_for or (value.device.type for value in values if torch.is_tensor(value))) - {"cuda"}:
+        if set(compiled_for) != {"cuda"} and not all(value.is_cuda for value in values if torch.is_tensor(value)):
             self.failure = "a CUDA graph needs every tensor on the GPU"
             return function
         return self.around(function, weights, written)
