@@ -130,7 +130,7 @@ class StoredSteps:
         diagnosed: Edit | None = None,
     ) -> Verdict:
         """For an LLM's edit that is `diagnosed`, the worker also takes what `calls_of` gives, and its registers."""
-        profile_key = self._key(f"{'calls' if diagnosed else 'profile'}/{mappable(recipe).id}", Profile)
+        profile_key = self._key(self._map_step(recipe), Profile)
         edits = frozenset(edit.id for edit in recipe.edits)
 
         async def work() -> Verdict:
@@ -190,12 +190,16 @@ class StoredSteps:
         is_wanted = bool(diagnosed) or not self.settings.llm.is_on
         return self.workload.language == "torch" and recipe.mode != "eager" and is_wanted
 
+    def _map_step(self, recipe: Recipe) -> str:
+        """The step that holds a recipe's calls. Only for an LLM does its profile hold more."""
+        return f"{'calls' if self.settings.llm.is_on else 'profile'}/{mappable(recipe).id}"
+
     async def calls_of(self, recipe: Recipe) -> DispatchMap:
         """An examined recipe's dispatch map, which its own worker has mostly left. It is empty if none can be had."""
         untuned = replace(self.settings, search=replace(self.settings.search, tune_seconds=0))
         setup, mapped = replace(self.setup, settings=untuned), mappable(recipe)
         with self._during("profile"):
-            profile = await self.once(f"calls/{mapped.id}", Profile, lambda: self.team.profile(setup, mapped, False))
+            profile = await self.once(self._map_step(recipe), Profile, lambda: self.team.profile(setup, mapped, False))
         return profile.dispatch
 
     async def counters_of(self, recipe: Recipe, calls: tuple[int, ...]) -> tuple[Counters, ...]:

@@ -213,3 +213,18 @@ def test_an_edit_that_waits_for_the_host_is_timed_as_a_cuda_graph(
     found = search(rules=True, search={"improvements": 0, "iterations": 1}, timing={"modes": ["default"]})
     assert found.delivered == delivered
     assert sum(recipe.wants_cuda_graph for recipe in found.device.examined) == graphs
+
+
+def test_a_remembered_edits_calls_are_mapped_once(search, server, monkeypatch, tmp_path):
+    server.respond, memory = Versions(2, None), str(tmp_path / "memory")
+    search(memory=memory)
+    profiled, profile = [], MappingDevice.profile
+
+    def noting(self, setup, recipe, counters):
+        profiled.extend(recipe.edits)
+        return profile(self, setup, recipe, counters)
+
+    monkeypatch.setattr(MappingDevice, "profile", noting)
+    monkeypatch.setattr("kernelopt.agents.planner.plan_from_rules", lambda _: ())
+    found = search("later", llm="builtin", rules=True, memory=memory, timing={"modes": ["default"]})
+    assert ("tiles" in found.delivered, profiled) == (True, [])
