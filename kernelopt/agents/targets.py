@@ -115,13 +115,9 @@ def _region(context: PlanningContext, plan: Plan) -> Target:
 
 def _making_fixed(graph: Graph, inputs: tuple[str, ...]) -> list[Op]:
     """The ops that make those indices and masks among `inputs` which no input or weight of the model affects."""
-    varied: set[str] = set()
-    for op in graph.ops:
-        if op.target in ("input", "weight") or varied.intersection(op.operands):
-            varied.add(op.name)
-    making = {op.name for op in ops_named(graph, inputs) if "float" not in op.tensor.dtype} - varied
-    for op in reversed(graph.ops):
-        making |= set(op.operands) if op.name in making else set()
+    varied = _with_later(graph, {op.name for op in graph.ops if op.target in ("input", "weight")})
+    exact = {op.name for op in ops_named(graph, inputs) if "float" not in op.tensor.dtype}
+    making = _with_earlier(graph, exact - varied)
     return [op for op in graph.ops if op.name in making] if len(making) <= _MOST_MAKING else []
 
 
@@ -139,12 +135,23 @@ def _closed(graph: Graph, names: set[str]) -> set[str]:
     for op in graph.of_kind("getitem"):
         names |= set(op.operands) if op.name in names else set()
     names |= {op.name for op in graph.of_kind("getitem") if names.issuperset(op.operands)}
-    after, before = set(names), set(names)
+    return _with_later(graph, names) & _with_earlier(graph, names)
+
+
+def _with_later(graph: Graph, names: set[str]) -> set[str]:
+    """These ops, and all that depend on them."""
+    found = set(names)
     for op in graph.ops:
-        after |= {op.name} if after.intersection(op.operands) else set()
+        found |= {op.name} if found.intersection(op.operands) else set()
+    return found
+
+
+def _with_earlier(graph: Graph, names: set[str]) -> set[str]:
+    """These ops, and all that they depend on."""
+    found = set(names)
     for op in reversed(graph.ops):
-        before |= set(op.operands) if op.name in before else set()
-    return after & before
+        found |= set(op.operands) if op.name in found else set()
+    return found
 
 
 def _kernels(context: PlanningContext, plan: Plan) -> Target:

@@ -306,9 +306,10 @@ class Coordinator:
         """Where no model answered, nothing is known about the plan."""
         if not (answered := [tried for tried in tries if not tried.execution.failure]):
             return
-        last, verdict, gain, noisy = kept(answered).execution, None, None, False
-        if recipe := kept(answered).recipe:
-            verdict = self.gating.verdicts[recipe.id]
+        chosen = kept(answered)
+        last, verdict, gain, noisy = chosen.execution, None, None, False
+        if chosen.recipe:
+            verdict = self.gating.verdicts[chosen.recipe.id]
             if verdict.speed and not verdict.failed_gate and parent.score:
                 gain = verdict.speed.speedup / parent.score
                 noisy = verdict.speed.interval[0] <= parent.score <= verdict.speed.interval[1]
