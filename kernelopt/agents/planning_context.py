@@ -37,6 +37,7 @@ class PlanningContext(Record, frozen=True):
             settings.precision,
             self.setup.facts.interface.suits_cuda_graphs,
             self.setup.facts.clears_cache,
+            settings.autocast is not None,
         )
         proposals = catalog.proposals(context) if settings.rules else ()
         return [

@@ -90,7 +90,7 @@ class Op(Record, frozen=True):
 
     @property
     def is_vendor(self) -> bool:
-        fused = "attention" in self.kind or "rnn" in self.kind or "linalg" in self.kind
+        fused = any(word in self.kind for word in ("attention", "transformer", "rnn", "linalg"))
         return self.kind in GEMM_OPS | CONVOLUTION_OPS or fused
 
 

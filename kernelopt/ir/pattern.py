@@ -128,6 +128,7 @@ def _pattern_of(index: "_Index", site: Site) -> Pattern:
     names = {op.name: f"input{place}" for place, op in enumerate(read)}
     names |= {op.name: f"{op.kind}_{place}" for place, op in enumerate(region)}
     sizes = {name: f"size{place}" for place, name in enumerate(_places_of_sizes((*read, *region)))}
+    masks = [index.graph.operand(op, "mask") for op in region]  # a floating one that was drawn would hide every key
     try:
         constants = stored(site.constants, sizes)
     except KeyError:
@@ -143,7 +144,7 @@ def _pattern_of(index: "_Index", site: Site) -> Pattern:
         tuple(own(op, op.target, op.args) for op in region),
         tuple(names[name] for name in site.inputs),
         tuple(names[name] for name in site.outputs),
-        {names[op.name]: index.origins[op.name] for op in read if not _is_drawn(op)},
+        {names[op.name]: index.origins[op.name] for op in read if not _is_drawn(op) or op in masks},
         constants,
     )
 

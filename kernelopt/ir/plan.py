@@ -20,7 +20,8 @@ OfferedDirection = Literal[
     "memory_format",
     "cuda_graph",
 ]
-Direction = Literal[OfferedDirection, "vendor_settings"]  # only stored plans and lessons have the last
+# A rule's "unfolding" gains nothing itself, and shows other rules what an op holds.
+Direction = Literal[OfferedDirection, "unfolding", "vendor_settings"]  # only stored plans and lessons have the last
 Kind = Literal["graph", "kernel", "dispatch", "revise"]
 
 

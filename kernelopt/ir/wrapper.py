@@ -94,7 +94,7 @@ class Wrapper:
             return "cpp"
         if name.startswith(("torch.ops.kernelopt.", EDIT_PREFIX)):
             return "edit"
-        vendors = ("mkl", "cudnn", "attention", "conv", "mm", "linalg")
+        vendors = ("mkl", "cudnn", "attention", "transformer", "conv", "mm", "linalg")
         if name.startswith(("torch.ops.", "aten.")):
             return "vendor" if any(word in name for word in vendors) else "aten"
         return "vendor" if name.startswith("extern_kernels.") else None

@@ -30,6 +30,7 @@ class RuleContext:
     precision: Precision
     suits_cuda_graphs: bool = True  # a range may have too many sizes
     clears_cache: bool = False  # a cache's unfilled places are known to hold no NaN that the model would meet
+    autocast: bool = False  # the model is called under it
     _stored_graphs: tuple[Graph, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
