@@ -32,7 +32,8 @@ def plan_from_rules(context: PlanningContext) -> tuple[Plan, ...]:
         edit = proposal.edit
         remaining = max(context.ms - proposal.saving_ms, min(context.analysis.floor_ms, context.ms / 2))
         gain = context.ms / max(remaining, context.ms / 1000)
-        if gain >= _LEAST_GAIN and proposal.direction not in context.barred:
+        is_wanted = not context.recipe.edits if proposal.direction == "unfolding" else gain >= _LEAST_GAIN
+        if is_wanted and proposal.direction not in context.barred:
             target, recipe = _target(edit, context.profile.dispatch.graphs), context.recipe.extended(edit).id
             plans.append(
                 Plan(edit.name, "rule", proposal.direction, target, proposal.evidence, gain, recipe, edit=edit)

@@ -8,6 +8,7 @@ from itertools import islice
 import structlog
 from msgspec.structs import replace
 
+from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Edit, Recipe
 from kernelopt.measure.speed import MARGIN, Speed
@@ -32,7 +33,7 @@ class Gating:
         self.steps, self.tree = steps, tree
         self.verdicts: dict[str, Verdict] = {}
         self.finals: list[tuple[Recipe, Verdict]] = []
-        self.stock_graphs: Sequence[Graph] = ()
+        self.graphs: Sequence[Graph] = ()  # the stock model's, unfolded where that was done
 
     def record(self, parent: Node, recipe: Recipe, verdict: Verdict) -> Node:
         self.verdicts.setdefault(recipe.id, verdict)  # an earlier one may hold gate 3's finding
@@ -46,8 +47,26 @@ class Gating:
         return self.record(parent, recipe, verdict)
 
     async def combine(self, allowed: Callable[[Recipe], bool]) -> None:
-        if combination := self.tree.combination(allowed, self.stock_graphs):
+        for combination in self.tree.combinations(allowed, self.graphs):
             await self._attempt(*combination)
+
+    async def replay_if_host_bound(self, node: Node, before: DispatchMap) -> None:
+        """Tries a rule's edit that gained nothing as a CUDA graph, if its kernels alone would give a new best.
+
+        `before` has its parent's calls. An edit that gained is profiled, and then offered a graph by that rule.
+        """
+        parent, speed, setup = node.parent, self.verdicts[node.recipe.id].speed, self.steps.setup
+        if not (parent and speed and 0 < node.score <= MARGIN * parent.score) or setup.facts.interface.dimensions:
+            return
+        if node.recipe.wants_cuda_graph or not may_take_cuda_graph(setup, node.recipe):
+            return
+        recipe = parent.recipe.extended(cuda_graph.EDIT).extended(node.edit)
+        if self.tree.equal_to(recipe) or not _is_short(speed, len(before.calls)):
+            return
+        to_beat = min(cuda_graph.busy_ms(before), speed.baseline_ms / self.tree.best().score) / MARGIN
+        busy = cuda_graph.busy_ms(await self.steps.calls_of(node.recipe))
+        if 0 < busy < min(cuda_graph.MOSTLY_BUSY * speed.ms, to_beat):
+            await self._attempt(parent, recipe)
 
     def store_leaders(self) -> None:
         """A run that resumes under lower limits may not come to them again, and must not lose them."""
@@ -144,8 +163,8 @@ class Gating:
 
     def _may_wait_for_host(self, speed: Speed) -> bool:
         """Whether its rounds disagree, in a call that is short for its ops. Without a graph their number is unknown."""
-        ops = sum(len(graph.ops) for graph in self.stock_graphs)
-        return speed.width > _UNSTEADY_WIDTH and (not ops or speed.ms < _HOST_MS_A_CALL + ops * _HOST_MS_AN_OP)
+        ops = sum(len(graph.ops) for graph in self.graphs)
+        return speed.width > _UNSTEADY_WIDTH and (not ops or _is_short(speed, ops))
 
     def _has_passed_final(self) -> bool:
         return any(not verdict.failed_gate and verdict.speed and verdict.speed.passes for _, verdict in self.finals)
@@ -162,3 +181,8 @@ class Gating:
             return [self.tree.equal_to(recipe) or await self._attempt(node, recipe)]
         except OutOfBudget:
             return []
+
+
+def _is_short(speed: Speed, ops: int) -> bool:
+    """Whether a host could take as long to launch so many."""
+    return speed.ms < _HOST_MS_A_CALL + ops * _HOST_MS_AN_OP

@@ -24,7 +24,7 @@ from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
 from kernelopt.search.plan_execution import Try, execute_plan, kept
 from kernelopt.search.remembered_edits import RememberedEdits
-from kernelopt.search.rivalry import FAR_BEHIND, combined, varied
+from kernelopt.search.rivalry import FAR_BEHIND, combined, joint_promise, varied
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
 from kernelopt.search.tree import Node, Tree
@@ -35,6 +35,7 @@ log = structlog.get_logger()
 Stop = Literal["iterations", "no gain", "no plans", "roofline", "budget", "unverifiable"]
 Contexts = dict[Node, PlanningContext]
 Plans = list[tuple[Node, Plan]]
+Offers = dict[Node, tuple[Plan, ...]]
 PATIENCE = 2  # iterations without a gain
 
 
@@ -89,8 +90,8 @@ class Coordinator:
 
     async def _profile(self, node: Node, counters: bool, budgeted: bool = True) -> tuple[Profile, Analysis]:
         self.studies[node] = await self.steps.study(node.recipe, self._ms(node), counters, budgeted)
-        if not node.recipe.edits:
-            self.gating.stock_graphs = self.studies[node][0].dispatch.graphs
+        if node.unfolds or not (node.recipe.edits or self.tree.unfolded):
+            self.gating.graphs = self.studies[node][0].dispatch.graphs
         return self.studies[node]
 
     def _search_log(self, finals: dict[str, Verdict], delivered: Recipe, stop: Stop) -> SearchLog:
@@ -145,8 +146,12 @@ class Coordinator:
             contexts = await self._study(self._beam(), iteration)
             if best in contexts and contexts[best].analysis.at_roofline:
                 return "roofline"
-            by_rules, by_llm = await settled(self._rule_plans(contexts, best), self._llm_plans(contexts))
-            plans = by_rules + self.remembered.plans(contexts) + by_llm
+            offers = await self._offers(contexts)
+            if unfolded := await self._unfold(contexts, offers):
+                contexts = await self._study([*dict.fromkeys([*self._beam(), unfolded])], iteration)
+                offers, best = await self._offers(contexts), self.tree.best()
+            by_rules = self._rule_plans(contexts, offers, best)
+            plans = by_rules + self.remembered.plans(contexts) + await self._llm_plans(contexts)
             log.debug("planning_ended", plans=len(plans))
             if not plans and not next(iter(contexts.values())).barred:
                 return "no plans"
@@ -199,16 +204,33 @@ class Coordinator:
             for node, (profile, analysis) in zip(nodes, studies, strict=True)
         }
 
-    async def _rule_plans(self, contexts: Contexts, best: Node) -> Plans:
-        """The most promising over the whole beam, of those that could give a new best, and not all for one region."""
+    async def _offers(self, contexts: Contexts) -> Offers:
         planned = await settled(*map(self.team.plan, contexts.values())) if self.settings.rules else []
-        offers = dict(zip(contexts, planned, strict=False))
+        return dict(zip(contexts, planned, strict=False))
+
+    async def _unfold(self, contexts: Contexts, offers: Offers) -> Node | None:
+        """Tries a rule's unfolding, once, on the fastest compiled mode. It takes no iteration, as it gains nothing."""
+        found = [(node, plan) for node, plans in offers.items() for plan in plans if plan.direction == "unfolding"]
+        if not found or any(node.unfolds for node in self.tree.nodes.values()):
+            return None
+        chosen = max(found, key=lambda offer: (offer[0].recipe.mode != "eager", offer[0].score))
+        await self._grow([chosen], contexts, max(self.tree.best().score, 1.0))
+        return self.tree.unfolded
+
+    def _rule_plans(self, contexts: Contexts, offers: Offers, best: Node) -> Plans:
+        """The most promising over the whole beam, of those that could give a new best, and not all for one region."""
+        offers = {node: _worth_trying(node, offers) for node in offers}
+        scores = {node: _standing(node, plans, contexts[node], best) for node, plans in offers.items()}
+
+        def promise(offer: tuple[Node, Plan]) -> float:
+            return scores[offer[0]] * offer[1].predicted_gain
+
         tried = {(plan.name, plan.target) for plan in self.plans.values() if plan.direction != "cuda_graph"}
         promising = [
             offer
             for node, plans in reversed(offers.items())
             for plan in plans
-            if _promise((node, plan)) > best.score and not self._is_outdone(plan, plans)
+            if promise((node, plan)) > best.score and not self._is_outdone(plan, plans)
             for offer in self._compiled(node, plan, offers)
         ]
         fresh = {
@@ -224,7 +246,7 @@ class Coordinator:
             graphs, edits = contexts[first[0]].profile.dispatch.graphs, (first[1].edit, second[1].edit)
             return bool(edits[0] and edits[1] and not combined(Recipe("default", (edits[0],)), edits[1], graphs))
 
-        return varied([*fresh.values()], _promise, are_variants, self.settings.search.plans)
+        return varied([*fresh.values()], promise, are_variants, self.settings.search.plans)
 
     def _is_outdone(self, plan: Plan, offered: tuple[Plan, ...]) -> bool:
         """In a range, whether it promises far less than a rival that has gained.
@@ -240,7 +262,7 @@ class Coordinator:
             if other.predicted_gain >= FAR_BEHIND * plan.predicted_gain
         )
 
-    def _compiled(self, node: Node, plan: Plan, offers: dict[Node, tuple[Plan, ...]]) -> Plans:
+    def _compiled(self, node: Node, plan: Plan, offers: Offers) -> Plans:
         """On a GPU, a plan that edits eager's graph gives way to the same one on the default mode, if that is offered.
 
         It would run the captured ops one at a time, which fuses nothing and takes the host longer than eager does.
@@ -281,6 +303,9 @@ class Coordinator:
                 # Results join the tree in the order of their plans, so that a resumed run decides alike.
                 for execution in executions:
                     self._adopt(*execution)
+            for node, plan, own in executions:
+                if plan.origin == "rule" and own and (recipe := own[-1].recipe):
+                    await self.gating.replay_if_host_bound(self.tree.nodes[recipe.id], contexts[node].profile.dispatch)
             if self.trusting and all(node.recipe.is_by_rules for node in self.tree.viable()):
                 await self.gating.combine(self._makes_sense)
             else:
@@ -297,6 +322,7 @@ class Coordinator:
                 self.refused.add((plan.graph, plan.target))
             if (edit := tried.execution.edit) and tried.verdict and tried.recipe:
                 node = self.gating.record(parent, tried.recipe, tried.verdict)
+                node.unfolds |= plan.direction == "unfolding"
                 self.plans.setdefault(node, replace(plan, edit=None))
                 self.contracts |= {edit.id: tried.execution.contract} if tried.execution.contract else {}
                 if tried.execution.reply:
@@ -322,6 +348,16 @@ class Coordinator:
         return not has_idle_setting(recipe, stock_profile.dispatch.graphs)
 
 
-def _promise(offer: tuple[Node, Plan]) -> float:
-    """The speedup that a plan predicts for its recipe."""
-    return offer[0].score * offer[1].predicted_gain
+def _worth_trying(node: Node, offers: Offers) -> tuple[Plan, ...]:
+    """Its offers but for an unfolding. One that gained nothing is not put under an edit that does without it."""
+    is_idle = node.unfolds and node.parent and not node.gains_on(node.parent)
+    outside = [plan.edit for other, plans in offers.items() if is_idle and other is node.parent for plan in plans]
+    return tuple(plan for plan in offers[node] if plan.direction != "unfolding" and plan.edit not in outside)
+
+
+def _standing(node: Node, plans: tuple[Plan, ...], context: PlanningContext, best: Node) -> float:
+    """The speedup from which its plans' gains count. A new unfolding's loss is let off if together they outweigh it."""
+    if node.unfolds and not node.expansions:
+        together = node.score * joint_promise(plans, context.profile.dispatch.graphs)
+        return max(node.score, best.score) if together > best.score else node.score
+    return node.score

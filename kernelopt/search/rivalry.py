@@ -1,13 +1,15 @@
 """Which edits compete for the same code, and how those that do not can share a recipe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from kernelopt.ir.graph import Graph
+from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Edit, GraphEdit, Recipe, overlap
 
 T = TypeVar("T")
 FAR_BEHIND = 1.15  # in predicted speedup
+_LEAST_REST = 0.01  # of a call; estimates of savings can add up to more than all of it
 
 
 def combined(recipe: Recipe, edit: Edit, graphs: Sequence[Graph]) -> Recipe | None:
@@ -26,6 +28,21 @@ def combined(recipe: Recipe, edit: Edit, graphs: Sequence[Graph]) -> Recipe | No
         return Recipe(recipe.mode, (*recipe.edits[:place], edit, *recipe.edits[place:]))
     taken = [site for old in olds for site in old]
     return Recipe(recipe.mode, (*recipe.edits, edit)) if all(olds) and _survives(new, taken) else None
+
+
+def joint_gain(shares: Iterable[float]) -> float:
+    """The speedup from edits that are no rivals, each of which saves such a share of the call."""
+    return 1 / max(1 - sum(shares), _LEAST_REST)
+
+
+def joint_promise(plans: Iterable[Plan], graphs: Sequence[Graph]) -> float:
+    """The speedup that rules' plans for one recipe predict together. Of rivals, the one that promises most counts."""
+    recipe, shares = Recipe("default"), []
+    for plan in sorted(plans, key=lambda plan: -plan.predicted_gain):
+        if plan.edit and (joined := combined(recipe, plan.edit, graphs)):
+            recipe = joined
+            shares.append(1 - 1 / plan.predicted_gain)
+    return joint_gain(shares)
 
 
 def _sites(edit: Edit, graphs: Sequence[Graph]) -> list[set[tuple[str, str]]]:

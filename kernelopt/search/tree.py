@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kernelopt.ir.graph import Graph
 from kernelopt.ir.recipe import Edit, GraphEdit, Recipe
-from kernelopt.search.rivalry import combined
+from kernelopt.search.rivalry import combined, joint_gain
 
 LEAST_GAIN = 1.01  # processes differ by this much, even where the rounds of one agree
 _LARGE_GAIN = 1.08  # worth a final verdict, even where a busy host has widened the interval
@@ -19,6 +19,7 @@ class Node:
     speedup: float | None = None  # over the baseline; None if it failed a gate
     low: float = 0.0  # the lower end of the speedup's interval
     expansions: int = 0
+    unfolds: bool = False  # its one edit only shows the rules what some ops hold
 
     @cached_property
     def effect(self) -> str:
@@ -36,7 +37,7 @@ class Node:
         """Whether it adds only rules' graph edits, and measured a gain. A rule expects one, so it need not be clear."""
         added = [edit for edit in self.recipe.edits if edit not in ancestor.recipe.edits]
         is_expected = all(isinstance(edit, GraphEdit) and edit.origin == "rule" for edit in added)
-        return is_expected and self.score > by * ancestor.score
+        return is_expected and not self.unfolds and self.score > by * ancestor.score
 
     @property
     def edit(self) -> Edit:
@@ -68,6 +69,10 @@ class Tree:
     def best(self) -> Node:
         return leader(list(self.viable()))
 
+    @property
+    def unfolded(self) -> Node | None:
+        return next((node for node in self.viable() if node.unfolds), None)
+
     def finalists(self) -> list[Node]:
         """Edited recipes, the best first."""
         remaining = [node for node in self.viable() if node.recipe.edits]
@@ -77,23 +82,51 @@ class Tree:
             remaining.remove(ranked[-1])
         return ranked
 
-    def combination(
+    def combinations(
         self, allowed: Callable[[Recipe], bool] = lambda _: True, graphs: Sequence[Graph] = ()
-    ) -> tuple[Node, Recipe] | None:
-        """The best recipe, with every other winning edit that changes something else. `graphs` are the stock ones."""
-        best = self.best()
+    ) -> list[tuple[Node, Recipe]]:
+        """The best recipe, with every other winning edit that changes something else.
+
+        Wins on the unfolded graph need the unfolding. Where the best lacks it, they make a combination of their own.
+        `graphs` are the stock ones, unfolded if they have been.
+        """
         winners = [
             node
             for node in self.finalists()
             if (parent := node.parent) and (node.gains_on(parent) or node.bears_out_rules(parent, 1))
         ]
-        if winners and best.recipe == Recipe("eager"):  # none beats it alone, but together they may
-            best = winners[0]
-        recipe = best.recipe
-        for node in winners:
-            joined = combined(recipe, node.edit, graphs)
-            recipe = joined if joined and allowed(joined) else recipe
-        return None if self.equal_to(recipe) else (best, recipe)
+        inside = [node for node in winners if self._is_unfolded(node)]
+        outside = [node for node in winners if node not in inside]
+        best = self.best()
+        if outside and best.recipe == Recipe("eager"):  # none beats it alone, but together they may
+            best = outside[0]
+        found = [(best, _joined(best, winners if self._is_unfolded(best) else outside, allowed, graphs))]
+        if inside and not self._is_unfolded(best):
+            recipe = _joined(inside[0], winners, allowed, graphs)
+            if _expected(inside[0], recipe, winners) > max(best.score, _expected(*found[0], outside)):
+                found.append((inside[0], recipe))
+        return [(node, recipe) for node, recipe in found if not self.equal_to(recipe)]
+
+    def _is_unfolded(self, node: Node) -> bool:
+        return any(each.unfolds and each.edit in node.recipe.edits for each in self.nodes.values())
+
+
+def _joined(base: Node, winners: list[Node], allowed: Callable[[Recipe], bool], graphs: Sequence[Graph]) -> Recipe:
+    recipe = base.recipe
+    for node in winners:
+        joined = combined(recipe, node.edit, graphs)
+        recipe = joined if joined and allowed(joined) else recipe
+    return recipe
+
+
+def _expected(base: Node, recipe: Recipe, winners: list[Node]) -> float:
+    """The recipe's speedup, if each edit that it adds to the base saves the time that it saved where it won."""
+    saved = {
+        node.edit.id: 1 / node.parent.score - 1 / node.score
+        for node in winners
+        if node.parent and node.parent.score and node.edit in recipe.edits and node.edit not in base.recipe.edits
+    }
+    return base.score * joint_gain(base.score * each for each in saved.values())
 
 
 def leader(nodes: list[Node]) -> Node:

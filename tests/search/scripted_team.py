@@ -20,6 +20,9 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.verify.calibration import Prepared
 from kernelopt.verify.gates import Verdict
 from kernelopt.workers.protocol import Draw, Facts, Trials
+from kernelopt.workload.spec import FileWorkload, SourceFile
+
+WORKLOAD = FileWorkload(SourceFile("net.py", {"net.py": ""}), ".")
 
 
 @dataclass

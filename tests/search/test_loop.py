@@ -1,39 +1,20 @@
-import asyncio
-from collections import namedtuple
+import math
 
 import msgspec
 import pytest
-from structlog.testing import capture_logs
 
-from kernelopt.config import resolve
+from kernelopt.agents.profiler import Profile
 from kernelopt.errors import DeviceLost, KernelOptError
+from kernelopt.ir.dispatch_map import DispatchMap
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import Recipe
+from kernelopt.measure.speed import compare
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.gating import Gating
-from kernelopt.search.loop import Coordinator
-from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.tree import Node, Tree
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Verdict
-from kernelopt.workload.spec import FileWorkload, SourceFile
 from tests.search.scripted_team import Idea, ScriptedTeam
-
-WORKLOAD = FileWorkload(SourceFile("net.py", {"net.py": ""}), ".")
-Run = namedtuple("Run", "result recipe stop")
-
-
-@pytest.fixture
-def search(tmp_path):
-    def search(team, snapshot="snapshot", budget_minutes=None, vendor=None, **sizes):
-        settings = resolve(budget_minutes=budget_minutes, vendor=vendor, search=sizes)
-        steps = StoredSteps(team, Snapshot(tmp_path / snapshot), WORKLOAD, settings)
-        with capture_logs() as events:
-            result, recipe = asyncio.run(Coordinator(steps).optimize())
-        stop = next(event["why"] for event in events if event["event"] == "search_ended")
-        return Run(msgspec.structs.replace(result, wall_seconds=0, stage_seconds={}), recipe, stop)
-
-    return search
 
 
 def steps_of(team, kind):
@@ -204,6 +185,42 @@ def test_a_winner_that_the_host_holds_back_is_tried_as_a_cuda_graph(search, host
     result, recipe, _ = search(team)
     assert (recipe.label, result.speedup) == (label, pytest.approx(10.0))
     assert "b" not in steps_of(team, "final")
+
+
+class LaunchingTeam(ScriptedTeam):
+    """An idea's gain is that of its kernels. Without a CUDA graph, a call with it takes `launch_ms` at least."""
+
+    launch_ms = 0.0
+
+    def _busy_ms(self, recipe):
+        return self.stock_ms[recipe.mode] / math.prod(idea.gain for idea in self.ideas if idea.edit in recipe.edits)
+
+    async def examine(self, setup, examination):
+        verdict, recipe = await super().examine(setup, examination), examination.spec.recipe
+        ms = max(self._busy_ms(recipe), 0 if recipe.wants_cuda_graph else self.launch_ms)
+        return msgspec.structs.replace(verdict, speed=compare([[self.stock_ms["default"]]] * 3, [[ms]] * 3))
+
+    async def profile(self, setup, recipe, counters):
+        (call,) = (await super().profile(setup, recipe, counters)).dispatch.calls
+        return Profile(DispatchMap((), (msgspec.structs.replace(call, ms=self._busy_ms(recipe)),), {}))
+
+
+@pytest.mark.parametrize(
+    ("stock_ms", "gain", "launch_ms", "label", "candidates", "profiles"),
+    [
+        (0.3, 2.0, 0.4, "default + CUDA graph + a", 2, 2),
+        (0.3, 0.8, 0.0, "default", 1, 2),  # its kernels are the slower ones
+        (0.3, 1.0, 0.4, "default", 1, 2),  # a graph would only win back what it lost
+        (30.0, 0.8, 0.0, "default", 1, 1),  # too long a call for the host to matter
+    ],
+)
+def test_a_rules_edit_that_loses_only_by_the_host_is_tried_as_a_cuda_graph(
+    search, stock_ms, gain, launch_ms, label, candidates, profiles
+):
+    team = LaunchingTeam([Idea("a", gain, is_graph_edit=True)], stock_ms={"default": stock_ms})
+    team.launch_ms = launch_ms
+    assert search(team, iterations=1).recipe.label == label
+    assert (len(steps_of(team, "search")), len(steps_of(team, "profile"))) == (candidates, profiles)
 
 
 def test_where_the_host_holds_back_even_a_cuda_graph_no_recipe_without_one_follows(search):

@@ -55,7 +55,7 @@ def test_only_wins_on_other_regions_are_combined(tree, root, grow):
     grow(root, "b", 1.3)
     grow(root, "noise", 1.1, low=0.95)
     grow(root, "wrong", None)
-    parent, recipe = tree.combination()
+    ((parent, recipe),) = tree.combinations()
     assert (parent, recipe.label) == (best, "default + a + b")
 
 
@@ -68,7 +68,7 @@ def test_a_rules_graph_edit_needs_only_a_measured_gain(tree, root):
     best = grow(root, "a", "rule", 2.0)
     for name, origin, speedup in (("small", "rule", 1.02), ("loss", "rule", 0.99), ("guess", "llm", 1.05)):
         grow(root, name, origin, speedup)
-    assert tree.combination()[1].label == "default + a + small"
+    assert tree.combinations()[0][1].label == "default + a + small"
     grow(best, "guess", "llm", 2.03)
     grow(best, "tiny", "rule", 2.01)
     assert tree.best() is best
@@ -78,7 +78,7 @@ def test_a_rules_graph_edit_needs_only_a_measured_gain(tree, root):
 def test_a_combination_that_failed_is_not_offered_again(tree, root, grow):
     grow(root, "b", 1.3)
     grow(grow(root, "a", 2.0), "b", None)
-    assert tree.combination() is None
+    assert not tree.combinations()
 
 
 @pytest.mark.parametrize(("own", "total", "expected"), [(0, 0, 1.5), (0, 10, 3.66792), (3, 10, 2.58396)])
