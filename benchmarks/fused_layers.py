@@ -1,7 +1,8 @@
 """Time the kernels of the fused-layers edit and the patch product beside eager PyTorch, and check them in float64.
 
 Run as `python -m benchmarks.fused_layers [--sweep] [LAYER ...]`. Stock is the convolution or pool alone, or with its
-norm or mean. `--sweep` also times each of `TILES` in place of a product's own. Errors are shares of the largest output.
+pool, softmax, norm or mean. `--sweep` also times each of `TILES` in place of a product's own. Errors are shares of the
+largest output.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import torch.nn.functional as F
 import triton.testing
 
 from benchmarks.convolutions import median_ms
-from kernelopt.kernels import tiled_convolution
+from kernelopt.kernels import convolution_tiles, tiled_convolution
 from kernelopt.kernels.fused_layers import fused_layers
 from kernelopt.kernels.patch_product import patch_product
 
@@ -40,6 +41,9 @@ class Layer(NamedTuple):
     channels_last: bool = True
     statistic: str = ""
     exact: bool = False
+    transposed: bool = False
+    pool: int = 1  # the width of a max pool after the convolution
+    softmax: bool = False
 
     @property
     def groups(self) -> int:
@@ -47,24 +51,38 @@ class Layer(NamedTuple):
 
     def operands(self, device: str) -> tuple[torch.Tensor, torch.Tensor]:
         torch.manual_seed(0)
-        filters = (self.outputs, self.x[1] // self.groups, self.taps, self.taps)
+        channels = (self.x[1], self.outputs) if self.transposed else (self.outputs, self.x[1] // self.groups)
+        filters = (*channels, *[self.taps] * len(self.x[2:]))
         x, weight = (torch.randn(shape, device=device, dtype=self.dtype) for shape in (self.x, filters))
-        return x.contiguous(memory_format=torch.channels_last) if self.channels_last else x, weight * 0.1
+        return self.laid_out(x), weight * 0.1
+
+    def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if self.channels_last else tensor
 
     def stock(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if not self.outputs:
             return F.max_pool2d(x, self.taps, self.stride, self.padding)
-        y = F.conv2d(x, weight, None, self.stride, self.padding, groups=self.groups)
+        convolve = getattr(F, f"conv{'_transpose' * self.transposed}{x.ndim - 2}d")
+        y = convolve(x, weight, None, self.stride, self.padding, groups=self.groups)
+        y = getattr(F, f"max_pool{x.ndim - 2}d")(y, self.pool) if self.pool > 1 else y
+        y = y.softmax(1) if self.softmax else y
         return F.instance_norm(y) if self.statistic == "variance" else y.mean((2, 3)) if self.statistic else y
+
+    def axis(self, size: int) -> list[int]:
+        if self.transposed:
+            outputs = (size - 1) * self.stride - 2 * self.padding + self.taps
+            return [size, outputs, self.taps, 1, self.padding, -1, self.stride, self.pool]
+        outputs = (size + 2 * self.padding - self.taps) // self.stride + 1
+        return [size, outputs, self.taps, self.stride, -self.padding, 1, 1, self.pool]
 
     def ours(self, kind: str, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if kind == "patches":
             return patch_product(x, weight, channels_last=self.channels_last)
-        sizes = [(size + 2 * self.padding - self.taps) // self.stride + 1 for size in self.x[2:]]
-        axes = [[*pair, self.taps, self.stride, -self.padding, 1] for pair in zip(self.x[2:], sizes, strict=True)]
-        channels = self.outputs or self.x[1]
+        axes, channels = list(map(self.axis, self.x[2:])), self.outputs or self.x[1]
+        sizes = [axis[1] // self.pool for axis in axes]
         layer: dict[str, Any] = {
-            "kind": kind, "channels": channels, "x": 0, "transposed": False, "exact": self.exact, "windows": axes,
+            "kind": kind, "channels": channels, "x": 0, "transposed": self.transposed, "exact": self.exact,
+            "windows": axes, "pooling": "max" * (self.pool > 1), "across": "softmax" * self.softmax,
             "statistic": self.statistic, "norm": {"groups": channels, "eps": 1e-5, "own_gains": False},
         }  # fmt: skip
         return fused_layers(
@@ -76,10 +94,16 @@ class Layer(NamedTuple):
 
 
 BOTH, GATHERED, WINDOWS = ("shifted", "gathered"), ("gathered",), ("windows",)
-# Named after the KernelBench problems and library models that have them. 1/57 and 1/87 are cut to one image.
+# Named after the KernelBench problems and library models that have them. Those of level 1 have fewer images.
 LAYERS = {
     "1/57": Layer(BOTH, (1, 64, 1024, 1024), 64, 3, padding=2, channels_last=False),
     "1/87": Layer(GATHERED, (1, 64, 1024, 1024), 128, 1, channels_last=False),
+    "1/70": Layer(BOTH, (2, 48, 96, 96, 96), 24, 3, channels_last=False, transposed=True),
+    "2/5": Layer(BOTH, (32, 64, 256, 256), 64, 4, 2, 1, channels_last=False, transposed=True),
+    "2/35": Layer(BOTH, (128, 64, 128, 128), 128, 3, channels_last=False, pool=2),
+    "2/47": Layer(BOTH, (16, 32, 32, 64, 64), 64, 3, channels_last=False),
+    "2/49": Layer(BOTH, (16, 32, 16, 32, 32), 64, 3, 2, 1, channels_last=False, transposed=True, softmax=True),
+    "2/100": Layer(BOTH, (16, 64, 24, 48, 48), 128, 3, 2, 1, channels_last=False, transposed=True),
     "2/17": Layer(BOTH, (128, 64, 128, 128), 128, 3, channels_last=False, statistic="variance"),
     "2/67": Layer(BOTH, (128, 8, 256, 256), 64, 3, channels_last=False, statistic="mean"),
     "3/27": Layer(BOTH, (8, 128, 112, 112), 128, 3, padding=1),
@@ -107,9 +131,9 @@ def variants(layer: Layer, sweep: bool) -> list[tuple[str, Tile | None]]:
 @contextlib.contextmanager
 def with_tile(tile: Tile | None) -> Iterator[None]:
     tiled_convolution._layout.cache_clear()
-    own = tiled_convolution._candidate_tiles
+    own = convolution_tiles._candidate_tiles
     with mock.patch.object(
-        tiled_convolution, own.__name__, (lambda *_: [tiled_convolution._Tile(*tile)]) if tile else own
+        convolution_tiles, own.__name__, (lambda *_: [convolution_tiles._Tile(*tile)]) if tile else own
     ):
         yield
 
@@ -129,8 +153,7 @@ def report(name: str, layer: Layer, sweep: bool) -> None:
         error = (run()[:1] - truth).abs().max() / truth.abs().max()
         print(f"{name:18} {label:30} {median_ms(run):8.4f} {error:8.1e}", flush=True)
 
-    laid_out = weight.contiguous(memory_format=torch.channels_last) if layer.channels_last else weight
-    row("stock", functools.partial(layer.stock, x, laid_out))
+    row("stock", functools.partial(layer.stock, x, layer.laid_out(weight)))
     for kind, tile in variants(layer, sweep):
         try:
             with with_tile(tile):

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.tiled_convolution import Window, _count, _remainder
+from kernelopt.kernels.convolution_tiles import Window, _count, _remainder
 
 _WINDOW_WARPS = 4
 _MOST_UNROLLED_TAPS = 9  # Triton takes half a minute to compile a 7 x 7 window that is unrolled whole
@@ -77,7 +77,7 @@ def _windows_kernel(
     # Lanes past the end repeat the last image, so that they need no masks.
     image = tl.minimum(start // (patches * C) + patch // patches, batch - 1)
     h, w = patch % patches // across * LINES, patch % across * PIXELS
-    top, left = h * H.stride + H.origin, w * W.stride + W.origin
+    top, left = h * H.stride + H.table[0][0], w * W.stride + W.table[0][0]
     x += image * S[0] + (channel * S[1] + top * S[2] + left * S[3])
     out += image * T[0] + (channel * T[1] + h * T[2] + w * T[3])
 
@@ -111,7 +111,7 @@ def _patch(high: Window, wide: Window, channels: int) -> tuple[int, int, int, in
 
 def channel_windows(
     x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, out: torch.Tensor,
-    windows: tuple[Window, Window], *, epilogue: Any, operands: tuple[torch.Tensor, ...],
+    windows: tuple[Window, ...], epilogue: Any, operands: tuple[torch.Tensor, ...],
 ) -> None:  # fmt: skip
     """Writes each channel's convolution with its own filter to `out`, or with no `weight`, each window's maximum.
 

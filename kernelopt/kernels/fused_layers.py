@@ -6,15 +6,17 @@ was appended to this file.
 Artifacts get this file whole, after those that it imports from.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from kernelopt.kernels.channel_windows import channel_windows
+from kernelopt.kernels.convolution_tiles import window
 from kernelopt.kernels.implicit_gemm import _unchanged, convolution
 from kernelopt.kernels.tile_moments import average, normalize
-from kernelopt.kernels.tiled_convolution import tiled_convolution, window
+from kernelopt.kernels.tiled_convolution import Steps, tiled_convolution
 
 Layer = dict[str, Any]
 
@@ -35,7 +37,8 @@ def fused_layers(
     first = 0
     with torch.cuda.device_of(x):
         for layer in layers:
-            _run(layer, tensors, result.narrow(1, first, layer["channels"]), multiprocessors, typical)
+            own = result.narrow(1, first, layer["channels"]) if layers[1:] else result
+            _run(layer, tensors, own, multiprocessors, typical)
             first += layer["channels"]
     return result
 
@@ -53,29 +56,33 @@ def _run(
     def vector(name: str) -> Any:
         return tensors[layer[name]].contiguous() if name in layer else None
 
-    def steps(name: str) -> dict[str, Any]:
+    def steps(name: str) -> Steps:
         function, *places = layer.get(name, [None])
         operands = tuple(tensors[place].contiguous() for place in places)
-        return {"epilogue": globals()[function] if function else _unchanged, "operands": operands or (x,)}
+        return globals()[function] if function else _unchanged, operands or (x,)
 
     x, weight, bias, kind = _in_2d(given("x")), _in_2d(given("weight")), vector("bias"), layer["kind"]
     if kind == "narrow":
-        batch = [typical, *[None] * (out.ndim - 1)] if typical else []
-        convolution(given("x"), given("weight"), bias, **layer["settings"], **steps("epilogue"), typical=batch, out=out)
+        (epilogue, operands), batch = steps("epilogue"), [typical, *[None] * (out.ndim - 1)] if typical else []
+        settings = layer["settings"] | {"epilogue": epilogue, "operands": operands, "typical": batch}
+        convolution(given("x"), given("weight"), bias, **settings, out=out)
         return
-    windows = window(*layer["windows"][0]), window(*layer["windows"][1])
+    windows = tuple(window(*axis) for axis in layer["windows"])
     if kind == "windows":
-        channel_windows(x, weight, bias, _in_2d(out), windows, **steps("epilogue"))
+        channel_windows(x, weight, bias, _in_2d(out), windows, *steps("epilogue"))
         return
-    last, statistic = steps("last"), layer.get("statistic", "")
+    reductions = {name: layer.get(name, "") for name in ("pooling", "across", "statistic")}
+    if reductions["across"] and out.ndim < given("x").ndim:
+        out = out.unsqueeze(1)
     moments, counts = tiled_convolution(
         x, weight.transpose(0, 1) if layer["transposed"] else weight, bias,
-        None if statistic == "mean" else _in_2d(out), windows, **steps("epilogue"),
-        residual=_in_2d(given("residual")), last=last["epilogue"], last_operands=last["operands"],
-        exact=layer["exact"], shifted=kind == "shifted", statistic=statistic, multiprocessors=multiprocessors,
-        typical=typical,
+        None if reductions["statistic"] == "mean" else _in_2d(out), windows,
+        {name: steps(name) for name in ("epilogue", "last", "pooled")}
+        | {"normalized": steps("normalized" if reductions["across"] else "")},
+        residual=_in_2d(given("residual")), exact=layer["exact"], shifted=kind == "shifted", **reductions,
+        multiprocessors=multiprocessors, typical=typical,
     )  # fmt: skip
-    if statistic == "mean":
-        average(moments, out, windows[0].outputs * windows[1].outputs)
-    elif statistic:
-        normalize(_in_2d(out), moments, counts, vector("gain"), vector("shift"), **layer["norm"], **steps("normalized"))
+    if reductions["statistic"] == "mean":
+        average(moments, out, math.prod(axis.outputs // axis.pool for axis in windows))
+    elif reductions["statistic"]:
+        normalize(out, moments, counts, vector("gain"), vector("shift"), *steps("normalized"), **layer["norm"])

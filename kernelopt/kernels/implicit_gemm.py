@@ -234,6 +234,13 @@ def _product(
 
 
 @triton.jit
+def _row_maxima(y: tl.tensor) -> tl.tensor:
+    """As a column. `tl.max` alone would drop NaNs."""
+    nans = tl.sum(tl.where(y == y, 0.0, y), 1, keep_dims=True)
+    return tl.max(y, 1, keep_dims=True) + nans
+
+
+@triton.jit
 def _pooled(
     x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, channel: tl.tensor,
     cell: tl.tuple, first: tl.tuple, epilogue: tl.constexpr, S: tl.constexpr,
@@ -258,10 +265,7 @@ def _pooled(
         if adds:
             result = tl.sum(tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, 0.0), 1, keep_dims=True)
         else:
-            # tl.max drops NaNs.
-            result = tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, -math.inf)
-            nans = tl.sum(tl.where(result == result, 0.0, result), 1, keep_dims=True)
-            result = tl.max(result, 1, keep_dims=True) + nans
+            result = _row_maxima(tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, -math.inf))
     if L.reduction == "mean":
         result /= members * (L.outputs if L.over_channels else 1)
     return -result if L.reduction == "min" else result
@@ -331,15 +335,20 @@ def _axis(
     # Phases would scatter the stores of the last axis, and a window must hold each of them equally often.
     if stride == 1 or (last and stride > 2 if window == 1 else window % stride and outputs > 1):
         return flipped._replace(spread=stride)
-    taps = [[t for t in range(kernel) if (phase + padding - t * dilation) % stride == 0] for phase in range(stride)]
-    firsts = [min(some, default=0) for some in taps]
-    shifts = [(phase + padding - first * dilation) // stride for phase, first in enumerate(firsts)]
-    split, shared = stride if window == 1 else 1, math.gcd(stride, dilation)
+    table, split = _phase_table(kernel, stride, padding, -dilation), stride if window == 1 else 1
+    shared = math.gcd(stride, dilation)
     return flipped._replace(
-        pace=window * split // stride, hop=-dilation // shared, phases=stride, skip=stride // shared,
-        table=tuple(zip(shifts, map(len, taps), firsts, strict=True)), taps=max(map(len, taps)),
-        cells=-(-outputs // split), split=split,
+        pace=window * split // stride, hop=-dilation // shared, phases=stride, skip=stride // shared, table=table,
+        taps=max(count for _, count, _ in table), cells=-(-outputs // split), split=split,
     )  # fmt: skip
+
+
+def _phase_table(taps: int, phases: int, origin: int, hop: int) -> tuple[tuple[int, int, int], ...]:
+    """Each phase's shift, count of taps and first tap, where output `i` reads `(i + origin + tap * hop) / phases`."""
+    own = [[tap for tap in range(taps) if (phase + origin + tap * hop) % phases == 0] for phase in range(phases)]
+    firsts = [min(some, default=0) for some in own]
+    shifts = [(phase + origin + first * hop) // phases for phase, first in enumerate(firsts)]
+    return tuple(zip(shifts, map(len, own), firsts, strict=True))
 
 
 def _padded(size: int, block: int) -> int:

@@ -6,13 +6,14 @@ gives the same bits.
 Artifacts get this file whole, after those that it imports from.
 """
 
+import math
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.tiled_convolution import _count
+from kernelopt.kernels.convolution_tiles import _count
 
 _NORMALIZED_BLOCK = 1024
 
@@ -34,8 +35,8 @@ def _moments_kernel(
         total = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, ENTRIES, BLOCK):
             entry = start + tl.arange(0, BLOCK)
-            count = tl.load(counts + entry % TILES)
-            apart = tl.load(moments + 2 * entry, entry < ENTRIES, 0.0) / count - mean
+            count = tl.load(counts + entry % TILES)  # 0 where a phase has no output in its box
+            apart = tl.load(moments + 2 * entry, entry < ENTRIES, 0.0) / tl.maximum(count, 1.0) - mean
             squares = tl.load(moments + 2 * entry + 1, entry < ENTRIES, 0.0) + count * apart * apart
             total += tl.where(entry < ENTRIES, squares, 0.0)
         tl.store(scales + tl.program_id(0), tl.rsqrt(tl.sum(total) / ELEMENTS + EPS))
@@ -81,11 +82,11 @@ def average(moments: torch.Tensor, out: torch.Tensor, area: int) -> None:
 
 def normalize(
     out: torch.Tensor, moments: torch.Tensor, counts: torch.Tensor, gain: torch.Tensor | None,
-    shift: torch.Tensor | None, *, groups: int, eps: float, own_gains: bool, epilogue: Any,
-    operands: tuple[torch.Tensor, ...],
+    shift: torch.Tensor | None, epilogue: Any, operands: tuple[torch.Tensor, ...], *, groups: int, eps: float,
+    own_gains: bool,
 ) -> None:  # fmt: skip
     """In place, on a dense tensor whose channels are first or last."""
-    batch, channels, area = out.shape[0], out.shape[1], out.shape[2] * out.shape[3]
+    batch, channels, area = out.shape[0], out.shape[1], math.prod(out.shape[2:])
     means, scales = moments.new_empty((batch, groups)), moments.new_empty((batch, groups))
     _combine(moments, counts, means, scales, groups, area, eps)
     _normalize_kernel[(batch * _count(channels * area, _NORMALIZED_BLOCK),)](

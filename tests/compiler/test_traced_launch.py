@@ -42,11 +42,12 @@ def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_
     assert done.returncode == 0, done.stderr
     matmul = ["split_kernel 2 of 3", "split_kernel 2 of 3", "product_kernel 2 of 8", "repair_kernel 1 of 6"]
     rows = ["bias_kernel 3 of 5", "key_norm_kernel 1 of 2", "repair_kernel 1 of 8"]
-    norm = ["filters_kernel 2 of 4", "rows_kernel 1 of 3", "tiled_kernel 3 of 10", "moments_kernel 2 of 4"]
+    norm = ["filters_kernel 2 of 4", "rows_kernel 1 of 3", "tiled_kernel 3 of 12", "moments_kernel 2 of 4"]
     norm += ["normalize_kernel 1 of 4", "taps_kernel 1 of 2", "windows_kernel 1 of 4"]
-    mean = ["filters_kernel 1 of 3", "tiled_kernel 1 of 6", "moments_kernel 1 of 2"]
+    volumes = ["filters_kernel 2 of 4", "rows_kernel 1 of 3", "tiled_kernel 1 of 10", "tiled_kernel 1 of 8"]
+    mean = ["filters_kernel 1 of 3", "tiled_kernel 1 of 8", "moments_kernel 1 of 2"]
     passes = ["residual_norm_kernel 1 of 4", "rotary_kernel 1 of 4"]
-    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *mean, *passes]
+    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *volumes, *mean, *passes]
 
 
 @triton.jit

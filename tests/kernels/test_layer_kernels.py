@@ -31,7 +31,13 @@ def every_kernel(new, batch, length):
     norm = {"statistic": "variance", "norm": {"groups": 2, "eps": 1e-5, "own_gains": False}}
     x = run("shifted", new(batch, 8, 9, 9), new(64, 8, 2, 2), typical=4, **norm)
     x = run("windows", x, new(64, 1, 4, 4), typical=4)
-    return run("gathered", x, new(8, 64, 1, 1), typical=4, statistic="mean"), None
+    fixed = {"layout": "channels_last", "multiprocessors": 1, "typical": 4}
+    layer = {"kind": "shifted", "channels": 8, "x": 0, "weight": 1, "transposed": True, "exact": False}
+    phased = {"windows": [[1, 2, 2, 1, 0, -1, 2], *[[5, 10, 3, 1, 1, -1, 2]] * 2], "across": "softmax"}
+    x = fused_layers(x[:, :, None], new(64, 8, 2, 3, 3), layers=[layer | phased], shape=[8, 2, 10, 10], **fixed)
+    pooled = {"windows": [[size, size, 1, 1, 0, 1, 1, 2] for size in (2, 10, 10)], "pooling": "max", "kind": "gathered"}
+    x = fused_layers(x, new(8, 8, 1, 1, 1), layers=[layer | pooled], shape=[8, 1, 5, 5], **fixed)
+    return run("gathered", x[:, :, 0], new(8, 8, 1, 1), typical=4, statistic="mean"), None
 
 
 def normal(device, *shapes, dtype=torch.float32):

@@ -15,7 +15,7 @@ from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.implicit_gemm_convolution import kernel_ms, kernel_settings
 from kernelopt.rules.matching.convolution_site import convolutions, l1_ms, size_in_bytes
 from kernelopt.rules.matching.epilogue import compose
-from kernelopt.rules.matching.image_layers import Block, ImageLayer, blocks, is_channels_last
+from kernelopt.rules.matching.image_layers import NARROW, Block, ImageLayer, blocks, is_channels_last
 from kernelopt.rules.matching.views import slot
 from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
@@ -26,7 +26,6 @@ _MARGIN = 0.92  # an estimate is no measurement, so it must be under this share 
 _EXPOSED_SHARE = 0.3  # of the lesser of arithmetic and memory traffic, which overlap only in part
 _SHARES = {"shifted": 0.65, "gathered": 0.5}  # of the tensor cores' ceiling, with 128 columns
 _LOADS_PER_TAP = 0.4  # of a depthwise filter or a pool, since neighbouring windows share theirs
-_NARROW = 16  # input channels; under it a block of the depth is mostly padding
 _SCATTERED = 3  # times the traffic, where a kernel made for channels-last data meets channels-first
 _SHIFTED_SHARED_MEMORY = 200 << 10  # bytes, for its largest tile
 
@@ -86,7 +85,8 @@ class _Network:
         layers = []
         for layer in block.layers:
             kind = self._best(layer, block)[1]
-            own: dict[str, Any] = {"kind": kind, "channels": layer.core.shape[1], "windows": layer.windows}
+            own: dict[str, Any] = {"kind": kind, "channels": layer.core.shape[1]}
+            own["windows"] = list(map(list, layer.windows))
             own |= {name: slot(inputs, op) for name, op in layer.tensors.items()} | layer.settings
             for name, epilogue in layer.epilogues.items():
                 own[name] = [names[id(epilogue)], *(slot(inputs, op) for op in epilogue.operands)]
@@ -112,16 +112,26 @@ class _Network:
         return layer.convolution is not None and self.context.forbids_tf32(self.graph, layer.convolution.op)
 
     def _stock_ms(self, layer: ImageLayer, block: Block) -> float:
-        """Inductor does all that follows a convolution in one pass, but for a statistic, which takes another."""
+        """Inductor does all that follows a convolution in one pass. A pool takes another, as does each norm."""
         memory_ms, size = self.context.hardware.memory_ms, size_in_bytes(layer.core)
         if not (found := layer.convolution):
-            return _KERNEL_MS + memory_ms(size_in_bytes(layer.tensors["x"].tensor) + size) / _MEMORY_SHARE
-        passes = {"mean": 1, "variance": 3}.get(layer.settings.get("statistic", ""), 2)
+            return self._pass_ms(size_in_bytes(layer.tensors["x"].tensor) + size)
         if len(layer.ops) == 1 and len(block.layers) == 1 and not found.bias:
             return found.ms
         residual = size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0
+        if "statistic" in layer.settings or "across" in layer.settings:
+            passes = 3 if "normalized" in layer.epilogues else 1
+        else:
+            passes = 2
+        if layer.pooled > 1:
+            pooled = size // layer.pooled
+            later = self._pass_ms(size + pooled) + memory_ms(passes * pooled * (passes != 2) + residual)
+            return found.ms + later
         rest = _KERNEL_MS + memory_ms(passes * size + residual)
         return found.vendor_ms + rest if passes == 1 else max(found.ms, found.vendor_ms + rest)
+
+    def _pass_ms(self, moved: int) -> float:
+        return _KERNEL_MS + self.context.hardware.memory_ms(moved) / _MEMORY_SHARE
 
     def _best(self, layer: ImageLayer, block: Block) -> tuple[float, str]:
         if (found := layer.convolution) and _is_narrow(layer):
@@ -132,8 +142,9 @@ class _Network:
         has_tma = (hardware.capability or (0, 0))[0] == 9 and (
             hardware.shared_memory_bytes or 0
         ) >= _SHIFTED_SHARED_MEMORY
-        may_shift = has_tma and layer.taps > 1 and all(axis[3] == 1 for axis in layer.windows)
-        return min((self._product_ms(layer, kind), kind) for kind in ("gathered", "shifted")[: 1 + may_shift])
+        may_shift = has_tma and layer.taps > 1 and all(axis.stride == 1 for axis in layer.windows)
+        kinds = ("gathered", "shifted")[: 1 + may_shift]
+        return min((self._product_ms(layer, block, kind), kind) for kind in kinds)
 
     def _windows_ms(self, layer: ImageLayer, block: Block) -> float:
         hardware, x = self.context.hardware, layer.tensors["x"].tensor
@@ -143,10 +154,11 @@ class _Network:
             loads, hardware.memory_ms(moved) / _MEMORY_SHARE
         )
 
-    def _product_ms(self, layer: ImageLayer, kind: str) -> float:
+    def _product_ms(self, layer: ImageLayer, block: Block, kind: str) -> float:
         hardware, source, out = self.context.hardware, layer.tensors["x"], layer.core
         x, is_fp32, terms = source.tensor, out.dtype == "float32", 1 + self._is_exact(layer)
-        statistic, depth = layer.settings.get("statistic"), -(-x.shape[1] // 16) * 16 * layer.taps
+        statistic, pitch = layer.settings.get("statistic"), -(-x.shape[1] // 16) * 16
+        depth, stored = pitch * layer.taps / layer.phases, size_in_bytes(layer.ops[-1].tensor)
         # As in the kernel: each block of columns loads the rows again, which costs as much as 32 more columns.
         columns = min(-(-out.shape[1] // width) * (width + 32) for width in (128, 64, 32, 16)) * 128 / 160
         rows, peak = (
@@ -156,15 +168,23 @@ class _Network:
         arithmetic = 2 * (2 * terms - 1) * rows * depth * columns / (peak * _SHARES[kind])
         read, launches, apart = size_in_bytes(x), 1 + (layer.taps > 1 or (is_fp32 and depth > 64)) + bool(statistic), 0
         if kind == "shifted" and (is_fp32 or not self.is_last(source) or x.shape[1] % 8):
-            copy = 2 * terms * x.numel // x.shape[1] * (depth // layer.taps)
+            copy = 2 * terms * x.numel // x.shape[1] * pitch
             read, launches, apart = copy, launches + 1, read + copy
         elif kind == "gathered" and not self.is_last(source) and layer.taps > 1:  # its loads are then single elements
             arithmetic += l1_ms(self.context, 4 * rows * depth * math.ceil(out.shape[1] / 128))
         if statistic == "variance":
-            launches, apart = launches + 1, apart + 2 * size_in_bytes(out)
-        moved = read + size_in_bytes(out) * (statistic != "mean")
+            launches, apart = launches + 1, apart + 2 * stored
+        is_scattered = layer.windows[-1].phases > 2 and not self.is_last(block.result)
+        moved = read + stored * (_SCATTERED if is_scattered else 1)
         moved += size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0
-        latency = depth * terms * (4 if is_fp32 and kind == "gathered" else 2) / 128 * _STEP_MS
+        latency = (
+            (2 if layer.windows[-1].phases == 2 else 1)
+            * depth
+            * terms
+            * (4 if is_fp32 and kind == "gathered" else 2)
+            / 128
+            * _STEP_MS
+        )
         busy = max(_overlapped(arithmetic, hardware.memory_ms(moved) / _MEMORY_SHARE), latency)
         return launches * _KERNEL_MS + hardware.memory_ms(apart) / _MEMORY_SHARE + busy
 
@@ -188,13 +208,13 @@ def _networks(context: RuleContext, graph: Graph, members: Sequence[Block]) -> l
 
 def _may_hand_over(result: TensorType) -> bool:
     """Readers of a few channels are faster on channels-first data."""
-    return len(result.shape) > 2 and result.shape[1] >= _NARROW and math.prod(result.shape[2:]) > 1
+    return len(result.shape) > 2 and result.shape[1] >= NARROW and math.prod(result.shape[2:]) > 1
 
 
 def _is_narrow(layer: ImageLayer) -> bool:
     """The implicit GEMM packs the taps of a few channels into one block, but takes in only pointwise ops."""
     is_plain = "residual" not in layer.tensors and "statistic" not in layer.settings
-    return layer.is_dense and is_plain and layer.tensors["x"].tensor.shape[1] < _NARROW
+    return layer.is_dense and is_plain and layer.is_narrow
 
 
 def _overlapped(first: float, second: float) -> float:

@@ -8,9 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.graph import Op
 from kernelopt.ir.sizes import varies
-from kernelopt.rules.fusion.size_range import has_fixed_settings
 from kernelopt.rules.matching.convolution_site import (
     LAUNCH_MS,
     MEMORY_SHARE,
@@ -22,7 +21,7 @@ from kernelopt.rules.matching.convolution_site import (
     saving_ms,
     size_in_bytes,
 )
-from kernelopt.rules.matching.views import first_result
+from kernelopt.rules.matching.reductions import REDUCTIONS, dimensions_of, tiling_pool, with_result
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _TILE = 128  # rows, and the most output channels
@@ -32,11 +31,6 @@ _STEP_MS = 0.0005  # the latency of one program for each 32 of depth, which boun
 _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
 # For each arithmetic: its products, and a gathered element's passes through the L1 cache, fitted to an H100's times.
 _COSTS = {"tf32": (1, 4), "three_tf32": (3, 5)}
-_POOLS = {
-    **{f"max_pool{rank}d_with_indices": "max" for rank in (2, 3)},
-    **{f"avg_pool{rank}d": "mean" for rank in (2, 3)},
-}
-_REDUCTIONS = {"max": "max", "amax": "max", "min": "min", "amin": "min", "sum": "sum", "mean": "mean"}
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
@@ -63,7 +57,7 @@ def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacem
     settings = kernel_settings(context, found)
     unpooled = kernel_ms(context, found, found.op, 1)
     op = found.graph.sole_user(found.epilogue.ops[-1])
-    if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := _with_result(found.graph, op)):
+    if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := with_result(found.graph, op)):
         # Inductor applies the epilogue as it reads for the pool, so there is one read and no second store.
         read = context.hardware.memory_ms(size_in_bytes(found.op.tensor))
         before = found.ms + (-read if found.epilogue.body else read)
@@ -78,40 +72,21 @@ def _arithmetic(context: RuleContext, found: Convolution) -> str:
     return "three_tf32" if context.forbids_tf32(found.graph, found.op) else "tf32"
 
 
-def _with_result(graph: Graph, op: Op) -> tuple[Op, ...]:
-    if op.type:
-        return (op,)
-    values = first_result(graph, op)
-    return (op, values) if values else ()
-
-
 def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
-    """A pool whose windows tile the output, with any remainder dropped."""
-    sizes = found.op.tensor.shape[2:]
-    if op.kind not in _POOLS or f"{len(sizes)}d" not in op.kind or not has_fixed_settings(op):
-        return None
-    window, stride = (
-        list(given) * (len(sizes) // len(given))
-        for given in (op.args["kernel_size"], op.args["stride"] or op.args["kernel_size"])
-    )
-    partial = op.args["ceil_mode"] and any(size % width for size, width in zip(sizes, window, strict=True))
-    dense = set(op.args.get("dilation", [1])) == {1} and not any(op.args["padding"])
-    if window != stride or partial or not dense or op.args.get("divisor_override") or window[-1] > _MAX_WINDOW_WIDTH:
-        return None
-    return {"reduction": _POOLS[op.kind], "window": window}
+    pool = tiling_pool(op, found.op.tensor.shape[2:])
+    return {"reduction": pool[0], "window": pool[1]} if pool and pool[1][-1] <= _MAX_WINDOW_WIDTH else None
 
 
 def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
     """Over the channels, or over spatial dimensions other than the last."""
-    shape, dim = found.op.tensor.shape, op.args.get("dim")
-    if op.kind not in _REDUCTIONS or dim in (None, []) or op.args.get("dtype"):
+    shape = found.op.tensor.shape
+    if op.kind not in REDUCTIONS or not (dims := dimensions_of(op, len(shape))):
         return None
-    dims = {each % len(shape) for each in (dim if isinstance(dim, list | tuple) else [dim])}
     if dims == {1} and shape[1] <= _TILE and found.op.args["groups"] == 1:
-        return {"reduction": _REDUCTIONS[op.kind], "over_channels": True}
+        return {"reduction": REDUCTIONS[op.kind], "over_channels": True}
     if dims.isdisjoint({0, 1, len(shape) - 1}):
         window = [shape[each] if each in dims else 1 for each in range(2, len(shape))]
-        return {"reduction": _REDUCTIONS[op.kind], "window": window}
+        return {"reduction": REDUCTIONS[op.kind], "window": window}
     return None
 
 

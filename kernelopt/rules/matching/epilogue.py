@@ -118,7 +118,8 @@ def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, 
         index = ast.Constant(operands.index(operand))
         return ast.Call(ast.Name(loader), [ast.Name("operands"), index, ast.Name("channel")], [])
 
-    call = call_of(op, ["_aten_batch_norm" if is_norm else f"_aten_{op.kind.lstrip('_')}"], values, load)
+    kind = "batch_norm" if is_norm else "clone" if op.kind in ("detach", "alias") else op.kind.lstrip("_")
+    call = call_of(op, [f"_aten_{kind}"], values, load)
     if call is None:
         return None
     step = ast.Assign([ast.Name(f"y{len(epilogue.body) + 1}")], call)
@@ -137,7 +138,8 @@ def _constant(value: Any) -> ast.Constant | None:
 
 
 def _loader(operand: TensorType | None, like: TensorType, channel_dim: int, is_norm: bool) -> str | None:
-    if operand is None or operand.device != like.device or "float" not in operand.dtype:
+    # A replacement gets the host's scalars on its own device.
+    if operand is None or (operand.device != like.device and operand.shape) or "float" not in operand.dtype:
         return None
     if operand.numel == 1:
         return "_shared"

@@ -1,13 +1,13 @@
-"""Convolutions and max pools in 1D or 2D, each with what its kernel can take in, and concatenations of them.
+"""Convolutions and 2D max pools, each with what its kernel can take in, and concatenations of them.
 
-A convolution takes in its pointwise ops, a residual and the pointwise ops after that, and then a global average
-pool, or a group or instance norm with its own pointwise ops.
+A convolution takes in its pointwise ops, a residual, a pool, and then one of these: a softmax or a reduction across
+the channels, a global average pool, or a group or instance norm. Pointwise ops may follow each but the reductions.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.sizes import varies
@@ -15,12 +15,32 @@ from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings, 
 from kernelopt.rules.matching.convolution_site import Convolution
 from kernelopt.rules.matching.epilogue import Epilogue, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
+from kernelopt.rules.matching.reductions import REDUCTIONS, dimensions_of, tiling_pool, with_result
 from kernelopt.rules.matching.views import first_result, is_reshape
 
+NARROW = 16  # input channels; under it a block of the depth is mostly padding
+SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
+_ACROSS = REDUCTIONS | SOFTMAXES | {"logsumexp": "logsumexp"}
+_MOST_ACROSS = 128  # channels, which one tile must hold
+_MOST_POOLED = 16  # pixels of a window; a tile may have as few as 64, and is reduced in registers
+_MOST_PHASES = 8  # along one axis; the kernel selects each one's taps in turn
 _MOST_WINDOW_TAPS = 31  # along one axis; a thread keeps a line of the filter in registers
 _MOST_WINDOW_STRIDE = 2
 _LEAST_AREA = 256  # for a statistic, whose tiles each lie in one image
 _MOST_SPAN = 2**30  # elements of one image; offsets within it are 32-bit
+
+
+class Axis(NamedTuple):
+    """The arguments of the kernel's `window`."""
+
+    size: int
+    outputs: int
+    taps: int
+    stride: int
+    origin: int
+    hop: int
+    phases: int = 1
+    pool: int = 1
 
 
 @dataclass(frozen=True)
@@ -30,7 +50,7 @@ class ImageLayer:
     convolution: Convolution | None  # None for a pool
     ops: tuple[Op, ...]  # only the last is read by the rest of the graph
     core: TensorType  # the convolution's or the pool's own result
-    windows: list[list[int]]  # for each of two axes: its size, outputs, taps, stride, origin and hop
+    windows: list[Axis]  # two or three
     tensors: dict[str, Op]  # by the kernel's names for them
     epilogues: dict[str, Epilogue] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -41,7 +61,25 @@ class ImageLayer:
 
     @property
     def taps(self) -> int:
-        return math.prod(axis[2] for axis in self.windows)
+        return math.prod(axis.taps for axis in self.windows)
+
+    @property
+    def phases(self) -> int:
+        return math.prod(axis.phases for axis in self.windows)
+
+    @property
+    def pooled(self) -> int:
+        """How many of the convolution's outputs a pool merges into one."""
+        return math.prod(axis.pool for axis in self.windows)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.tensors["x"].tensor.shape[1] < NARROW
+
+    @property
+    def keeps_channels(self) -> bool:
+        """Whether the kernel itself stores the result, with a value for each channel."""
+        return "statistic" not in self.settings and self.settings.get("across") in (None, *SOFTMAXES.values())
 
 
 @dataclass(frozen=True)
@@ -65,13 +103,16 @@ def blocks(graph: Graph, convolutions: Sequence[Convolution]) -> list[Block]:
     layers, taken = {}, set[str]()
     for layer in (*filter(None, map(_convolution, convolutions)), *_pools(graph)):
         if layer.is_dense:
-            layer = _with_statistic(graph, _with_residual(graph, layer, taken))
+            layer = _with_pool(graph, _with_residual(graph, layer, taken))
+            layer = _across_channels(graph, layer) or _with_statistic(graph, layer)
+        elif layer.ops[0].name in taken:
+            continue
         taken |= {op.name for op in layer.ops}
         layers[layer.ops[-1].name] = layer
     found = []
     for op in graph.of_kind("cat"):
         parts = [layers.get(name) for name in op.operands]
-        fit = [part for part in parts if part and "statistic" not in part.settings and graph.sole_user(part.ops[-1])]
+        fit = [part for part in parts if part and part.keeps_channels and graph.sole_user(part.ops[-1])]
         is_whole = len(fit) == len(parts) == len(set(op.operands)) and op.type and _is_usable(graph, op)
         if is_whole and op.args["dim"] % len(op.tensor.shape) == 1 and len({part.core.dtype for part in fit}) == 1:
             found.append(Block(tuple(map(layers.pop, op.operands)), op))
@@ -83,18 +124,18 @@ def _is_usable(graph: Graph, op: Op) -> bool:
     tensor = op.tensor
     span = sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.strides[1:], strict=True))
     is_fixed = not varies(*tensor.shape[1:]) and has_fixed_strides(graph, op)
-    return len(tensor.shape) in (3, 4) and is_fixed and span < _MOST_SPAN and tensor.numel > 0
+    return len(tensor.shape) in (3, 4, 5) and is_fixed and span < _MOST_SPAN and tensor.numel > 0
 
 
-def _windows(x: TensorType, out: TensorType, *settings: Sequence[int]) -> list[list[int]]:
-    axes = [list(axis) for axis in zip(x.shape[2:], out.shape[2:], *settings, strict=True)]
-    return [[1, 1, 1, 1, 0, 1], *axes][-2:]
+def _windows(x: TensorType, out: TensorType, *settings: Sequence[int]) -> list[Axis]:
+    axes = [Axis(*axis) for axis in zip(x.shape[2:], out.shape[2:], *settings, strict=True)]
+    return axes if axes[1:] else [Axis(1, 1, 1, 1, 0, 1), *axes]
 
 
 def _fits_in_registers(layer: ImageLayer) -> bool:
-    return all(
-        taps <= _MOST_WINDOW_TAPS and stride <= _MOST_WINDOW_STRIDE and hop == 1
-        for _, _, taps, stride, _, hop in layer.windows
+    return len(layer.windows) == 2 and all(
+        axis.taps <= _MOST_WINDOW_TAPS and axis.stride <= _MOST_WINDOW_STRIDE and axis.hop == 1
+        for axis in layer.windows
     )
 
 
@@ -102,17 +143,17 @@ def _convolution(found: Convolution) -> ImageLayer | None:
     x, out = found.x.tensor, found.op.tensor
     if not (_is_usable(found.graph, found.x) and _is_usable(found.graph, found.op)):
         return None
-    stride, sign = found.setting("stride"), -1 if found.op.args["transposed"] else 1
-    origin, hop = (
-        [-sign * each for each in found.setting("padding")],
-        [sign * each for each in found.setting("dilation")],
-    )
-    windows = _windows(x, out, found.weight.tensor.shape[2:], stride, origin, hop)
+    stride, padding, dilation = map(found.setting, ("stride", "padding", "dilation"))
+    if found.op.args["transposed"]:
+        geometry = [[1] * len(stride), padding, [-each for each in dilation], stride]
+    else:
+        geometry = [stride, [-each for each in padding], dilation]
+    windows = _windows(x, out, found.weight.tensor.shape[2:], *geometry)
     tensors = {"x": found.x, "weight": found.weight} | ({"bias": found.bias} if found.bias else {})
     layer = ImageLayer(found, found.epilogue.ops, out, windows, tensors, {"epilogue": found.epilogue})
     if found.is_depthwise:
         return layer if out.shape[1] == x.shape[1] and _fits_in_registers(layer) else None
-    is_plain = found.op.args["groups"] == 1 and (sign == 1 or set(stride) == {1})
+    is_plain = found.op.args["groups"] == 1 and all(axis.phases <= _MOST_PHASES for axis in windows)
     return layer if is_plain and found.weight.tensor.numel < _MOST_SPAN // 32 else None
 
 
@@ -151,25 +192,58 @@ def _with_residual(graph: Graph, layer: ImageLayer, taken: set[str]) -> ImageLay
     return replace(layer, ops=(*layer.ops, *last.ops), tensors=tensors, epilogues=epilogues)
 
 
-def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
-    op, shape = graph.sole_user(layer.ops[-1]), layer.core.shape
-    if not op or math.prod(shape[2:]) < _LEAST_AREA:
+def _with_pool(graph: Graph, layer: ImageLayer) -> ImageLayer:
+    """A window's pixels must share a tile, whose sides are powers of two, and which has one phase."""
+    op = graph.sole_user(layer.ops[-1])
+    pool, ops = op and tiling_pool(op, layer.core.shape[2:]), with_result(graph, op) if op else ()
+    if not (pool and ops) or layer.is_narrow or layer.phases > 1:
         return layer
-    if op.kind == "mean" and not op.args.get("dtype"):
-        is_global = {dim % len(shape) for dim in op.args.get("dim") or ()} == set(range(2, len(shape)))
-        return replace(layer, ops=(*layer.ops, op), settings={"statistic": "mean"}) if is_global else layer
-    if not (ops := _group_norm(graph, op, layer.ops[-1]) or _instance_norm(graph, op, layer.core)):
+    pooling, window = pool
+    if math.prod(window) > _MOST_POOLED or math.prod(window).bit_count() > 1:
+        return layer
+    after = epilogue_of(graph, ops[-1], channel_dim=1)
+    return replace(
+        layer,
+        ops=(*layer.ops, *ops[:-1], *after.ops),
+        windows=[axis._replace(pool=width) for axis, width in zip(layer.windows, window, strict=True)],
+        epilogues=layer.epilogues | {"pooled": after},
+        settings={"pooling": pooling},
+    )
+
+
+def _across_channels(graph: Graph, layer: ImageLayer) -> ImageLayer | None:
+    op, shape = graph.sole_user(layer.ops[-1]), layer.core.shape
+    if not (op and op.kind in _ACROSS and dimensions_of(op, len(shape)) == {1}):
+        return None
+    if layer.is_narrow or shape[1] > _MOST_ACROSS or not (ops := with_result(graph, op)):
+        return None
+    settings = layer.settings | {"across": _ACROSS[op.kind]}
+    if op.kind not in SOFTMAXES:
+        return replace(layer, ops=(*layer.ops, *ops), settings=settings)
+    after = epilogue_of(graph, op, channel_dim=1)
+    epilogues = layer.epilogues | {"normalized": after}
+    return replace(layer, ops=(*layer.ops, *after.ops), epilogues=epilogues, settings=settings)
+
+
+def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
+    op, like = graph.sole_user(layer.ops[-1]), layer.ops[-1].tensor
+    if not op or math.prod(like.shape[2:]) < _LEAST_AREA:
+        return layer
+    if op.kind == "mean" and dimensions_of(op, len(like.shape)) == set(range(2, len(like.shape))):
+        return replace(layer, ops=(*layer.ops, op), settings=layer.settings | {"statistic": "mean"})
+    if not (ops := _group_norm(graph, op, layer.ops[-1]) or _instance_norm(graph, op, like)):
         return layer
     norm = next(each for each in ops if "norm" in each.kind)
     after = epilogue_of(graph, ops[-1], channel_dim=1)
     affine = {"gain": graph.operand(norm, "weight"), "shift": graph.operand(norm, "bias")}
     eps, groups = norm.args.get("eps", norm.args.get("epsilon")), norm.args.get("group")
+    own = {"groups": groups or like.shape[1], "eps": eps, "own_gains": not groups}
     return replace(
         layer,
         ops=(*layer.ops, *ops[:-1], *after.ops),
         tensors=layer.tensors | {name: each for name, each in affine.items() if each},
         epilogues=layer.epilogues | {"normalized": after},
-        settings={"statistic": "variance", "norm": {"groups": groups or shape[1], "eps": eps, "own_gains": not groups}},
+        settings=layer.settings | {"statistic": "variance", "norm": own},
     )
 
 

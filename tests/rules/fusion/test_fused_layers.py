@@ -15,7 +15,7 @@ from kernelopt.compiler.hand_over import handed_over
 from kernelopt.compiler.instrumented import InstrumentedBackend
 from kernelopt.ir.recipe import GraphEdit, Recipe
 from kernelopt.rules.fusion import fused_layers
-from kernelopt.rules.proposal import kernel_source
+from kernelopt.rules.proposal import kernel_source, whole_source
 from kernelopt.runtime.cuda_graph import CudaGraphs
 from kernelopt.verify.static import objection
 from tests.compiler import traced_cases
@@ -180,12 +180,12 @@ def test_what_the_kernel_would_compute_otherwise_stays(tail, left):
     "function",
     [
         lambda x, w: F.conv2d(x, w[:, :16], groups=2),
-        lambda x, w: F.conv_transpose2d(x, w, stride=2),
+        lambda x, w: F.conv_transpose2d(x, w, stride=9),
         lambda x, w: F.conv2d(x, w[:, :1], groups=32),
-        lambda x, w: F.conv3d(x[:, :, None], w[:, :, None]),
+        lambda x, w: F.conv3d(x[..., None].movedim(1, -1).contiguous().movedim(-1, 1), w[:, :1, ..., None], groups=32),
         lambda x, w: F.conv2d(x[:, :3], w[:, :3]),
     ],
-    ids=["groups", "strided and transposed", "channels-first depthwise", "3D", "the implicit GEMM's own"],
+    ids=["groups", "many phases", "channels-first depthwise", "3D depthwise", "the implicit GEMM's own"],
 )
 def test_other_convolutions_are_left_alone(function):
     assert not proposed(fused_layers, trace(function, [torch.empty(2, 32, 8, 8), torch.empty(32, 32, 3, 3)]))
@@ -285,8 +285,7 @@ def test_an_infinite_gain_gives_nan_wherever_it_does_in_the_model(norm, device):
 
 
 def test_the_files_that_the_edit_joins_share_no_name():
-    files = ("epilogue_ops", "implicit_gemm", "tiled_convolution", "channel_windows", "tile_moments", "fused_layers")
-    nodes = [node for name in files for node in ast.parse(kernel_source(name)).body]
+    nodes = ast.parse(kernel_source("epilogue_ops") + whole_source("fused_layers")).body
     names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     names += [ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign)]
     assert [name for name, count in Counter(names).items() if count > 1] == []

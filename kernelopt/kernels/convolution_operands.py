@@ -1,0 +1,135 @@
+"""The operands of a tiled convolution, in the form that its product reads: packed filters, and 16-bit rows.
+
+fp32 becomes one fp16 term, which keeps TF32's 10 bits at twice its rate, or two, which are as accurate as fp32. For
+fp16's narrow range each filter is scaled by a power of two, and so is the input, going by a sample of it.
+
+Artifacts get this file whole, after those that it imports from.
+"""
+
+import triton
+import triton.language as tl
+
+from kernelopt.kernels.implicit_gemm import _TF32_GAIN, _rounded, _truncated
+
+_FP16_GAIN = tl.constexpr(2.0**11)  # lifts the low term to the range of the high one
+_FILTER_PEAK = tl.constexpr(14)  # the exponent of a filter's largest weight, once scaled
+_SAMPLE_PEAK = tl.constexpr(8)  # that of the sample's largest, so that the input may hold 128 times as much
+_SAMPLES = tl.constexpr(4096)
+
+
+@triton.jit
+def _finite_peak(x: tl.tensor) -> tl.tensor:
+    """The bits of the largest finite magnitude."""
+    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.max(tl.where(bits < 0x7F800000, bits, 0))
+
+
+@triton.jit
+def _scales(peak: tl.tensor, GOAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that gives the peak this exponent, and its inverse, which cannot make a sum overflow."""
+    lift = tl.where(peak == 0, 0, tl.minimum(tl.maximum(127 - (peak >> 23) + GOAL, -64), 126))
+    return ((127 + lift) << 23).to(tl.float32, bitcast=True), ((127 - lift) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store_fp16(at: tl.tensor, x: tl.tensor, scale: tl.tensor, live: tl.tensor, LOW: tl.constexpr) -> None:
+    """The low term goes `LOW` further, if that is not 0. No value becomes zero, or its loss would leave no trace."""
+    least: tl.constexpr = 2.0**-35 if LOW else 2.0**-24
+    scaled = x * scale
+    scaled = tl.where((tl.abs(scaled) < least) & (x != 0), least, scaled)
+    high = scaled.to(tl.float16)
+    tl.store(at, high, live)
+    if LOW:
+        tl.store(at + LOW, ((scaled - high.to(tl.float32)) * _FP16_GAIN).to(tl.float16), live)
+
+
+@triton.jit
+def _tf32_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    high = tl.where(tl.abs(x) >= 2.0**127, _truncated(x), _rounded(x))  # rounding could overflow
+    return high, _rounded((x - high) * _TF32_GAIN)
+
+
+@triton.jit
+def _offset(index: tl.tensor, S: tl.constexpr, DEEP: tl.constexpr, HIGH: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    """Of an element of a grid, by its row-major `index`. `S` has the strides of two other dimensions first."""
+    line = index // WIDE
+    return (line // HIGH * S[2] + line % HIGH * S[3] if DEEP > 1 else line * S[3]) + index % WIDE * S[4]
+
+
+@triton.jit
+def _own_weights(
+    weight: tl.tensor, index: tl.tensor, F: tl.constexpr,
+    P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Of this program's filter. `index` runs over [tap, input channel], padded with zeros."""
+    tap, channel = index // P.pitch, index % P.pitch
+    at = tl.program_id(0) * F[0] + channel * F[1] + _offset(tap, F, D.taps, H.taps, W.taps)
+    return tl.load(weight + at, (tap < D.taps * H.taps * W.taps) & (channel < P.inputs), 0.0)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _filters_kernel(
+    weight: tl.tensor, packed: tl.tensor, x: tl.tensor, scales: tl.tensor, batch: tl.tensor,
+    F: tl.constexpr, S: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """To [output channel, term, tap, input channel]. For scaled rows, one more program samples the input.
+
+    `scales` gets a pair for each filter, of its inverse scale and scaled norm, and then the input's inverse and scale.
+    """
+    depth: tl.constexpr = D.taps * H.taps * W.taps * P.pitch
+    column = tl.program_id(0)
+    if column < P.outputs:
+        packed += column * (P.terms * depth)
+        if P.scaled:
+            peak = 0
+            for start in range(0, depth, BLOCK):
+                peak = tl.maximum(peak, _finite_peak(_own_weights(weight, start + tl.arange(0, BLOCK), F, P, D, H, W)))
+            scale, inverse = _scales(peak, _FILTER_PEAK)
+            squares = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, depth, BLOCK):
+            index = start + tl.arange(0, BLOCK)
+            value = _own_weights(weight, index, F, P, D, H, W)
+            if P.scaled:
+                _store_fp16(packed + index, value, scale, index < depth, (P.terms - 1) * depth)
+                squares += (value * scale) * (value * scale)
+            elif P.terms == 2:
+                high, low = _tf32_terms(value)
+                tl.store(packed + index, high, index < depth)
+                tl.store(packed + index + depth, low, index < depth)
+            else:
+                tl.store(packed + index, _rounded(value), index < depth)
+        if P.scaled:
+            tl.store(scales + 2 * column, inverse)
+            tl.store(scales + 2 * column + 1, tl.sqrt(tl.sum(squares)))
+    elif P.scaled:
+        # Large primes scatter the sample, and each channel has its turn.
+        number = tl.arange(0, _SAMPLES)
+        pixel, image = number * 262139 % (D.size * H.size * W.size), number * 131071 // 64 % batch
+        at = image.to(tl.int64) * S[0] + number % P.inputs * S[1] + _offset(pixel, S, D.size, H.size, W.size)
+        scale, inverse = _scales(_finite_peak(tl.load(x + at)), _SAMPLE_PEAK)
+        tl.store(scales + 2 * column, inverse)
+        tl.store(scales + 2 * column + 1, scale)
+
+
+@triton.jit
+def _rows_kernel(
+    x: tl.tensor, rows: tl.tensor, scales: tl.tensor,
+    S: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """To 16-bit [image, pixel, term, channel], padded with zeros to whole blocks."""
+    area: tl.constexpr = D.size * H.size * W.size
+    blocks: tl.constexpr = P.pitch // P.block_k
+    tiles: tl.constexpr = (area + BLOCK - 1) // BLOCK
+    program = tl.program_id(0)
+    channel = (program % blocks * P.block_k + tl.arange(0, P.block_k))[None, :]
+    pixel = (program // blocks % tiles * BLOCK + tl.arange(0, BLOCK))[:, None]
+    image = (program // (blocks * tiles)).to(tl.int64)
+    is_dense: tl.constexpr = S[3] == W.size * S[4] and (D.size == 1 or S[2] == H.size * S[3])
+    at = pixel * S[4] if is_dense else _offset(pixel, S, D.size, H.size, W.size)
+    value = tl.load(x + image * S[0] + (at + channel * S[1]), (pixel < area) & (channel < P.inputs), 0.0)
+    rows += (image * area + pixel) * (P.terms * P.pitch) + channel
+    if P.scaled:
+        _store_fp16(rows, value, tl.load(scales + 2 * P.outputs + 1), pixel < area, (P.terms - 1) * P.pitch)
+    else:
+        tl.store(rows, value, pixel < area)

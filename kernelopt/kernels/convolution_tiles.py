@@ -1,0 +1,160 @@
+"""The geometry of a tiled convolution: its axes, the form of its product, and the tiles that suit it.
+
+Artifacts get this file whole, after those that it imports from.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelopt.kernels.implicit_gemm import _padded, _phase_table
+
+# Input channels of a pointwise fp32 layer. With so few there is no pipeline, so both operands are rounded in registers.
+_MOST_SHALLOW = 64
+
+
+class Window(NamedTuple):
+    """Along one axis, tap `j` of cell `i` reads input `shift + i * stride + j * hop`.
+
+    A cell is one output, or in a transposed convolution with a stride, one of each phase. Each phase has its own taps.
+    """
+
+    size: int
+    outputs: int
+    taps: int  # of the whole filter
+    stride: int
+    hop: int
+    masked: bool
+    cells: int
+    phases: int
+    table: tuple[tuple[int, int, int], ...]  # for each phase: its shift, its count of taps, and its first
+    skip: int  # a phase's tap `j` is element `first + j * skip` of the filter
+    pool: int  # neighbouring outputs that are pooled into one
+
+
+class _Product(NamedTuple):
+    inputs: int
+    outputs: int
+    pitch: int  # `inputs`, padded to whole blocks
+    block_n: int
+    block_k: int
+    terms: int  # of each operand
+    shifted: bool
+    scaled: bool  # shifted rows that were fp32
+    flipped: bool  # the filters are the left operand, so a thread has few channels to load and to reduce for
+    packed: bool
+    volume: bool  # three spatial dimensions
+    boxed: bool  # a tile is a box of images and cells, and not a run of them
+    pair: int  # 2 where one program interleaves both phases of the last axis, to store whole sectors
+    pooling: str
+    across: str
+    statistic: str
+
+
+class _Tile(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+
+@triton.jit
+def _remainder(start: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Of a multiple of `STEP`, a power of two. It is written so that Triton sees its alignment, and vectorises."""
+    unit: tl.constexpr = (SIZE | STEP) & -(SIZE | STEP)
+    return (start % SIZE // unit).to(tl.int32) * unit
+
+
+def window(
+    size: int, outputs: int, taps: int, stride: int, origin: int, hop: int, phases: int = 1, pool: int = 1
+) -> Window:
+    """The axis on which output `i` reads `(origin + i * stride + tap * hop) / phases`, where that is whole.
+
+    With phases, the stride and the pool are 1. A pool drops the outputs that do not fill a window.
+    """
+    outputs, shared = outputs - outputs % pool, math.gcd(phases, hop)
+    table, cells, hop = _phase_table(taps, phases, origin, hop), _count(outputs, phases), hop // shared
+    firsts = (shift + tap * hop for shift, count, _ in table for tap in range(count))
+    masked = any(first < 0 or first + (cells - 1) * stride >= size for first in firsts)
+    return Window(size, outputs, taps, stride, hop, masked, cells, phases, table, phases // shared, pool)
+
+
+def _count(size: int, block: int) -> int:
+    return (size + block - 1) // block
+
+
+def _product_and_tiles(
+    batch: int, inputs: int, outputs: int, windows: Sequence[Window], itemsize: int, terms: int, shifted: bool,
+    reads_last: bool, multiprocessors: int, *, pooling: str, across: str, statistic: str,
+) -> tuple[_Product, list[_Tile]]:  # fmt: skip
+    """The form of the product, and its likeliest tiles first."""
+    taps, phases = math.prod(axis.taps for axis in windows), math.prod(axis.phases for axis in windows)
+    pair = 2 if windows[-1].phases == 2 else 1
+    rows = batch * math.prod(axis.cells for axis in windows) * phases // pair
+    widths = (128, 64, 32, 16) if terms == 1 or (shifted and pair == 1) else (64, 32, 16)
+    # Each block of columns loads the rows again, which costs as much as 32 more columns.
+    block_n = min(widths, key=lambda width: _count(outputs, width) * (width + 32))
+    is_small = _count(rows, 128) * _count(outputs, block_n) < multiprocessors
+    if across:
+        block_n = max(16, triton.next_power_of_2(outputs))
+    elif 2 * _count(rows, 64) * _count(outputs, block_n) <= multiprocessors:  # half of them would idle
+        block_n = min(block_n, 64)
+    depths = (64, 32, 16) if shifted or itemsize == 2 else (32, 16)
+    block_k = next(k for k in depths if _padded(inputs, k) <= 1.125 * _padded(inputs, 16))
+    is_shallow, volume = taps == terms == 1 and inputs <= _MOST_SHALLOW and reads_last, len(windows) == 3
+    product = _Product(
+        inputs, outputs, _padded(inputs, block_k), block_n, block_k, terms, shifted, scaled=shifted and itemsize == 4,
+        flipped=block_n >= 64 and (shifted or itemsize == 2 or is_shallow) and not across,
+        packed=shifted or taps > 1 or (itemsize == 4 and not is_shallow), volume=volume,
+        boxed=shifted or volume or phases > 1 or bool(pooling), pair=pair,
+        pooling=pooling, across=across, statistic=statistic,
+    )  # fmt: skip
+    return product, _candidate_tiles(product, is_small)
+
+
+def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:
+    """Where it can, a tile leaves room for a second program, which hides its epilogue."""
+    if is_small:
+        return [_Tile(64, 4, 4)]
+    if product.pair == 2:
+        return _paired_tiles(product)
+    if not product.shifted:
+        return [_Tile(128, 8, 3, 128) if product.block_n * product.terms >= 128 else _Tile(128, 4, 3)]
+    if product.terms == 2:
+        return [_Tile(128, 8, 3), _Tile(64, 4, 3)] if product.block_n > 64 else [_Tile(128, 4, 2), _Tile(128, 8, 4)]
+    if product.block_n > 64:
+        pair = [_Tile(128, 4, 3), _Tile(128, 8, 3, 128)]  # more warps suit the longer epilogue of scaled sums
+        return [*(reversed(pair) if product.scaled else pair), _Tile(256, 8, 3)]
+    return [_Tile(128, 4, 3), _Tile(256, 4, 2), _Tile(256, 4, 3)]
+
+
+def _paired_tiles(product: _Product) -> list[_Tile]:
+    """Each row has two results. A phase has few taps, so other programs must hide its first loads too."""
+    if product.block_n * product.terms < 64:
+        return [_Tile(128, 4, 3), _Tile(64, 4, 3)]
+    if product.block_n * product.terms == 64:
+        return [_Tile(64, 4, 3), _Tile(128, 8, 3, 128), _Tile(128, 4, 3)]
+    return [_Tile(64, 8, 3, 128), _Tile(64, 4, 3), _Tile(128, 8, 3)] if product.flipped else [_Tile(64, 4, 3)]
+
+
+def _box(rows: int, images: int, windows: Sequence[Window], run: float) -> tuple[int, ...]:
+    """The images and cells, in whole windows of the pool, that waste the fewest rows.
+
+    A channels-first result is stored in runs as long as the box is wide, at `run` elements a cell. It is 0 otherwise.
+    """
+    sizes, pools = (images, *(axis.cells for axis in windows)), (1, *(axis.pool for axis in windows))
+
+    def cost(box: tuple[int, ...]) -> tuple[float, int, int, int]:
+        covered = math.prod(map(_padded, sizes, box))
+        return covered * (1 + 2 / (run * box[-1]) if run else 1), box[0], -box[-1], box[1]
+
+    sides = ([1 << power for power in range(rows.bit_length()) if 1 << power >= pool] for pool in pools)
+    return min((box for box in itertools.product(*sides) if math.prod(box) == rows), key=cost)
