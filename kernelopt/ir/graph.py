@@ -14,6 +14,7 @@ from kernelopt.record import Record
 # Ops that end in cuBLAS, cuDNN or a fused attention library.
 GEMM_OPS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm"})
 CONVOLUTION_OPS = frozenset({"convolution", "_convolution"})
+ENCODER_LAYER_OP = "_transformer_encoder_layer_fwd"  # all of an `nn.TransformerEncoderLayer`, on its fast path
 VIEW_OPS = frozenset(
     {
         "view",

@@ -18,8 +18,9 @@ from kernelopt.compiler.assumptions import Assumptions, symbolic_sizes
 from kernelopt.compiler.portable_edits import NotPortable, PortableEdits, never_portable
 from kernelopt.compiler.symbols import example_of
 from kernelopt.errors import describe
+from kernelopt.ir.graph import ENCODER_LAYER_OP
 from kernelopt.ir.interface import Dimension, Interface, Sizes, TensorInput
-from kernelopt.ir.recipe import Edit
+from kernelopt.ir.recipe import Edit, GraphEdit
 from kernelopt.runtime.examples import laid_out, strides_at
 from kernelopt.runtime.model_state import weights_of, with_weights
 from kernelopt.runtime.module import Forward
@@ -127,7 +128,7 @@ def _traced(forward: Forward, calls: Calls, edits: Sequence[Edit], alone: bool) 
     varying = [name for name, size in sizes.items() if isinstance(size, torch.SymInt)]
     assumptions = Assumptions(calls.reach, sizes)
     with tracing(TracingContext(mode)):
-        aten, structure = _model_graph(forward.model, calls, mode, sizes)
+        aten, structure = _model_graph(forward.model, calls, mode, sizes, _unfolds_encoder(edits))
         if broken := assumptions.broken():
             raise NoGraph(f"the model has no one graph for the whole range: {broken}")
         weights = list(weights_of(forward.model).values())
@@ -138,13 +139,20 @@ def _traced(forward: Forward, calls: Calls, edits: Sequence[Edit], alone: bool) 
             return EditedGraph(editor.lower(aten), calls, varying, extend, structure, frozenset(editor.applied))
 
 
+def _unfolds_encoder(edits: Sequence[Edit]) -> bool:
+    patterns = (pattern for edit in edits if isinstance(edit, GraphEdit) for pattern in edit.patterns)
+    return any(op.kind == ENCODER_LAYER_OP for pattern in patterns for op in pattern.ops)
+
+
 def _model_graph(
-    model: torch.nn.Module, calls: Calls, mode: FakeTensorMode, sizes: Mapping[str, Any]
+    model: torch.nn.Module, calls: Calls, mode: FakeTensorMode, sizes: Mapping[str, Any], fast_path: bool
 ) -> tuple[torch.fx.GraphModule, pytree.TreeSpec]:
+    """An encoder layer leaves its `fast_path` under any torch function mode, and the tracer has one."""
     weights, structures = weights_of(model), []
 
     def run(*values: torch.Tensor) -> list[Any]:
-        with with_weights(model, dict(zip(weights, values, strict=False))) as changed:
+        modes = torch._C.DisableTorchFunction() if fast_path else contextlib.nullcontext()
+        with with_weights(model, dict(zip(weights, values, strict=False))) as changed, modes:
             leaves, structure = pytree.tree_flatten(calls.function(*values[len(weights) :][: len(calls.tensors)]))
         if changed:
             raise NoGraph(f"the model's call changes its attribute {changed[0]}")

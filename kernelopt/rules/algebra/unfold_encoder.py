@@ -5,7 +5,7 @@ That saves nothing by itself. It lets the other rules see them.
 
 from collections.abc import Iterator
 
-from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.graph import ENCODER_LAYER_OP, Graph, Op
 from kernelopt.ir.pattern import Site
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.matching.views import is_real
@@ -16,7 +16,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     sites = [
         site
         for graph in context.dispatch.graphs
-        for op in graph.of_kind("_transformer_encoder_layer_fwd")
+        for op in graph.of_kind(ENCODER_LAYER_OP)
         if (site := _site(context, graph, op))
     ]
     if sites:

@@ -20,6 +20,7 @@ from tests.compiler.replay import Function, graphs_of
 from tests.in_process import CPU, LiveProblem
 from tests.rules.contexts import GPU, context
 from tests.rules.rewrites import kinds, proposed, rewritten
+from tests.runtime.delivered import Verified
 
 OP = "_transformer_encoder_layer_fwd"
 SAMPLES, LENGTH, WIDTH, HEADS = 3, 6, 16, 2
@@ -162,6 +163,17 @@ def test_a_recipe_that_builds_on_it_passes_the_gates_and_is_read_back(tmp_path):
     x, padding = padded(LENGTH)
     truth = copy.deepcopy(model).double()(x.double(), padding)
     torch.testing.assert_close(problem.delivered(recipe)(x, padding), truth.float())
+
+
+@pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
+def test_an_export_keeps_the_unfolding_and_what_builds_on_it():
+    model, inputs = Classifier().eval(), padded(LENGTH)
+    module = Verified(model, *inputs).module(*stacked(model, inputs, unfold_encoder, unread_rows).edits)
+    program = torch.export.export(module, inputs)
+    products = [node.meta["val"].shape[0] for node in program.graph.nodes if "addmm" in str(node.target)]
+    assert products[-1] == SAMPLES
+    x, padding = padded(LENGTH)
+    torch.testing.assert_close(program.module()(x, padding), model(x, padding))
 
 
 def test_gate_2_gives_the_layer_its_real_mask(tmp_path):
