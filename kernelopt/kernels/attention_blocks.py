@@ -41,6 +41,14 @@ def _terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _has_faint_line(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Whether a row or a column is not zero, but too small beside the rest for two terms to hold it."""
+    rows, columns = tl.max(tl.abs(x), 1), tl.max(tl.abs(x), 0)
+    least = tl.minimum(tl.min(tl.where(rows > 0, rows, math.inf)), tl.min(tl.where(columns > 0, columns, math.inf)))
+    return least * scale < _FAINTEST_COLUMN
+
+
+@triton.jit
 def _store_terms(x: tl.tensor, terms: tl.tensor, WIDTH: tl.constexpr) -> None:
     high, low = _terms(x)
     line = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
@@ -52,11 +60,12 @@ def _store_terms(x: tl.tensor, terms: tl.tensor, WIDTH: tl.constexpr) -> None:
 @triton.jit
 def _block_kernel(
     key: tl.tensor, value: tl.tensor, key_terms: tl.tensor, value_terms: tl.tensor, statistics: tl.tensor,
-    FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr,
+    FIXED: tl.constexpr, coded: tl.tuple, HEAD: tl.constexpr, CHECKS_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The largest norm in a block of keys, and its largest value. In fp32, also their terms, padded with zeros.
 
     `HEAD` is the query heads for each key head, and the size and the padded size of a key and of a value.
+    With `CHECKS_KEYS`, keys whose terms do not hold them have an infinite norm.
     """
     heads, _, count = _group(FIXED, coded, _SIZES)
     blocks, key_heads = tl.cdiv(count, _BLOCK), heads // HEAD[0]
@@ -71,6 +80,8 @@ def _block_kernel(
         scale, undo = _scales(tl.max(_finite(tl.abs(keys))))
         _store_terms(keys * scale, key_terms, HEAD[2])
         tl.store(own + _KEY_UNDO, undo)
+        if CHECKS_KEYS:
+            keys = tl.where(_has_faint_line(keys, scale), math.inf, keys)
         columns = tl.max(_finite(tl.abs(values)), 0)
         peak = tl.max(columns)
         scale, undo = _scales(peak)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 # The groups of numbers. The first is heads, queries and keys, and the others are strides.
-_SIZES, _QUERY, _KEY, _VALUE, _OUT, _MASK, _SPANS, _BIASES = map(tl.constexpr, range(8))
+_SIZES, _QUERY, _KEY, _VALUE, _OUT, _MASK, _SPANS, _GAIN, _BIASES = map(tl.constexpr, range(9))
 # The fields of `HIDING`. Here and above, the last is the first of one for each bias.
-_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _IGNORES, _BIAS_FACTORS = map(tl.constexpr, range(7))
+_CAUSAL, _SHOWN, _FILL, _OVERWRITES, _EMPTY_TOTAL, _IGNORES, _DIVIDES, _BIAS_FACTORS = map(tl.constexpr, range(8))
 _BLOCK = tl.constexpr(64)  # keys that share a scale, or a word of a mask's bits; no tile has more
 _SECTION = tl.constexpr(64)  # heads whose longest tiles all start before their shorter ones
 
@@ -60,6 +60,16 @@ def _biased(
         entries = tl.load(rows + column, column < _number(FIXED, coded, _SIZES, 2), 0)
         scores += entries.to(tl.float32) * HIDING[_BIAS_FACTORS + index]
     return scores
+
+
+@triton.jit
+def _gains(
+    gain: tl.tensor, sample: tl.tensor, head: tl.tensor, row: tl.tensor,
+    FIXED: tl.constexpr, coded: tl.tuple, HIDING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The factor of each row's scores."""
+    gains = tl.load(_lines(gain, sample, head, row, FIXED, coded, _GAIN)).to(tl.float32)
+    return 1 / gains if HIDING[_DIVIDES] else gains
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.attention_layout import _BLOCK, _MASK, _SIZES, _SPANS, _group, _lines, _number, _shown
+from kernelopt.kernels.attention_layout import _BLOCK, _CAUSAL, _MASK, _SIZES, _SPANS, _group, _lines, _number, _shown
 
 _SURVEYED_ROWS = tl.constexpr(8)
 
@@ -27,6 +27,40 @@ def _spans(
             tl.store(bits + start // _BLOCK, tl.sum(seen.to(tl.int64) << column % _BLOCK, 1))
     least, most = tl.min(first, 1), tl.max(end, 1)
     return least, most, tl.maximum(most - least, 0) - tl.sum(shown, 1)
+
+
+@triton.jit
+def _visible(
+    mask: tl.tensor, spans: tl.tensor, row: tl.tensor, count: tl.tensor, HIDING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row sees keys from a first to an end, all of them unless there are holes.
+
+    `spans` points to each row's own. Without it, `mask` points to one row for all queries, or is None too.
+    """
+    first, holes = tl.zeros(row.shape, tl.int32), tl.zeros((), tl.int32)
+    end = first + count
+    if spans is not None:
+        first, end, holes = tl.load(spans).to(tl.int32), tl.load(spans + 1).to(tl.int32), tl.max(tl.load(spans + 2))
+    elif mask is not None:
+        found = _spans(mask, None, count, HIDING, 512)
+        first, end, holes = first + tl.max(found[0]), first + tl.max(found[1]), tl.max(found[2])
+    if HIDING[_CAUSAL]:
+        end = tl.minimum(end, row + 1)
+    return first, end, holes
+
+
+@triton.jit
+def _seen_in_tile(
+    mask: tl.tensor, spans: tl.tensor, row: tl.tensor, start: tl.tensor, column: tl.tensor, count: tl.tensor,
+    HIDING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Which keys of the tile from `start` each row sees. `mask` and `spans` are as for `_visible`."""
+    seen = column <= row[:, None] if HIDING[_CAUSAL] else column >= 0
+    if spans is not None:
+        seen &= (tl.load(spans + 3 + start // _BLOCK)[:, None] >> column % _BLOCK) & 1 != 0
+    elif mask is not None:
+        seen &= _shown(mask[:, None], column, column < count, HIDING)
+    return seen
 
 
 @triton.jit

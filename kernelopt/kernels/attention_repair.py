@@ -15,6 +15,7 @@ from kernelopt.kernels.attention_layout import (
     _VALUE,
     _divisor,
     _finished,
+    _gains,
     _group,
     _lines,
     _offset,
@@ -40,9 +41,21 @@ def _mix_of_seen(weights: tl.tensor, values: tl.tensor, seen: tl.tensor) -> tl.t
 
 
 @triton.jit
+def _plain_scores(
+    queries: tl.tensor, keys: tl.tensor, row: tl.tensor, line: tl.tensor, count: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """The products of a block of queries and one of keys, which are given as pointers to their starts."""
+    scores = tl.zeros((_REPAIR_BLOCK, _REPAIR_BLOCK), tl.float32)
+    for part in range(0, SIZE, 16):
+        left, right = _tile(queries, row >= 0, part, SIZE, 16), _tile(keys, line < count, part, SIZE, 16)
+        scores = tl.dot(left, right.T, scores, input_precision="ieee")
+    return scores
+
+
+@triton.jit
 def _repair_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
-    statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
+    gain: tl.tensor, statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
     HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes again, in plain fp32, each block of rows in which one was left as NaN.
@@ -73,13 +86,9 @@ def _repair_kernel(
             for start in range(0, count, _REPAIR_BLOCK):
                 line = start + lane
                 keys = _lines(key, sample, head // HEAD[0], line, FIXED, coded, _KEY)
-                scores = tl.zeros((_REPAIR_BLOCK, _REPAIR_BLOCK), tl.float32)
-                for part in range(0, HEAD[1], 16):
-                    left, right = (
-                        _tile(queries, row >= 0, part, HEAD[1], 16),
-                        _tile(keys, line < count, part, HEAD[1], 16),
-                    )
-                    scores = tl.dot(left, right.T, scores, input_precision="ieee")
+                scores = _plain_scores(queries, keys, row, line, count, HEAD[1])
+                if gain is not None:
+                    scores *= _gains(gain, sample, head, row, FIXED, coded, HIDING)[:, None]
                 at, inside = row[:, None], line[None, :] < count
                 seen = _seen(mask, sample, head, at, line[None, :], inside, FIXED, coded, HIDING)
                 scores = _finished(

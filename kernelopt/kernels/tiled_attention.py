@@ -48,16 +48,16 @@ from kernelopt.kernels.attention_layout import (
     _VALUE,
     _biased,
     _divisor,
+    _gains,
     _group,
     _hidden,
     _lines,
     _number,
     _offset,
     _place,
-    _shown,
     _tile,
 )
-from kernelopt.kernels.attention_masks import _SURVEYED_ROWS, _copy_kernel, _spans, _survey_kernel
+from kernelopt.kernels.attention_masks import _SURVEYED_ROWS, _copy_kernel, _seen_in_tile, _survey_kernel, _visible
 from kernelopt.kernels.attention_parts import _few_queries_kernel, _merge_kernel
 from kernelopt.kernels.attention_repair import _CHECKED_ROWS, _repair_kernel
 
@@ -90,7 +90,7 @@ def _product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.t
 @triton.jit
 def _attention_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, out: tl.tensor, biases: tl.tuple, mask: tl.tensor,
-    spans: tl.tensor, statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
+    gain: tl.tensor, spans: tl.tensor, statistics: tl.tensor, FIXED: tl.constexpr, coded: tl.tuple,
     HEAD: tl.constexpr, HIDING: tl.constexpr, SCALE: tl.constexpr, FILL: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """In fp32, `key` and `value` are terms. A mask without `spans` has one row for all queries.
@@ -113,19 +113,16 @@ def _attention_kernel(
         scale, undo = _scales(tl.max(_finite(tl.abs(queries))))
         high, low = _terms(queries * scale)
         undo *= SCALE
+    if gain is not None:
+        gains = _gains(gain, sample, head, row, FIXED, coded, HIDING)
+        if statistics is not None:
+            bound *= tl.max(_finite(tl.abs(gains)))
 
-    # Each row sees keys from `first` to `end`, all of them unless it has holes.
-    first, holes = tl.zeros((M,), tl.int32), tl.zeros((), tl.int32)
-    end = first + count
     if spans is not None:
-        own = _lines(spans, sample, head, row, FIXED, coded, _SPANS)
-        first, end, holes = tl.load(own).to(tl.int32), tl.load(own + 1).to(tl.int32), tl.max(tl.load(own + 2))
+        spans = _lines(spans, sample, head, row, FIXED, coded, _SPANS)
     elif mask is not None:
-        mask_rows = _lines(mask, sample, head, tl.zeros((1,), tl.int32), FIXED, coded, _MASK)
-        found = _spans(mask_rows, None, count, HIDING, 512)
-        first, end, holes = first + tl.max(found[0]), first + tl.max(found[1]), tl.max(found[2])
-    if HIDING[_CAUSAL]:
-        end = tl.minimum(end, row + 1)
+        mask = _lines(mask, sample, head, tl.zeros((1,), tl.int32), FIXED, coded, _MASK)
+    first, end, holes = _visible(mask, spans, row, count, HIDING)
     if mask is not None or HIDING[_CAUSAL]:
         begin, stop = tl.min(first) // N * N, tl.max(end)
         plain_begin, plain_stop = tl.max(first), tl.where(holes == 0, tl.min(end), 0)
@@ -155,6 +152,8 @@ def _attention_kernel(
             bare = _product(high, low, tl.load(terms).T, tl.load(terms + WIDTH).T) * (undo * key_undo)
         else:
             bare = tl.dot(queries, _tile(these_keys, start + lane < count, 0, HEAD[1], WIDTH).T) * SCALE
+        if gain is not None:
+            bare *= gains[:, None]
         scores = bare
         if biases is not None:
             scores = _biased(bare, biases, sample, head, row[:, None], start + lane[None, :], FIXED, coded, HIDING)
@@ -162,11 +161,7 @@ def _attention_kernel(
             # With a branch or a whole tile's load in here, Triton computes the softmax once for each layout.
             column = start + lane[None, :]
             if mask is not None or HIDING[_CAUSAL]:
-                seen = column <= row[:, None] if HIDING[_CAUSAL] else column >= 0
-                if spans is not None:
-                    seen &= (tl.load(own + 3 + start // _BLOCK)[:, None] >> column % _BLOCK) & 1 != 0
-                elif mask is not None:
-                    seen &= _shown(mask_rows[:, None], column, column < count, HIDING)
+                seen = _seen_in_tile(mask, spans, row, start, column, count, HIDING)
                 scores = tl.where(seen, scores, _hidden(bare, FILL, HIDING))
             scores = tl.where(column < count, scores, -math.inf)
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -201,6 +196,7 @@ def attention(
     biases: Sequence[list[Any]] = (), mask: list[Any] | None = None, fill: float | None = None,
     overwrites: bool = False, empty_is_nan: bool = False, ignores_hidden: bool = False, by_query: bool = False,
     result: Sequence[list[Any]] = (), parts: int = 0, varying: bool = False, tile: Sequence[int] | None = None,
+    gain: list[Any] | None = None, divides: bool = False, folds: Sequence[list[Any]] = (),
 ) -> torch.Tensor:  # fmt: skip
     """`softmax(scale * Q @ K' + biases) @ V`, for [batch, heads, length, size] operands with heads of up to 128.
 
@@ -210,21 +206,23 @@ def attention(
     score if it `overwrites`. None is -inf. A row whose scores are all -inf gives zeros, unless `empty_is_nan`.
     A hidden value that is not finite gives `0 * NaN`, unless `ignores_hidden`, which is for PyTorch's own causal flag.
 
+    `gain` has the slot of a tensor that is the same for all keys. It multiplies the products, or `divides` them, and
+    does not go with `parts`. `folds` bring it, biases and a mask of other dimensions into four: see `_folded`.
+
     With `by_query`, each query's heads lie side by side in the result, of which the views `result` are taken.
     `parts`, a power of two, is for few queries, and shares each head's keys among that many programs. With `varying`,
     one compiled kernel serves every batch and length. For one shape, `tile` is otherwise chosen by timing `TILES`.
     """
-    query, key, value = (_rows(_viewed(tensors[slot], views)) for slot, *views in operands)
-    (samples, heads, rows, _), count, value_size = query.shape, value.shape[2], int(value.shape[3])
+    query, key, value, out = _operands(tensors, operands, by_query)
+    tables, count = _folded(tensors, folds), value.shape[2]
     factors = (float(factor) for _, factor in biases)
     shows = not mask or bool(mask[1])
-    hiding = causal, shows, _in_fp32(fill), overwrites, float(not empty_is_nan), ignores_hidden, *factors
-    out = query.new_empty((samples, rows, heads, value_size) if by_query else (samples, heads, rows, value_size))
-    out = out.transpose(1, 2) if by_query else out
+    hiding = causal, shows, _in_fp32(fill), overwrites, float(not empty_is_nan), ignores_hidden, divides, *factors
     with torch.cuda.device_of(query):
-        added = tuple(_by_key(tensors[slot], count, False, varying) for slot, _ in biases)
-        shown = _by_key(tensors[mask[0]], count, mask[2], varying) if mask else None
+        added = tuple(_by_key(tables[slot], count, False, varying) for slot, _ in biases)
+        shown = _by_key(tables[mask[0]], count, mask[2], varying) if mask else None
         call = _Call(query, key, value, out, added or None, shown, hiding, float(scale), varying)
+        call.gain = _in_four(tables[gain[0]]) if gain else None
         if parts:
             call.with_few_queries(parts)
         else:
@@ -237,7 +235,7 @@ def mend_causal(
     varying: bool,
 ) -> torch.Tensor:  # fmt: skip
     """`out`, from a kernel that skipped the hidden keys, as it is where `fill` is added to their scores instead."""
-    hiding = True, True, _in_fp32(fill), False, 1.0, False
+    hiding = True, True, _in_fp32(fill), False, 1.0, False, False
     query, key, value, out = map(_rows, (query, key, value, out))
     with torch.cuda.device_of(query):
         call = _Call(query, key, value, out, None, None, hiding, float(scale), varying)
@@ -248,10 +246,15 @@ def mend_causal(
 def attention_inputs(*tensors: torch.Tensor, operands: list[list[Any]], **settings: Any) -> list[torch.Tensor]:
     """As much of each tensor as `attention` reads, so that a graph need not write out the rest of a mask."""
     biases, mask = settings.get("biases", ()), settings.get("mask")
-    read = {each[0] for each in (*operands, *biases, mask) if each}
+    read = {each[0] for each in (*operands, *biases, mask, settings.get("gain")) if each}
     needed = [tensor if slot in read else tensors[0].new_empty(1) for slot, tensor in enumerate(tensors)]
     if mask and mask[2] and needed[mask[0]].ndim > 1:
         needed[mask[0]] = needed[mask[0]][..., -1:, :].clone(memory_format=torch.contiguous_format)
+    # The graph makes the copy that a fold may need, since no tape serves an edit that runs a torch op.
+    folds = settings.get("folds", ())
+    folded = _folded(tensors, folds)
+    for slot, shape, order, _ in folds:
+        needed[slot] = folded[slot].view([shape[dim] for dim in order]).permute([*map(order.index, range(len(order)))])
     return needed
 
 
@@ -265,50 +268,76 @@ class _Call:
     ) -> None:  # fmt: skip
         self.tensors: tuple[Any, ...] = query, key, value, out, biases, mask
         self.hiding, self.scale, self.varying = hiding, scale, varying
+        self.gain: torch.Tensor | None = None
         (self.samples, self.heads, self.rows, _), (_, self.key_heads, self.count, _) = query.shape, key.shape
         size, value_size = int(query.shape[3]), int(value.shape[3])
         self.head = int(self.heads // self.key_heads), size, _padded(size), value_size, _padded(value_size)
 
     def numbers(self, key: torch.Tensor, value: torch.Tensor, spans: torch.Tensor | None = None) -> tuple[Any, Any]:
         query, _, _, out, biases, mask = self.tensors
-        tensors = query, key, value, out, mask, spans, *(biases or ())
+        tensors = query, key, value, out, mask, spans, self.gain, *(biases or ())
         groups = (self.heads, self.rows, self.count), *map(_broadcast_strides, tensors)
         return _passed(groups, self.varying, aligned=range(_QUERY.value, _OUT.value + 1))
 
-    def block_statistics(self, key_terms: torch.Tensor | None, value_terms: torch.Tensor | None) -> torch.Tensor:
+    def block_statistics(
+        self, key_terms: torch.Tensor | None, value_terms: torch.Tensor | None, checks_keys: bool = False
+    ) -> torch.Tensor:
         _, key, value, *_ = self.tensors
         blocks = self.samples * self.key_heads * _cdiv(self.count, _BLOCK.value)
         statistics = key.new_empty(blocks * _STATISTICS.value, dtype=torch.float32)
         _block_kernel[(blocks,)](
-            key, value, key_terms, value_terms, statistics, *self.numbers(key, value), self.head,
+            key, value, key_terms, value_terms, statistics, *self.numbers(key, value), self.head, checks_keys,
             num_warps=max(4, self.head[2] // 16, self.head[4] // 16),
         )  # fmt: skip
         return statistics
 
+    def terms(self, checks_keys: bool = False) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Those of the keys and of the values, and their statistics."""
+        lines = self.samples, self.key_heads, _cdiv(self.count, _BLOCK.value) * _BLOCK.value
+        key, value = (self.tensors[0].new_empty((*lines, 2 * self.head[at]), dtype=torch.float16) for at in (2, 4))
+        return key, value, self.block_statistics(key, value, checks_keys)
+
+    def spans(self) -> torch.Tensor | None:
+        """Those of a mask that differs from one query to the next."""
+        query, key, value, _, _, mask = self.tensors
+        if mask is None or mask.shape[2] == 1:
+            return None
+        spans = query.new_empty((*mask.shape[:3], 3 + _cdiv(self.count, _BLOCK.value)), dtype=torch.int64)
+        grid = (mask.shape[0] * mask.shape[1] * _cdiv(self.rows, _SURVEYED_ROWS.value),)
+        _survey_kernel[grid](mask, spans, *self.numbers(key, value, spans), self.hiding, bool(mask.shape[1] != 1))
+        return spans
+
+    def launch(self, kernel: Any, arguments: Sequence[Any], tile: Sequence[int] | None) -> None:
+        """A program for each tile of queries. The kernel's last parameters are the tile's queries and keys."""
+        query = self.tensors[0]
+        kind = query.element_size(), 64 if max(self.head[2], self.head[4]) <= 64 else 128
+
+        def tiles(meta: dict[str, Any]) -> tuple[int]:
+            return (self.samples * self.heads * _cdiv(self.rows, meta["M"]),)
+
+        if tile or self.varying or not query.is_cuda:
+            m, n, warps, stages = tile or TILES[kind][0]
+            kernel[tiles({"M": m})](*arguments, m, n, num_warps=warps, num_stages=stages)
+        else:
+            _tuned(kernel, kind)[tiles](*arguments)
+
     def repair(self, statistics: torch.Tensor | None) -> None:
         _repair_kernel[(self.samples * self.heads * _cdiv(self.rows, _CHECKED_ROWS.value),)](
-            *self.tensors, statistics, *self.numbers(*self.tensors[1:3]), self.head, self.hiding, self.scale,
-            num_stages=1, maxnreg=128,
+            *self.tensors, self.gain, statistics, *self.numbers(*self.tensors[1:3]), self.head, self.hiding,
+            self.scale, num_stages=1, maxnreg=128,
         )  # fmt: skip
 
     def in_tiles(self, tile: Sequence[int] | None) -> None:
         query, key, value, out, biases, mask = self.tensors
-        two_terms, fill, spans, statistics = query.dtype == torch.float32, self.hiding[_FILL.value], None, None
-        blocks = _cdiv(self.count, _BLOCK.value)
-        if mask is not None and mask.shape[2] != 1:
-            spans = query.new_empty((*mask.shape[:3], 3 + blocks), dtype=torch.int64)
-            grid = (mask.shape[0] * mask.shape[1] * _cdiv(self.rows, _SURVEYED_ROWS.value),)
-            _survey_kernel[grid](mask, spans, *self.numbers(key, value, spans), self.hiding, bool(mask.shape[1] != 1))
+        two_terms, fill, spans, statistics = query.dtype == torch.float32, self.hiding[_FILL.value], self.spans(), None
         if two_terms:
-            lines = self.samples, self.key_heads, blocks * _BLOCK.value
-            key, value = (query.new_empty((*lines, 2 * self.head[at]), dtype=torch.float16) for at in (2, 4))
-            statistics = self.block_statistics(key, value)
+            key, value, statistics = self.terms()
         elif (mask is not None or self.hiding[_CAUSAL.value]) and (fill == -math.inf or biases is None):
             statistics = self.block_statistics(None, None)
 
         unit = _LOG2_E.value if biases is None else 1.0
         fill = fill if fill == -math.inf else max(fill * unit, _LOWEST)
-        tensors = query, key, value, out, biases, mask, spans
+        tensors = query, key, value, out, biases, mask, self.gain, spans
         arguments = (
             *tensors,
             statistics,
@@ -318,16 +347,7 @@ class _Call:
             self.scale * unit,
             fill,
         )
-        kind = query.element_size(), 64 if max(self.head[2], self.head[4]) <= 64 else 128
-
-        def tiles(meta: dict[str, Any]) -> tuple[int]:
-            return (self.samples * self.heads * _cdiv(self.rows, meta["M"]),)
-
-        if tile or self.varying or not query.is_cuda:
-            m, n, warps, stages = tile or TILES[kind][0]
-            _attention_kernel[tiles({"M": m})](*arguments, m, n, num_warps=warps, num_stages=stages)
-        else:
-            _tuned(kind)[tiles](*arguments)
+        self.launch(_attention_kernel, arguments, tile)
         if two_terms:
             self.repair(None)
         elif self.hiding[_IGNORES.value]:
@@ -348,14 +368,34 @@ class _Call:
 
 
 @functools.cache
-def _tuned(kind: tuple[int, int]) -> Any:
+def _tuned(kernel: Any, kind: tuple[int, int]) -> Any:
     configs = [triton.Config({"M": m, "N": n}, warps, stages) for m, n, warps, stages in TILES[kind]]
-    return triton.autotune(configs, key=["FIXED", "HEAD", "HIDING"])(_attention_kernel)
+    return triton.autotune(configs, key=["FIXED", "HEAD", "HIDING"])(kernel)
+
+
+def _operands(tensors: Sequence[torch.Tensor], operands: list[list[Any]], by_query: bool) -> tuple[torch.Tensor, ...]:
+    """Q, K and V, and a tensor for the result."""
+    query, key, value = (_rows(_viewed(tensors[slot], views)) for slot, *views in operands)
+    (samples, heads, rows, _), value_size = query.shape, int(value.shape[3])
+    out = query.new_empty((samples, rows, heads, value_size) if by_query else (samples, heads, rows, value_size))
+    return query, key, value, out.transpose(1, 2) if by_query else out
+
+
+def _folded(tensors: Sequence[torch.Tensor], folds: Sequence[list[Any]]) -> list[torch.Tensor]:
+    """A fold is a slot, the shape to which that tensor is broadcast, an order of dimensions, and its final shape."""
+    folded = list(tensors)
+    for slot, shape, order, final in folds:
+        folded[slot] = tensors[slot].expand(shape).permute(order).reshape(final)
+    return folded
+
+
+def _in_four(table: torch.Tensor) -> torch.Tensor:
+    return table[(None,) * (4 - table.ndim)]
 
 
 def _by_key(table: torch.Tensor, count: int, only_last_row: bool, varying: bool) -> torch.Tensor:
     """A bias or mask in four dimensions, with a unit stride along the keys. A position bias has its heads innermost."""
-    table = table[(None,) * (4 - table.ndim)].expand(-1, -1, -1, count)
+    table = _in_four(table).expand(-1, -1, -1, count)
     for dim, stride in enumerate(table.stride()[:3]):
         if stride == 0 or (dim == 2 and only_last_row):
             table = table.narrow(dim, table.shape[dim] - 1, 1)

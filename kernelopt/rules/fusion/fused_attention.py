@@ -34,7 +34,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
 
 def _match(context: RuleContext, graph: Graph, softmax: Op) -> Match | None:
     written = written_attention(graph, softmax)
-    if not written or not _has_fused_kernel(written.operands[0], written.operands[2]):
+    if not written or not written.is_plain or not _has_fused_kernel(written.operands[0], written.operands[2]):
         return None
     inputs: list[str] = []
     slots = [slot(inputs, operand) for operand in written.operands]

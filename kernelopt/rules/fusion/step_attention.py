@@ -71,7 +71,7 @@ def _is_a_step(context: RuleContext, found: Attention) -> bool:
         and all(not each.views and each.shape == each.source.tensor.shape for each in found.operands)
         and found.mask is not None
         and math.prod(found.mask.tensor.shape[-3:-1]) == 1
-        and not (found.biases or found.causal)
+        and not (found.biases or found.causal or found.gain or found.folds)
     )
 
 

@@ -14,8 +14,10 @@ from kernelopt.ir.pattern import Site
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.masks import filled_with, structure_of
+from kernelopt.rules.matching.score_layout import ScoreLayout
 from kernelopt.rules.matching.views import (
     SIXTEEN_BITS,
+    before_reshapes,
     constant_factor,
     first_result,
     is_real,
@@ -35,6 +37,7 @@ UNREACHABLE, _CUDNN_FILL = -1e30, -65504  # the second is what PyTorch makes of 
 _SHARED_VIEWS = (
     "view",
     "_unsafe_view",
+    "unsqueeze",
     "transpose",
     "permute",
     "select",
@@ -58,14 +61,16 @@ class Operand:
 
 @dataclass
 class Attention:
-    """`softmax(scale * Q @ K' + biases) @ V`. Where a key is hidden, `fill` stands for the biases or the score."""
+    """`softmax(scale * gain * Q @ K' + biases) @ V`. At a hidden key, `fill` stands for the biases or the score."""
 
     graph: Graph
-    core: Op  # the fused op, or the softmax
+    core: Op  # the fused op, the softmax, or with neither the first product
     scale: float
     region: list[Op]  # ends in the result
     operands: list[Operand] = field(default_factory=list)
     biases: list[tuple[Op, float]] = field(default_factory=list)  # each with its factor
+    gain: Op | None = None  # the same for all keys
+    divides: bool = False  # whether the gain does
     causal: bool = False
     mask: Op | None = None  # None also where the graph proves that it hides no more than `causal` does
     shown: bool = True  # the mask's value at a key that is seen
@@ -74,6 +79,7 @@ class Attention:
     overwrites: bool = False
     by_query: bool = False  # whether each query's heads lie side by side in the result
     result: list[View] = field(default_factory=list)
+    folds: dict[str, list[Any]] = field(default_factory=dict)  # by name, for each table that needs one
 
     @property
     def is_fused(self) -> bool:
@@ -101,8 +107,8 @@ class Attention:
 
     @property
     def tables(self) -> list[Op]:
-        """The biases and the mask."""
-        return [*(bias for bias, _ in self.biases), *([self.mask] if self.mask else [])]
+        """The biases, the gain and the mask."""
+        return [*(bias for bias, _ in self.biases), *filter(None, (self.gain, self.mask))]
 
     def site(self, **constants: Any) -> Site:
         """With the arguments that every kernel for attention takes, less those that have their defaults."""
@@ -113,6 +119,9 @@ class Attention:
             "causal": self.causal,
             "biases": [[slot(inputs, bias), factor] for bias, factor in self.biases],
             "mask": self.mask and [slot(inputs, self.mask), self.shown, not self.mask_by_query],
+            "gain": self.gain and [slot(inputs, self.gain)],
+            "divides": self.divides,
+            "folds": [[inputs.index(name), *fold] for name, fold in self.folds.items()],
             "fill": self.fill if math.isfinite(self.fill) else None,
             "overwrites": self.overwrites,
             "empty_is_nan": self.core.kind == "_softmax",
@@ -127,6 +136,15 @@ class Attention:
     def take(self, *ops: Op) -> None:
         self.region[:0] = ops
 
+    def fold(self, reads: Sequence[tuple[Op, ScoreLayout]]) -> bool:
+        """Fits each table to the scores as it meets them. False if the kernels would need a tensor in two forms."""
+        folds = [(op.name, layout.fold(op, self.sizes[:2])) for op, layout in reads]
+        self.folds = {name: fold for name, fold in folds if fold}
+        if self.mask and (self.mask.name in self.folds or self.tables.count(self.mask) > 1):
+            self.mask_by_query = True  # it cannot be cut to its last row
+        forms = [*folds, *((each.source.name, []) for each in self.operands)]
+        return all(self.folds.get(name, []) == fold for name, fold in forms)
+
     def is_private(self, op: Op) -> bool:
         """Whether only the region reads it."""
         inside = {each.name for each in self.region}
@@ -137,9 +155,20 @@ def attentions(graph: Graph) -> Iterator[Attention]:
     for op in graph.of_kind(*_FUSED, "_softmax", "_safe_softmax"):
         written = None if op.kind in _FUSED else written_attention(graph, op)
         found = _from_written(graph, op, written) if written else _from_fused(graph, op) if op.kind in _FUSED else None
-        if found and _is_whole(found):
-            _take_common_source(found)
+        if found and finish(found):
             yield found
+
+
+def finish(found: Attention) -> bool:
+    """Takes in how the result is laid out, and what the operands are cut from. False if no kernel could take them."""
+    last = found.region[-1]
+    if always_equal(last.tensor.shape, [*found.sizes[:3], found.sizes[5]]):
+        _take_result(found)
+    else:
+        found.result = [["reshape", list(last.tensor.shape)]]
+    if is_whole := _is_whole(found):
+        _take_common_source(found)
+    return is_whole
 
 
 def _from_fused(graph: Graph, op: Op) -> Attention | None:
@@ -158,10 +187,9 @@ def _from_fused(graph: Graph, op: Op) -> Attention | None:
         return None
     found = Attention(graph, op, int(size) ** -0.5 if scale is None else scale, [op, out])
     found.causal = found.overwrites = op.args["is_causal"]
-    _take_operands(found, [Operand(part, part.tensor.shape) for part in parts])
+    take_operands(found, [Operand(part, part.tensor.shape) for part in parts])
     if bias := graph.operand(op, "attn_bias") or graph.operand(op, "attn_mask"):
         _take_bias(found, bias, 1.0, may_hide=not found.causal)
-    _take_result(found)
     return found
 
 
@@ -171,22 +199,24 @@ def _from_written(graph: Graph, softmax: Op, written: Written) -> Attention | No
     if "fill" in kinds[:-1] or kinds.count("add") > _MOST_BIASES:
         return None
     found = Attention(graph, softmax, written.scale, list(written.region))
-    operands = [
-        _four_dimensional(found, part, written.batch, index == 1) for index, part in enumerate(written.operands)
-    ]
-    _take_operands(found, operands)
+    operands = [four_dimensional(found, part, written.batch, index == 1) for index, part in enumerate(written.operands)]
+    take_operands(found, operands)
     for kind, op, number in written.masks:
-        if kind == "add":
+        if kind == "fill":
+            found.overwrites = True
+            hide(found, op, False, number)
+        elif kind != "add":
+            found.gain, found.divides = op, kind == "div"
+        elif written.is_plain:
             _take_bias(found, op, number, may_hide=len(kinds) == 1 and number == 1)
         else:
-            found.overwrites = True
-            _hide(found, op, False, number)
+            found.biases.append((op, number))
+    if not written.is_plain:
+        reads = [(op, ScoreLayout.of(shape)) for (_, op, _), shape in zip(written.masks, written.shapes, strict=True)]
+        live = [(op, layout) for op, layout in reads if op in found.tables]
+        if not (all(layout.ends_in_plane for _, layout in reads) and found.fold(live)):
+            return None
     _take_widening(found)
-    last = found.region[-1]
-    if always_equal(last.tensor.shape, [*found.operands[0].shape[:3], found.sizes[5]]):
-        _take_result(found)
-    else:
-        found.result = [["reshape", list(last.tensor.shape)]]
     return found
 
 
@@ -204,10 +234,13 @@ def _take_widening(found: Attention) -> None:
             operand.source = source
 
 
-def _four_dimensional(found: Attention, op: Op, batch: Sequence[int], is_transposed: bool) -> Operand:
+def four_dimensional(found: Attention, op: Op, batch: Sequence[int], is_transposed: bool) -> Operand:
     """A product's operand, before its factors. The keys' transpose is undone."""
     plane = op.tensor.shape[-2:]
     shape = (*batch, *(plane[::-1] if is_transposed else plane))
+    op = _before_copy(found, op)
+    if not always_equal(op.tensor.shape[-2:], plane):
+        return Operand(op, shape, [["reshape", [*batch, *plane]], *[["transpose", -2, -1]] * is_transposed])
     while found.is_private(op) and (source := found.graph.operand(op, "self")) and is_real(source):
         rank, factor = len(op.tensor.shape), constant_factor(op)
         if is_transposed and permutation(op) in ([*range(rank - 2), rank - 1, rank - 2], [*range(rank - 2), -1, -2]):
@@ -224,7 +257,21 @@ def _four_dimensional(found: Attention, op: Op, batch: Sequence[int], is_transpo
     )
 
 
-def _take_operands(found: Attention, operands: list[Operand]) -> None:
+def _before_copy(found: Attention, op: Op) -> Op:
+    """The earliest op that holds the same matrices, even between dimensions of size 1, as `einsum` has them."""
+    source, path = before_reshapes(found.graph, op)
+    found.take(*path)
+    path = [source]
+    while is_reshape(found.graph, path[-1]) and found.graph.sole_user(path[-1]):
+        earlier = found.graph.by_name[path[-1].operands[0]]
+        if not always_equal(ScoreLayout.of(earlier.tensor.shape).sizes[-2:], op.tensor.shape[-2:]):
+            break
+        path.append(earlier)
+    found.take(*path[:-1])
+    return path[-1]
+
+
+def take_operands(found: Attention, operands: list[Operand]) -> None:
     found.operands = operands
     repeats = [_repeat(found, each) for each in operands[1:]]
     if repeats[0] and repeats[1] and repeats[0][-1].tensor.shape[1] == repeats[1][-1].tensor.shape[1]:
@@ -278,7 +325,7 @@ def _take_bias(found: Attention, op: Op, factor: float, may_hide: bool) -> None:
             found.take(*constants, op)
             found.biases += [] if is_zero else [(seen, factor)]
             overflows = op.tensor.dtype == "float16" and fill <= _FLOAT16_OVERFLOW
-            _hide(found, mask, shown, -math.inf if overflows else fill)
+            hide(found, mask, shown, -math.inf if overflows else fill)
             return
     found.biases.append((op, factor))
 
@@ -311,7 +358,7 @@ def _before_layout(found: Attention, op: Op) -> Op:
     return op
 
 
-def _hide(found: Attention, mask: Op, shown: bool, fill: float) -> None:
+def hide(found: Attention, mask: Op, shown: bool, fill: float) -> None:
     structure = structure_of(found.graph, mask, shown, found.sizes[2:4])
     found.causal, found.mask, found.shown = structure.is_causal, mask if structure.has_rest else None, shown
     found.mask_by_query = structure.by_query
@@ -344,7 +391,7 @@ def _is_whole(found: Attention) -> bool:
         and always_equal(key[:3], value[:3])
         and always_equal(query[:1], key[:1])
         and (always_equal(query[1:2], key[1:2]) or (not varies(query[1], key[1]) and query[1] % key[1] == 0))
-        and all(len(op.tensor.shape) <= 4 for op in found.tables)
+        and all(len(op.tensor.shape) <= 4 or op.name in found.folds for op in found.tables)
         and inputs.isdisjoint(op.name for op in found.region)
     )
 
@@ -358,7 +405,7 @@ def _take_common_source(found: Attention) -> None:
             chain.append(graph.by_name[chain[-1].operands[0]])
         chains.append(chain)
     common = next((op for op in chains[0] if op.type and all(op in chain for chain in chains[1:])), None)
-    if common is None:
+    if common is None or common.name in found.folds:
         return
     paths = [chain[: chain.index(common)] for chain in chains]
     inside = {op.name for ops in (found.region, *paths) for op in ops}

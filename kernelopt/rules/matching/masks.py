@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.sizes import varies
 from kernelopt.rules.fusion.size_range import always_equal
-from kernelopt.rules.matching.views import permutation
+from kernelopt.rules.matching.views import is_one, permutation
 
 _COPIES = ("clone", "alias", "detach", "lift_fresh_copy")
 _FILLED = {"ones": 1, "new_ones": 1, "ones_like": 1, "zeros": 0, "new_zeros": 0, "zeros_like": 0}
@@ -81,7 +81,7 @@ class _Prover:
         found = self._once((op.name, truth), lambda: self._conditions(op, truth))
         if found is None:
             marks = (
-                int(not _is_one(size) and stride != 0)
+                int(not is_one(size) and stride != 0)
                 for size, stride in zip(op.tensor.shape, op.tensor.strides, strict=True)
             )
             return [_Condition(Linear(tuple(marks)), known=False)]
@@ -175,7 +175,7 @@ class _Prover:
             return None
         for piece in reversed(heads):
             whole = whole.times(1, -whole.steps[dim])
-            if not _is_one(piece.tensor.shape[dim]) or self.value(piece) != _fitted(whole, piece):
+            if not is_one(piece.tensor.shape[dim]) or self.value(piece) != _fitted(whole, piece):
                 return None
         return whole
 
@@ -187,10 +187,10 @@ class _Prover:
         if (order := permutation(op)) is not None:
             return [own[[each % len(new) for each in order].index(dim)] for dim in range(len(old))]
         if op.kind in ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze"):
-            kept = [index for index, size in zip(own, new, strict=True) if not _is_one(size)]
-            if not always_equal(*([size for size in shape if not _is_one(size)] for shape in (old, new))):
+            kept = [index for index, size in zip(own, new, strict=True) if not is_one(size)]
+            if not always_equal(*([size for size in shape if not is_one(size)] for shape in (old, new))):
                 return None
-            return [Linear((0,) * len(new)) if _is_one(size) else kept.pop(0) for size in old]
+            return [Linear((0,) * len(new)) if is_one(size) else kept.pop(0) for size in old]
         if op.kind == "slice" and _are_whole(start := op.args["start"] or 0, op.args["step"]) and start >= 0:
             own[op.args["dim"]] = own[op.args["dim"]].times(op.args["step"], start)
             return own
@@ -220,15 +220,11 @@ def _moved(condition: _Condition, indices: Sequence[Linear], op: Op) -> _Conditi
 
 def _fitted(function: Linear, op: Op) -> Linear:
     pairs = zip(function.steps, op.tensor.shape, strict=True)
-    return Linear(tuple(0 if _is_one(size) else step for step, size in pairs), function.start)
+    return Linear(tuple(0 if is_one(size) else step for step, size in pairs), function.start)
 
 
 def _broadcast(function: Linear, rank: int) -> Linear:
     return Linear((*[0] * (rank - len(function.steps)), *function.steps), function.start)
-
-
-def _is_one(size: int) -> bool:
-    return size == 1 and not varies(size)
 
 
 def _are_whole(*numbers: Any) -> bool:

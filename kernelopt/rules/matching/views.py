@@ -1,6 +1,7 @@
 """Predicates on single ops, such as whether one only moves elements, and the walk back through reshapes."""
 
 from kernelopt.ir.graph import Graph, Op
+from kernelopt.ir.sizes import varies
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "clone", "alias", "detach")
 SIXTEEN_BITS = ("float16", "bfloat16")
@@ -10,6 +11,11 @@ FLOAT_WIDTHS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}  # in b
 def is_real(op: Op) -> bool:
     """Whether the op gives a tensor of a usual floating type that is not empty."""
     return op.type is not None and op.type.dtype in FLOAT_WIDTHS and op.type.numel > 0
+
+
+def is_one(size: int) -> bool:
+    """Whether a size is 1 over the whole range of shapes."""
+    return size == 1 and not varies(size)
 
 
 def is_rearrangement(graph: Graph, op: Op) -> bool:

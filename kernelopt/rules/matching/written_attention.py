@@ -1,31 +1,36 @@
 """Attention that is written out, as a product, some factors and masks, a softmax and another product."""
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
 from kernelopt.ir.graph import Graph, Op
 from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings
-from kernelopt.rules.matching.views import SIXTEEN_BITS, before_reshapes, constant_factor, is_real, is_reshape
+from kernelopt.rules.matching.score_layout import batch_of
+from kernelopt.rules.matching.views import SIXTEEN_BITS, before_reshapes, constant_factor, is_one, is_real, is_reshape
 
 MILDEST_FILL = -2e3  # far enough under the scores of usual data
 
-Mask = tuple[str, Op, float]  # "add" with a factor, or "fill" with a value
+Mask = tuple[str, Op, float]  # "add" with a factor, "fill" with a value, or first of all a gain: "mul" or "div"
 
 
 class Written(NamedTuple):
     region: list[Op]  # ends in the result
     operands: list[Op]  # Q, the transposed K, and V, each with any leading dimensions
-    shape: tuple[int, ...]  # of the scores, where masks are applied
+    shape: tuple[int, ...]  # of the scores, where they have most dimensions
     scale: float
     masks: list[Mask]
+    shapes: list[tuple[int, ...]]  # of the scores, where each mask is applied
 
     @property
     def batch(self) -> list[int]:
         """The samples and the heads."""
-        *samples, heads = self.shape[:-2] or (1,)
-        # A product with 1 would be another formula than the size itself.
-        return [samples[0] if len(samples) == 1 else math.prod(samples), heads]
+        return batch_of(self.shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is no gain, and broadcasting alone fits each mask to [samples, heads, queries, keys]."""
+        fits = (len(shape) <= 4 and always_equal(shape, self.shape) for shape in self.shapes)
+        return all(fits) and all(kind in ("add", "fill") for kind, _, _ in self.masks)
 
 
 def written_attention(graph: Graph, softmax: Op) -> Written | None:
@@ -54,16 +59,14 @@ def written_attention(graph: Graph, softmax: Op) -> Written | None:
         region[:0] = path
     scale, masks, shapes = found
     # The reshapes that undo matmul's flattening tell the batch from the heads.
-    shape, *others = shapes or [sources[0].tensor.shape[:-2] + plane]
-    if not all(always_equal(shape, other) for other in others):
-        return None
-    if not always_equal(shape[-2:], plane) or (masks and len(shape) > 4):
+    shape = max(shapes, key=len, default=sources[0].tensor.shape[:-2] + plane)
+    if not all(always_equal(each[-2:], plane) for each in shapes):
         return None
     if (last := graph.sole_user(second)) and is_reshape(graph, last):
         region.append(last)
     if not {op.name for op in region}.isdisjoint(op.name for op in (*sources, *(mask for _, mask, _ in masks))):
         return None
-    return Written(region, sources, shape, scale, masks)
+    return Written(region, sources, shape, scale, masks, shapes)
 
 
 def _from_product(graph: Graph, softmax: Op) -> list[Op] | None:
@@ -103,6 +106,8 @@ def _scale_and_masks(graph: Graph, path: list[Op]) -> tuple[float, list[Mask], l
                 masks.append(("fill", others[0], float(op.args["value"])))
             elif op.kind == "add" and op.args["alpha"] == 1 and _may_be_added(others[0], path[-1]):
                 masks.append(("add", others[0], 1.0))
+            elif not masks and _is_gain(op, value, others[0]):
+                masks.append((op.kind, others[0], 1.0))
             else:
                 return None
             shapes.append(op.tensor.shape)
@@ -112,6 +117,12 @@ def _scale_and_masks(graph: Graph, path: list[Op]) -> tuple[float, list[Mask], l
     if scale <= 0 or any(kind == "fill" and not number <= MILDEST_FILL for kind, _, number in masks):
         return None
     return scale, masks, shapes
+
+
+def _is_gain(op: Op, scores: Op, other: Op) -> bool:
+    """Whether the op multiplies or divides by a tensor that is the same for all keys, such as a head's temperature."""
+    divides = op.target == "aten.div.Tensor" and op.operands[0] == scores.name
+    return (op.kind == "mul" or divides) and is_real(other) and all(map(is_one, other.tensor.shape[-1:]))
 
 
 def _may_be_added(bias: Op, softmax: Op) -> bool:

@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 import sys
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.graph_edit import apply_edit
 from kernelopt.ir.recipe import GraphEdit
-from kernelopt.rules.fusion import attention_kernels
+from kernelopt.rules.fusion import attention_kernels, fused_attention
 from kernelopt.rules.matching.attention import attentions
 from kernelopt.rules.proposal import whole_source
 from kernelopt.verify.static import objection
@@ -35,8 +36,8 @@ SLOW = replace(GPU, flops_per_ms={"float32": 1e-5, "half": 1.0})
 
 
 def edits(graph, hardware=SLOW):
-    """By name, as they come back from storage, if each fused op were slow."""
-    fused = [op for op in graph.ops if "attention" in op.kind]
+    """By name, as they come back from storage, if each fused op or product were slow."""
+    fused = [op for op in graph.ops if "attention" in op.kind or op.kind == "bmm"]
     calls = [call("attention", 1e9, arguments=tuple(graph.by_name[name].type for name in op.operands)) for op in fused]
     found = [each.edit for each in attention_kernels.propose(context([graph], calls, hardware=hardware))]
     assert not any(objection(edit, "replace") for edit in found)
@@ -182,6 +183,7 @@ RANGES = {
     "one projection": (one_projection, [("B", "L", 48), ("L", 2)], TILED),
     "grouped": (grouped, [("B", "L", 4, 8)], TILED),
     "two biases": (two_biases, [("B", 2, "L", 8), ("L", 2)], TILED),
+    "windows": (lambda x, *rest: windows(x.flatten(0, 1), *rest), [("B", 2, 7, 48), (2, 1, 1), (7,), (2, 7, 7)], TILED),
     "one query": (cached, [("B", 2, 1, 8), ("B", 2, "L", 8)], TILED),
     "wide": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), [("B", 1, "L", 136)], WIDE),
 }
@@ -192,7 +194,8 @@ def test_one_compiled_kernel_serves_a_range(name, device):
     function, shapes, edit = RANGES[name]
     module, counts = traced(function, shapes, device, B=3, L=8), []
     constants = rewritten(module, edit)
-    assert ("parts" in constants) == (name == "one query") and "reshape" not in str(constants)
+    assert ("parts" in constants) == (name == "one query")
+    assert name == "windows" or "reshape" not in str(constants)
     assert name != "one projection" or {operand[0] for operand in constants["operands"]} == {0}
     with variants() as seen:
         for sizes in ({"B": 2, "L": 5}, {"B": 3, "L": 16}):
@@ -259,6 +262,48 @@ def test_operands_stay_wide_where_the_result_does(device):
     inputs = [each.half() for each in signed((2, 4, 9, 8), device=device)]
     rewritten(module := trace(function, inputs))
     assert_close(module(*inputs), function(*inputs))
+
+
+def windows(x, gain, bias, mask, divides=False):
+    """Cosine scores with a temperature for each head. The mask has one matrix for each window of an image."""
+    q, k, v = x.unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    scores = F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT
+    scores = (scores / gain if divides else gain * scores) + bias
+    scores = scores.unflatten(0, (-1, len(mask)))
+    scores = scores.masked_fill(mask[:, None] > 1, -1e4) if divides else scores + mask[:, None]
+    return (scores.flatten(0, 1).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(("divides", "dtype"), [(False, torch.float32), (True, torch.float32), (False, torch.float16)])
+def test_a_gain_and_masks_of_five_dimensions(divides, dtype, device):
+    function = functools.partial(windows, divides=divides)
+    inputs = [each.to(dtype) for each in signed((4, 7, 48), (2, 1, 1), (2, 7, 7), (2, 7, 7), device=device)]
+    module = trace(function, inputs)
+    assert list(fused_attention.propose(context([describe(module)], hardware=replace(GPU, bytes_per_ms=1.0)))) == []
+    constants = rewritten(module)
+    assert [final for *_, final in constants["folds"]] == [[4, 1, 7, 7]] and "bmm" not in kinds(module)
+    inputs[1][0], inputs[1][1], inputs[0][1, 3, 20] = -0.3, 2.0, math.inf
+    truth = function(*(each.double() for each in inputs))
+    tolerance = 2e-6 if dtype == torch.float32 else 4e-3
+    assert_close(module(*inputs).double(), truth, equal_nan=True, rtol=0, atol=tolerance)
+
+
+def test_a_gain_that_makes_up_for_the_fill_lets_hidden_keys_count(device):
+    def function(q, k, gain):
+        return (q @ k.mT * gain).masked_fill(positions(k) > 8, -1e4).softmax(-1) @ (k + 1)
+
+    inputs = [each.abs().to(device) for each in signed((1, 1, 9, 8), (1, 1, 70, 8))] + [torch.tensor(-1e6)]
+    rewritten(module := trace(function, inputs))
+    assert_close(module(*inputs), (inputs[1][:, :, 9:] + 1).mean(2, keepdim=True).expand(1, 1, 9, 8))
+
+
+def test_small_products_count_as_they_were_measured():
+    with FakeTensorMode():
+        shapes = (512, 49, 48), (2, 1, 1), (2, 49, 49), (64, 49, 49)
+        graph = on_gpu(describe(trace(windows, [torch.empty(shape) for shape in shapes])))
+    products = [tuple(graph.by_name[name].type for name in op.operands) for op in graph.of_kind("bmm")]
+    calls = [call("bmm", 0.04, arguments=arguments) for arguments in products]
+    assert [len(list(attention_kernels.propose(context([graph], each)))) for each in ([], calls)] == [0, 1]
 
 
 def test_a_mask_is_computed_only_as_far_as_it_is_read(device):
@@ -352,6 +397,9 @@ def test_plain_half_precision_attention_leaves_cudnn_only_over_a_range():
         pytest.param(
             lambda x: ((x @ x.mT).masked_fill(padding(x), -1e9) + x[..., :6]).softmax(-1) @ x, id="bias after the fill"
         ),
+        pytest.param(lambda x: (x @ x.mT * x[:, :, :1, :6]).softmax(-1) @ x, id="a gain for each key"),
+        pytest.param(lambda x: (x[..., :1] / (x @ x.mT)).softmax(-1) @ x, id="division by the scores"),
+        pytest.param(lambda x: ((x @ x.mT + x[..., :6]) * x[..., :1]).softmax(-1) @ x, id="gain after a bias"),
     ],
 )
 def test_the_rule_does_not_fire(function):
@@ -369,7 +417,7 @@ def test_a_mask_that_is_an_input_or_has_a_mild_fill_stays_live():
 def test_a_library_decoder_passes_the_gates(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(attention_kernels, "_is_usable", lambda found: True)
+    monkeypatch.setattr(attention_kernels, "is_usable", lambda found: True)
     config = transformers.LlamaConfig(**SIZES, num_key_value_heads=1, use_cache=False)
     worker = Worker(transformers.LlamaModel(config).eval(), [{"input_ids": tokens(1)["input_ids"]}], tmp_path)
     edit = edits(*worker.graphs())[TILED]
