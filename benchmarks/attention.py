@@ -1,7 +1,8 @@
 """Time the attention kernels against PyTorch's fused attention, which gets its masks and heads written out.
 
 Run as `python -m benchmarks.attention [NAME ...]`. `rho` is the max error against float64 over PyTorch's own, on the
-first sample. With `--tiles`, each tile that the autotuner chooses from is timed apart, which compiles for longer.
+first sample. With ReLU in place of the softmax, stock is the written-out form, as `torch.compile` runs it.
+With `--tiles`, each tile that the autotuner chooses from is timed apart, which compiles for longer.
 """
 
 import argparse
@@ -11,9 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from triton.testing import do_bench
 
 from kernelopt.kernels import tiled_attention, vendor_attention
+from kernelopt.kernels.epilogue_ops import _aten_relu
+from kernelopt.kernels.pointwise_attention import pointwise_attention
 from kernelopt.kernels.wide_attention import wide_attention
 
 _CUDNN_FILL = -65504.0  # what PyTorch makes of a boolean mask for cuDNN
@@ -24,6 +29,7 @@ class Case(NamedTuple):
     sizes: tuple[int, int, int, int, int, int]  # batch, heads, key heads, queries, keys, head size
     mask: str = ""
     varying: bool = False
+    relu: bool = False
 
 
 CASES = {
@@ -36,7 +42,35 @@ CASES = {
     "roberta": Case(torch.float16, (32, 16, 16, 256, 256, 64), "padding"),
     "qwen2": Case(torch.bfloat16, (4, 14, 2, 1024, 1024, 64), "causal"),
     "bert-range": Case(torch.bfloat16, (53, 12, 12, 389, 389, 64), "padding", varying=True),
+    "3/50": Case(torch.float32, (16, 12, 12, 1024, 1024, 64), relu=True),
+    "relu-bf16": Case(torch.bfloat16, (16, 12, 12, 1024, 1024, 64), relu=True),
 }
+
+
+@triton.jit
+def _scaled(y: tl.tensor, entries: tl.tuple, distance: tl.tensor) -> tl.tensor:
+    return y * 0.125
+
+
+@triton.jit
+def _rectified(y: tl.tensor, entries: tl.tuple, distance: tl.tensor) -> tl.tensor:
+    return _aten_relu(y)
+
+
+def relu_calls(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, every_tile: bool
+) -> Iterator[tuple[str, Callable[..., torch.Tensor]]]:
+    """As `calls`. The mask is causal, but is a tensor that the kernel must read."""
+    hidden = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+
+    def written(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return (q @ k.mT * 0.125).masked_fill(hidden, -torch.inf).relu() @ v
+
+    yield "truth", partial(written, *(each[:1].double() for each in (q, k, v)))
+    yield "stock", partial(torch.compile(written, dynamic=False), q, k, v)
+    ours = partial(pointwise_attention, q, k, v, hidden, operands=[[0], [1], [2]], mask=[3, False, False], fill="-inf")
+    for tile in tiled_attention.TILES[q.element_size(), q.shape[3]][: None if every_tile else 1]:
+        yield f"tile {tile}", partial(ours, functions=[_scaled, _rectified], by_query=True, tile=tile)
 
 
 def calls(case: Case, every_tile: bool) -> Iterator[tuple[str, Callable[..., torch.Tensor]]]:
@@ -45,6 +79,9 @@ def calls(case: Case, every_tile: bool) -> Iterator[tuple[str, Callable[..., tor
     new = partial(torch.randn, device="cuda", dtype=case.dtype)
     shapes = (rows, heads), (count, key_heads), (count, key_heads)
     q, k, v = (new(samples, *shape, size).transpose(1, 2) for shape in shapes)
+    if case.relu:
+        yield from relu_calls(q, k, v, every_tile)
+        return
     if size > 128:
         q, k, v = (part.contiguous() for part in (q, k, v))
     seen = torch.ones(samples, 1, rows, count, dtype=torch.bool, device="cuda")

@@ -3,6 +3,7 @@
 `_aten_relu` stands for `aten.relu`, and takes that op's arguments by their schema names, with `x` for the first.
 To make another op fusible, add its function here. NaNs and infinities give what they give in torch.
 Groups of products also take the functions named `_tile_`, and prefer them.
+Attention's scores take those named `_tile_` and `_score_` too.
 
 An edit gets the functions that it uses appended to its kernel's file, whose imports must cover theirs.
 """
@@ -257,3 +258,49 @@ def _aten_batch_norm(
     if bias is not None:
         x += bias
     return x
+
+
+@triton.jit
+def _score_steps(y: tl.tensor, entries: tl.tuple, distance: tl.tensor) -> tl.tensor:
+    """The parameters of a function of attention's scores. `distance` is how far each key lies right of its query."""
+    return y
+
+
+@triton.jit
+def _score_masked_fill(x: tl.tensor, mask: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return tl.where(mask != 0, value, x)
+
+
+@triton.jit
+def _score_where(condition: tl.tensor, x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.where(condition != 0, x, other)
+
+
+@triton.jit
+def _score_tril(x: tl.tensor, diagonal: tl.constexpr, distance: tl.tensor) -> tl.tensor:
+    return tl.where(distance <= diagonal, x, 0.0)
+
+
+@triton.jit
+def _score_triu(x: tl.tensor, diagonal: tl.constexpr, distance: tl.tensor) -> tl.tensor:
+    return tl.where(distance >= diagonal, x, 0.0)
+
+
+@triton.jit
+def _score_gt(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return (x > other).to(tl.float32)
+
+
+@triton.jit
+def _score_lt(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return (x < other).to(tl.float32)
+
+
+@triton.jit
+def _score_ge(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return (x >= other).to(tl.float32)
+
+
+@triton.jit
+def _score_le(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return (x <= other).to(tl.float32)

@@ -66,13 +66,13 @@ def attention(new, batch, length, varying=True):
 def two_term_attention(new, batch, length, parts=0):
     rows = 2 if parts else length + 1
     q, k, v = (new(batch, count, 1, 8).transpose(1, 2) for count in (rows, length, length))
-    hidden, bias = new(rows, length) > 1, new(length, rows).T
+    hidden, bias, gain = new(rows, length) > 1, new(length, rows).T, 1 if parts else new(rows, 1)
     k[0, 0, -1] = math.nan
     out = tiled_attention.attention(
-        q, k, v, bias, hidden, operands=[[0], [1], [2]], scale=0.5, biases=[[3, 1.0]], mask=[4, False, False],
-        fill=-1e9, overwrites=True, parts=parts, varying=True,
+        q, k, v, bias, hidden, gain, operands=[[0], [1], [2]], scale=0.5, biases=[[3, 1.0]], mask=[4, False, False],
+        fill=-1e9, overwrites=True, parts=parts, varying=True, gain=None if parts else [5],
     )  # fmt: skip
-    return out, lambda: (q @ k.mT * 0.5 + bias).masked_fill(hidden, -1e9).softmax(-1) @ v
+    return out, lambda: (q @ k.mT * 0.5 * gain + bias).masked_fill(hidden, -1e9).softmax(-1) @ v
 
 
 def attention_of_few_queries(new, batch, length):
@@ -172,6 +172,8 @@ def test_tritons_compiler_accepts_them(tmp_path):
         "_scan_kernel",
         "_few_rows_kernel",
         "_step_kernel",
+        "_pointwise_kernel",
+        "_pointwise_repair_kernel",
         "_rows_kernel",
     }
     assert wanted <= set(done.stdout.split())
