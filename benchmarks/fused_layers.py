@@ -44,6 +44,7 @@ class Layer(NamedTuple):
     transposed: bool = False
     pool: int = 1  # the width of a max pool after the convolution
     softmax: bool = False
+    parts: int = 1  # of each tile's depth
 
     @property
     def groups(self) -> int:
@@ -83,6 +84,7 @@ class Layer(NamedTuple):
         layer: dict[str, Any] = {
             "kind": kind, "channels": channels, "x": 0, "transposed": self.transposed, "exact": self.exact,
             "windows": axes, "pooling": "max" * (self.pool > 1), "across": "softmax" * self.softmax,
+            "parts": self.parts,
             "statistic": self.statistic, "norm": {"groups": channels, "eps": 1e-5, "own_gains": False},
         }  # fmt: skip
         return fused_layers(
@@ -111,6 +113,8 @@ LAYERS = {
     "resnet-3x3-64": Layer(BOTH, (64, 64, 56, 56), 64, 3, 1, 1, torch.bfloat16),
     "resnet-3x3-256": Layer(BOTH, (64, 256, 14, 14), 256, 3, 1, 1, torch.bfloat16),
     "resnet-3x3-512": Layer(BOTH, (64, 512, 7, 7), 512, 3, 1, 1, torch.bfloat16),
+    "resnet-one-image": Layer(BOTH, (1, 512, 7, 7), 512, 3, 1, 1),
+    "resnet-one-split": Layer(BOTH, (1, 512, 7, 7), 512, 3, 1, 1, parts=8),
     "resnet-widen": Layer(GATHERED, (64, 64, 56, 56), 256, 1, dtype=torch.bfloat16),
     "resnet-narrow": Layer(GATHERED, (64, 1024, 14, 14), 256, 1, dtype=torch.bfloat16),
     "resnet-pool": Layer(WINDOWS, (64, 64, 112, 112), 0, 3, 2, 1, torch.bfloat16),

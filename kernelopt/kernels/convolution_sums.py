@@ -6,6 +6,9 @@
 
 Shifted rows are 16-bit. Where they were fp32, a tile whose sums show that fp16's range did not do is gathered again.
 
+Where tiles are too few to fill the GPU, a first launch shares each one's depth among several programs, and a second
+adds their parts in a fixed order.
+
 Artifacts get this file whole, after those that it imports from.
 """
 
@@ -42,6 +45,13 @@ def _of_phases(column: tl.constexpr, phase: tl.tuple, D: tl.constexpr, H: tl.con
 
 
 @triton.jit
+def _own_steps(steps: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """The first and the end of those that this program takes."""
+    part = tl.program_id(1) if PARTS > 1 else 0
+    return steps * part // PARTS, steps * (part + 1) // PARTS
+
+
+@triton.jit
 def _tap_of(
     step: tl.tensor, counts: tl.tuple, BLOCKS: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr
 ) -> tl.tuple:
@@ -65,7 +75,7 @@ def _in_filter(
 def _gathered(
     x: tl.tensor, weight: tl.tensor, place: tl.tuple, phase: tl.tuple, live: tl.tensor, channel: tl.tensor,
     S: tl.constexpr, F: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
-    BLOCK_K: tl.constexpr, PACKED: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_K: tl.constexpr, PACKED: tl.constexpr, STAGES: tl.constexpr, PARTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile's sums. fp32 is multiplied as one TF32 term or two, and `weight` holds those if it is `PACKED`."""
     blocks: tl.constexpr = P.pitch // BLOCK_K
@@ -74,7 +84,8 @@ def _gathered(
     x += (place[0].to(tl.int64) * S[0] + (d * S[2] + h * S[3] + w * S[4]))[:, None]
     weight += channel[:, None] * F[0]
     total = _no_sums(live.shape[0], P)
-    for step in tl.range(counts[0] * counts[1] * counts[2] * blocks, num_stages=STAGES):
+    start, end = _own_steps(counts[0] * counts[1] * counts[2] * blocks, PARTS)
+    for step in tl.range(start, end, num_stages=STAGES):
         tap = _tap_of(step, counts, blocks, D, H, W)
         k = (step % blocks * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
         exists = k < P.inputs if P.inputs < P.pitch else tl.full(k.shape, True, tl.int1)
@@ -124,7 +135,8 @@ def _shifted(
     pitches: tl.constexpr = (0, 1, H.taps * W.taps * P.pitch, W.taps * P.pitch, P.pitch)
     shifts, counts = _of_phases(_SHIFT, phase, D, H, W), _of_phases(_COUNT, phase, D, H, W)
     total, cross = _no_sums(ROWS, P), _no_sums(ROWS, P)
-    for step in range(counts[0] * counts[1] * counts[2] * blocks):
+    start, end = _own_steps(counts[0] * counts[1] * counts[2] * blocks, P.parts)
+    for step in range(start, end):
         tap, k = _tap_of(step, counts, blocks, D, H, W), step % blocks * P.block_k
         d, h = corner[1] + shifts[0] + tap[0] * D.hop, corner[2] + shifts[1] + tap[1] * H.hop
         moved = (corner[0], d, h, corner[3] + shifts[2] + tap[2] * W.hop)
@@ -152,21 +164,44 @@ def _is_doubtful(sums: tl.tensor, norms: tl.tensor, line: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def _multiplied(
+    x: tl.tensor, packed: tl.tensor, boxes: tl.tensor, corner: tl.tuple, place: tl.tuple, phase: tl.tuple,
+    live: tl.tensor, first: tl.tensor, channel: tl.tensor,
+    S: tl.constexpr, F: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """This program's part of the sums, still scaled and flipped."""
+    if P.shifted:
+        y = _shifted(boxes, packed, corner, phase, first, P, D, H, W, live.shape[0])
+    else:
+        y = _gathered(x, packed, place, phase, live, channel, S, F, P, D, H, W, P.block_k, P.packed, None, P.parts)
+    return y
+
+
+@triton.jit
+def _at_part(parts: tl.tensor, part: tl.tensor, like: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Where a part of this tile's sums lies."""
+    at = tl.arange(0, like.shape[0])[:, None] * like.shape[1] + tl.arange(0, like.shape[1])[None, :]
+    return parts + (tl.program_id(0) * P.parts + part) * (like.shape[0] * like.shape[1]) + at
+
+
+@triton.jit
 def _sums(
-    x: tl.tensor, weight: tl.tensor, packed: tl.tensor, boxes: tl.tensor, scales: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, packed: tl.tensor, boxes: tl.tensor, scales: tl.tensor, parts: tl.tensor,
     corner: tl.tuple, place: tl.tuple, phase: tl.tuple, live: tl.tensor, count: tl.tensor,
     first: tl.tensor, channel: tl.tensor,
     S: tl.constexpr, F: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[cells, channels] for one phase. `count` of the cells at `place` are `live`. Channels start at `first`."""
-    if P.shifted:
-        y = _shifted(boxes, packed, corner, phase, first, P, D, H, W, live.shape[0])
-        if P.scaled:
-            own = scales + 2 * (channel[:, None] if P.flipped else channel[None, :])
-            if _is_doubtful(y, tl.load(own + 1), tl.minimum(count, tl.minimum(-first + P.outputs, P.block_n))):
-                y = _gathered(x, weight, place, phase, live, channel, S, F, P, D, H, W, 16, False, 1)
-            else:
-                y = y * tl.load(own) * tl.load(scales + 2 * P.outputs)
+    if parts is None:
+        y = _multiplied(x, packed, boxes, corner, place, phase, live, first, channel, S, F, P, D, H, W)
     else:
-        y = _gathered(x, packed, place, phase, live, channel, S, F, P, D, H, W, P.block_k, P.packed, None)
+        y = _no_sums(live.shape[0], P)
+        for part in tl.static_range(tl.constexpr(P.parts)):
+            y += tl.load(_at_part(parts, part, y, P))
+    if P.scaled:
+        own = scales + 2 * (channel[:, None] if P.flipped else channel[None, :])
+        if _is_doubtful(y, tl.load(own + 1), tl.minimum(count, tl.minimum(-first + P.outputs, P.block_n))):
+            y = _gathered(x, weight, place, phase, live, channel, S, F, P, D, H, W, 16, False, 1, 1)
+        else:
+            y = y * tl.load(own) * tl.load(scales + 2 * P.outputs)
     return y.T if P.flipped else y

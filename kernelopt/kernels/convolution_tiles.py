@@ -50,6 +50,7 @@ class _Product(NamedTuple):
     volume: bool  # three spatial dimensions
     boxed: bool  # a tile is a box of images and cells, and not a run of them
     pair: int  # 2 where one program interleaves both phases of the last axis, to store whole sectors
+    parts: int  # programs that share a tile's depth
     pooling: str
     across: str
     statistic: str
@@ -93,7 +94,7 @@ def _count(size: int, block: int) -> int:
 
 def _product_and_tiles(
     batch: int, inputs: int, outputs: int, windows: Sequence[Window], itemsize: int, terms: int, shifted: bool,
-    reads_last: bool, multiprocessors: int, *, pooling: str, across: str, statistic: str,
+    reads_last: bool, multiprocessors: int, *, parts: int, pooling: str, across: str, statistic: str,
 ) -> tuple[_Product, list[_Tile]]:  # fmt: skip
     """The form of the product, and its likeliest tiles first."""
     taps, phases = math.prod(axis.taps for axis in windows), math.prod(axis.phases for axis in windows)
@@ -114,10 +115,10 @@ def _product_and_tiles(
         inputs, outputs, _padded(inputs, block_k), block_n, block_k, terms, shifted, scaled=shifted and itemsize == 4,
         flipped=block_n >= 64 and (shifted or itemsize == 2 or is_shallow) and not across,
         packed=shifted or taps > 1 or (itemsize == 4 and not is_shallow), volume=volume,
-        boxed=shifted or volume or phases > 1 or bool(pooling), pair=pair,
+        boxed=shifted or volume or phases > 1 or bool(pooling), pair=pair, parts=parts,
         pooling=pooling, across=across, statistic=statistic,
     )  # fmt: skip
-    return product, _candidate_tiles(product, is_small)
+    return product, _candidate_tiles(product, is_small or parts > 1)
 
 
 def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:

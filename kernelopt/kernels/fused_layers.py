@@ -80,7 +80,7 @@ def _run(
         {name: steps(name) for name in ("epilogue", "last", "pooled")}
         | {"normalized": steps("normalized" if reductions["across"] else "")},
         residual=_in_2d(given("residual")), exact=layer["exact"], shifted=kind == "shifted", **reductions,
-        multiprocessors=multiprocessors, typical=typical,
+        parts=layer.get("parts", 1), multiprocessors=multiprocessors, typical=typical,
     )  # fmt: skip
     if reductions["statistic"] == "mean":
         average(moments, out, math.prod(axis.outputs // axis.pool for axis in windows))

@@ -18,7 +18,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelopt.kernels.convolution_operands import _filters_kernel, _rows_kernel
-from kernelopt.kernels.convolution_sums import _sums
+from kernelopt.kernels.convolution_sums import _at_part, _multiplied, _sums
 from kernelopt.kernels.convolution_tiles import (
     Window,
     _box,
@@ -64,15 +64,18 @@ def _at_pixels(pointer: tl.tensor, place: tl.tuple, column: tl.tensor, T: tl.con
 @triton.jit(do_not_specialize=["batch"])
 def _tiled_kernel(
     x: tl.tensor, weight: tl.tensor, packed: tl.tensor, boxes: tl.tensor, large_boxes: tl.tensor,
-    scales: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor, moments: tl.tensor, counts: tl.tensor,
-    batch: tl.tensor, epilogue: tl.constexpr, operands: tl.tuple, last: tl.constexpr, last_operands: tl.tuple,
+    scales: tl.tensor, parts: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    moments: tl.tensor, counts: tl.tensor, batch: tl.tensor,
+    epilogue: tl.constexpr, operands: tl.tuple, last: tl.constexpr, last_operands: tl.tuple,
     pooled: tl.constexpr, pooled_operands: tl.tuple, normalized: tl.constexpr, normalized_operands: tl.tuple,
     S: tl.constexpr, F: tl.constexpr, R: tl.constexpr, T: tl.constexpr,
-    P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BOXES: tl.constexpr, ROWS: tl.constexpr,
+    P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BOXES: tl.constexpr,
+    ONLY_PARTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`S`, `F`, `R` and `T` are the strides of `x`, `weight`, `residual` and `out`.
 
     `BOXES` has the images and cells of `boxes` and of `large_boxes`, and the one of `ROWS` rows is used.
+    Where programs share the depth, a launch for `ONLY_PARTS` writes their `parts`, and the next one reads them.
     """
     # Programs that read the same rows are neighbours, and so share them in the L2 cache.
     blocks: tl.constexpr = (P.outputs + P.block_n - 1) // P.block_n
@@ -109,10 +112,18 @@ def _tiled_kernel(
         count = tl.minimum(-(start % area) + H.outputs * W.outputs, ROWS)  # of live rows, if they are of one image
 
     rows = boxes if is_small else large_boxes
-    y = _sums(x, weight, packed, rows, scales, corner, place, phase, live, count, first, channel, S, F, P, D, H, W)
+    if ONLY_PARTS:
+        part = _multiplied(x, packed, rows, corner, place, phase, live, first, channel, S, F, P, D, H, W)
+        tl.store(_at_part(parts, tl.program_id(1), part, P), part)
+        return
+    y = _sums(
+        x, weight, packed, rows, scales, parts, corner, place, phase, live, count, first, channel, S, F, P, D, H, W
+    )
     if P.pair == 2:
         odd = (phase[0], phase[1], 1)
-        z = _sums(x, weight, packed, rows, scales, corner, place, odd, live, count, first, channel, S, F, P, D, H, W)
+        z = _sums(
+            x, weight, packed, rows, scales, None, corner, place, odd, live, count, first, channel, S, F, P, D, H, W
+        )
         y = tl.interleave(y.T, z.T).T
     if D.phases * H.phases * W.phases > 1:
         cell = _in_box((corner[0], corner[1], corner[2], corner[3] * P.pair), box[0], box[1], box[2], box[3] * P.pair)
@@ -156,10 +167,10 @@ def _tiled_kernel(
 @functools.cache
 def _layout(
     batch: int, inputs: int, outputs: int, windows: tuple[Window, ...], itemsize: int, terms: int, shifted: bool,
-    reads_last: bool, writes_last: bool, multiprocessors: int, may_tune: bool, **reductions: str,
+    reads_last: bool, writes_last: bool, multiprocessors: int, may_tune: bool, **form: Any,
 ) -> tuple[_Product, tuple[tuple[int, ...], ...], list[_Tile], Any]:  # fmt: skip
     product, tiles = _product_and_tiles(
-        batch, inputs, outputs, windows, itemsize, terms, shifted, reads_last, multiprocessors, **reductions
+        batch, inputs, outputs, windows, itemsize, terms, shifted, reads_last, multiprocessors, **form
     )
     flops = 2 * batch * inputs * outputs * math.prod(axis.cells * axis.taps for axis in windows)
     if not may_tune or flops < _LEAST_TUNED_FLOPS:
@@ -212,7 +223,8 @@ def _prepared(
 def tiled_convolution(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
     windows: tuple[Window, ...], steps: Mapping[str, Steps], *, residual: torch.Tensor | None, exact: bool,
-    shifted: bool, pooling: str, across: str, statistic: str, multiprocessors: int, typical: int | None,
+    shifted: bool, parts: int, pooling: str, across: str, statistic: str, multiprocessors: int,
+    typical: int | None,
 ) -> tuple[Any, Any]:  # fmt: skip
     """Writes `x * weight + bias` to `out`, after these stages, each with the pointwise `steps` that it names:
 
@@ -222,7 +234,8 @@ def tiled_convolution(
     4. A reduction `across` at most 128 channels, or a softmax and "normalized".
 
     An `exact` fp32 product is as accurate as fp32, and any other as TF32. With a `typical` batch, one compiled kernel
-    serves every batch. One image of any tensor must span under 2^31 elements.
+    serves every batch. One image of any tensor must span under 2^31 elements. A layer with few tiles and no
+    phases may have each tile's depth cut into `parts`.
 
     For the `statistic` "variance", it gives [image, channel, tile, 2] of sums and of squared distances from the
     tile's mean, and each tile's count. For "mean" only the sums are set, and there is no `out`.
@@ -231,7 +244,7 @@ def tiled_convolution(
     product, boxes, tiles, tuner = _layout(
         typical or batch, inputs, outputs, windows, x.element_size(), 1 + (exact and x.dtype == torch.float32),
         shifted, x.stride(1) == 1, out is None or (out.stride(1) == 1 and out.shape[1] == outputs), multiprocessors,
-        x.is_cuda and not typical, pooling=pooling, across=across, statistic=statistic,
+        x.is_cuda and not typical, parts=parts, pooling=pooling, across=across, statistic=statistic,
     )  # fmt: skip
     sources, filter_strides = _prepared(x, weight, product, axes, boxes)
 
@@ -247,13 +260,19 @@ def tiled_convolution(
     if statistic:
         moments = x.new_empty((batch, outputs, row_tiles(1, tiles[0].rows), 2), dtype=torch.float32)
         counts = moments.new_empty(moments.shape[2]) if statistic == "variance" else None
-    fixed = {} if tuner else {"ROWS": tiles[0].rows} | tiles[0].options
-    (tuner or _tiled_kernel)[lambda meta: (row_tiles(batch, meta["ROWS"]) * _count(outputs, product.block_n),)](
-        x, weight, *sources, bias, residual, out, moments, counts, batch,
-        *steps["epilogue"], *steps["last"], *steps["pooled"], *steps["normalized"],
-        _in_3d(x.stride()), filter_strides, _broadcast_strides(residual), None if out is None else _in_3d(out.stride()),
-        product, *axes, boxes, **fixed,
-    )  # fmt: skip
+    blocks, fixed = _count(outputs, product.block_n), {} if tuner else {"ROWS": tiles[0].rows} | tiles[0].options
+    partial = None
+    if parts > 1:
+        shape = (row_tiles(batch, tiles[0].rows) * blocks, parts, tiles[0].rows * product.block_n)
+        partial = x.new_empty(shape, dtype=torch.float32)
+    written = None if out is None else _in_3d(out.stride())
+    strides = (_in_3d(x.stride()), filter_strides, _broadcast_strides(residual), written)
+    for count in dict.fromkeys((parts, 1)):
+        (tuner or _tiled_kernel)[lambda meta, count=count: (row_tiles(batch, meta["ROWS"]) * blocks, count)](
+            x, weight, *sources, partial, bias, residual, out, moments, counts, batch,
+            *steps["epilogue"], *steps["last"], *steps["pooled"], *steps["normalized"],
+            *strides, product, *axes, boxes, count > 1, **fixed,
+        )  # fmt: skip
     return moments, counts
 
 

@@ -35,7 +35,7 @@ def every_kernel(new, batch, length):
     layer = {"kind": "shifted", "channels": 8, "x": 0, "weight": 1, "transposed": True, "exact": False}
     phased = {"windows": [[1, 2, 2, 1, 0, -1, 2], *[[5, 10, 3, 1, 1, -1, 2]] * 2], "across": "softmax"}
     x = fused_layers(x[:, :, None], new(64, 8, 2, 3, 3), layers=[layer | phased], shape=[8, 2, 10, 10], **fixed)
-    pooled = {"windows": [[size, size, 1, 1, 0, 1, 1, 2] for size in (2, 10, 10)], "pooling": "max", "kind": "gathered"}
+    pooled = {"windows": [[size, size, 1, 1, 0, 1, 1, 2] for size in (2, 10, 10)], "pooling": "max", "parts": 2}
     x = fused_layers(x, new(8, 8, 1, 1, 1), layers=[layer | pooled], shape=[8, 1, 5, 5], **fixed)
     return run("gathered", x[:, :, 0], new(8, 8, 1, 1), typical=4, statistic="mean"), None
 

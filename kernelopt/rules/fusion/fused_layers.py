@@ -21,6 +21,9 @@ from kernelopt.rules.proposal import Proposal, RuleContext, whole_source
 
 _KERNEL_MS = 0.003  # on the device, for a launch that does next to nothing
 _STEP_MS = 0.0003  # the latency of one program for each 128 bytes of depth, which bounds a small grid
+_SMALL_TILE = 64  # rows and columns, where the grid is small
+_MOST_PARTS = 16  # of a tile's depth; adding them is unrolled
+_SPLIT_MARGIN = 0.7  # of a whole tile's time, under which sharing its depth is worth one more launch
 _MEMORY_SHARE = 0.85  # of the measured bandwidth, with 16-byte loads and stores
 _MARGIN = 0.92  # an estimate is no measurement, so it must be under this share of stock's time
 _EXPOSED_SHARE = 0.3  # of the lesser of arithmetic and memory traffic, which overlap only in part
@@ -95,6 +98,7 @@ class _Network:
                 own["settings"] = geometry | kernel_settings(self.context, found)
             elif found and layer.is_dense:
                 own |= {"transposed": found.op.args["transposed"], "exact": self._is_exact(layer)}
+                own["parts"] = self._latency(layer, kind)[1]
             layers.append(own)
         result = block.result.tensor
         layout = "either" if _may_hand_over(result) else "channels_first"
@@ -177,16 +181,21 @@ class _Network:
         is_scattered = layer.windows[-1].phases > 2 and not self.is_last(block.result)
         moved = read + stored * (_SCATTERED if is_scattered else 1)
         moved += size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0
-        latency = (
-            (2 if layer.windows[-1].phases == 2 else 1)
-            * depth
-            * terms
-            * (4 if is_fp32 and kind == "gathered" else 2)
-            / 128
-            * _STEP_MS
-        )
-        busy = max(_overlapped(arithmetic, hardware.memory_ms(moved) / _MEMORY_SHARE), latency)
+        busy = max(_overlapped(arithmetic, hardware.memory_ms(moved) / _MEMORY_SHARE), self._latency(layer, kind)[0])
         return launches * _KERNEL_MS + hardware.memory_ms(apart) / _MEMORY_SHARE + busy
+
+    def _latency(self, layer: ImageLayer, kind: str) -> tuple[float, int]:
+        """One tile's time, and among how many programs its depth is best shared. Reading a part takes one step."""
+        out, channels = layer.core, layer.tensors["x"].tensor.shape[1]
+        width = (4 if out.dtype == "float32" and kind == "gathered" else 2) * (1 + self._is_exact(layer))
+        steps = -(-channels // 16) * 16 * layer.taps / layer.phases * width / 128
+        whole = (2 if layer.windows[-1].phases == 2 else 1) * steps * _STEP_MS
+        if layer.phases > 1 or varies(out.shape[0]):
+            return whole, 1
+        tiles = math.ceil(out.numel / out.shape[1] / _SMALL_TILE) * math.ceil(out.shape[1] / _SMALL_TILE)
+        parts = max(1, min(self.context.hardware.multiprocessors // tiles, math.isqrt(int(steps)), _MOST_PARTS))
+        shared = _KERNEL_MS + (steps / parts + parts) * _STEP_MS
+        return (shared, parts) if shared < _SPLIT_MARGIN * whole else (whole, 1)
 
 
 def _networks(context: RuleContext, graph: Graph, members: Sequence[Block]) -> list[_Network]:

@@ -15,6 +15,7 @@ from kernelopt.rules.matching.epilogue import epilogue_of
 from tests.rules.fusion.test_convolutions import proposed
 from tests.rules.fusion.test_fused_layers import GATHERING, HAS_TMA, HOPPER, check, edited, left_after, normal
 from tests.rules.measured import on_gpu
+from tests.rules.ranges import traced
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
 BOTH = pytest.mark.parametrize("hardware", [HOPPER, GATHERING], ids=["shifted", "gathered"])
@@ -202,6 +203,44 @@ def test_a_large_transposed_layer_is_proposed_only_where_it_pays():
     assert not proposed(fused_layers, module, ms=0.01, tf32=["convolution"])
 
 
+DEEP = {
+    "padded": (lambda x, w: F.conv2d(x, w, padding=1).relu(), [(2, 200, 3, 4), (33, 200, 3, 3)]),
+    "pooled": (lambda x, w: F.max_pool2d(F.conv2d(x, w), 2).softmax(1), [(1, 256, 6, 4), (3, 256, 3, 3)]),
+}
+
+
+@pytest.mark.parametrize("hardware", [replace(HOPPER, multiprocessors=7), GATHERING], ids=["shifted", "gathered"])
+@pytest.mark.parametrize("name", DEEP)
+def test_few_deep_tiles_are_shared_among_programs(name, hardware, device):
+    function, shapes = DEEP[name]
+    x, weight = normal(device, *shapes)
+    sites, left = check(function, [x, weight * 0.05], hardware=hardware)
+    assert (layer_of(sites)["parts"] > 2, left) == (True, [])
+
+
+def test_a_shared_tile_that_fp16_cannot_hold_is_computed_again_whole(device):
+    x, weight = normal(device, (2, 256, 3, 3), (2, 256, 3, 3))
+    x[1] *= 1e-20
+    sites, _ = edited(module := trace(F.conv2d, [x, weight]), replace(HOPPER, multiprocessors=7))
+    exact, size = F.conv2d(x.double(), weight.double()), F.conv2d(x.double().abs(), weight.double().abs())
+    assert layer_of(sites)["parts"] > 1
+    assert ((module(x, weight) - exact).abs() <= 1e-6 * size).all()
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: trace(F.conv2d, [torch.empty(64, 512, 9, 9), torch.empty(512, 512, 3, 3)]),
+        lambda: trace(F.conv2d, [torch.empty(1, 32, 9, 9), torch.empty(32, 32, 3, 3)]),
+        lambda: traced(F.conv2d, [("batch", 512, 9, 9), (512, 512, 3, 3)], batch=2),
+    ],
+    ids=["many tiles", "shallow", "a batch that varies"],
+)
+def test_other_tiles_are_not(module):
+    (proposal,) = proposed(fused_layers, module(), tf32=["convolution"])
+    assert proposal.edit.patterns[0].constants["layers"][0]["parts"] == 1
+
+
 @pytest.mark.parametrize(("shape", "taken"), [((), ["minimum", "detach", "mul"]), ((4, 1, 1), [])])
 def test_an_epilogue_reads_a_scalar_on_the_host_and_nothing_larger(shape, taken):
     def function(limit, x, weight):
@@ -221,6 +260,7 @@ def test_an_epilogue_reads_a_scalar_on_the_host_and_nothing_larger(shape, taken)
         (lambda x, w: F.conv3d(x, w).tanh(), [(5, 32, 17, 30, 33), (64, 32, 3, 3, 3)]),
         (lambda x, w: F.max_pool3d(F.conv3d(x, w), 2).logsumexp(1), [(5, 32, 17, 30, 33), (64, 32, 3, 3, 3)]),
         (lambda x, w: F.max_pool2d(F.conv2d(x, w), 2).relu(), [(24, 64, 97, 100), (128, 64, 3, 3)]),
+        (lambda x, w: F.conv2d(x, w, padding=1), [(2, 512, 7, 7), (500, 512, 3, 3)]),
         (lambda x, w: F.conv2d(x, w).amin(1), [(24, 64, 97, 100), (100, 64, 3, 3)]),
         (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1).softmax(1), [(24, 64, 65, 64), (64, 128, 4, 4)]),
         (lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), dilation=2), [(9, 48, 65, 64), (48, 24, 3, 3)]),
