@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner
 
 from kernelopt.kernels import recurrent_steps
 from kernelopt.kernels.mean_of_outputs import mean_of_outputs
-from tests.kernels import pointwise_cases, product_cases, step_cases
+from tests.kernels import pointwise_cases, product_cases, step_cases, strided_cases
 from tests.kernels.test_varying_sizes import CASES, attention
 
 H100 = SimpleNamespace(
@@ -43,6 +43,7 @@ if __name__ == "__main__":
     product_cases.launch_all()
     step_cases.launch_all()
     pointwise_cases.launch_all()
+    strided_cases.launch_all()
     for layer in (torch.nn.LSTM(4, 8, 2), torch.nn.GRU(4, 8, bidirectional=True)):
         recurrent_steps.launch(
             torch.zeros(1, 2, 4), [], layer.all_weights, layer.mode, False, layer.bidirectional, True

@@ -175,6 +175,7 @@ def test_tritons_compiler_accepts_them(tmp_path):
         "_pointwise_kernel",
         "_pointwise_repair_kernel",
         "_rows_kernel",
+        "_strided_product_kernel",
     }
     assert wanted <= set(done.stdout.split())
 

@@ -72,6 +72,18 @@ class Arrangement:
     def transposed(self) -> "Arrangement | None":
         return self.taking([*range(len(self.shape) - 2), -1, -2])
 
+    def broadcast(self, shape: Sequence[int]) -> "Arrangement | None":
+        """Repeated to fill `shape`, along new axes whose step is 0."""
+        if math.prod(shape) == math.prod(self.shape):
+            return self.reshaped(shape)
+        padded, axes = self.reshaped((1,) * (len(shape) - len(self.shape)) + self.shape), list[Axis]()
+        for dim, size in enumerate(shape):
+            own = padded.along([dim]) if padded.shape[dim] == size else (Axis(0, size, 0),)
+            if own is None:
+                return None
+            axes += own
+        return Arrangement(_joined(axes), tuple(shape))
+
     def after(self, op: Op) -> "Arrangement | None":
         """`op` must be a rearrangement."""
         order = permutation(op) if self.axes else None
