@@ -8,9 +8,10 @@ import torch
 import triton
 import triton.language as tl
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from kernelopt.compiler.graph_edit import EditError
-from tests.compiler.traced_cases import fused_linear, traced
+from tests.compiler.traced_cases import fused_linear, sigmoid_attention, strided_product, traced
 from tests.kernels.test_varying_sizes import (
     attention,
     convolution,
@@ -35,6 +36,16 @@ def test_one_trace_of_the_launches_serves_other_sizes(case, device):
     assert_close(graph(2, 9), expected, equal_nan=True, rtol=1e-4, atol=2e-4)
 
 
+@pytest.mark.parametrize("make_case", [sigmoid_attention, strided_product])
+def test_a_launch_that_a_rule_composes_is_traced(make_case, device):
+    case = make_case()
+    graph, _ = traced(case, device)
+    torch.manual_seed(0)
+    expected = case(lambda *shape: torch.randn(shape, device=device), 2, 9)[1]()
+    torch.manual_seed(0)
+    assert_close(tree_leaves(graph(2, 9))[0].reshape(expected.shape), expected, rtol=1e-4, atol=2e-4)
+
+
 def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_writes(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command, root = [sys.executable, "-m", "tests.compiler.traced_cases"], Path(__file__).parents[2]
@@ -48,7 +59,9 @@ def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_
     volumes = [*operands, "tiled_kernel 1 of 10", *operands, *["tiled_kernel 1 of 11"] * 2]
     mean = ["filters_kernel 1 of 3", "tiled_kernel 1 of 8", "moments_kernel 1 of 2"]
     passes = ["residual_norm_kernel 1 of 4", "rotary_kernel 1 of 4"]
-    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *volumes, *mean, *passes]
+    pointwise = ["block_kernel 3 of 5", "pointwise_kernel 1 of 6", "pointwise_repair_kernel 1 of 5"]
+    strided = ["strided_product_kernel 1 of 4"]
+    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *volumes, *mean, *passes, *pointwise, *strided]
 
 
 @triton.jit

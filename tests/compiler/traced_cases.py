@@ -19,13 +19,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernelopt.compiler.assumptions import Assumptions, symbolic_sizes
+from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.configurations import Configurations
+from kernelopt.compiler.graph_edit import replacement
 from kernelopt.compiler.traced_launch import launches_traced
 from kernelopt.ir.interface import Dimension
 from kernelopt.kernels import split_matmul
+from tests.kernels import pointwise_cases, strided_cases
 from tests.kernels.front_end import H100
 from tests.kernels.test_layer_kernels import every_kernel
 from tests.kernels.test_varying_sizes import attention, normed_sum, rotation
+from tests.rules.measured import on_gpu
 
 DIMENSIONS = Dimension("batch", 1, 8), Dimension("length", 2, 33)
 
@@ -41,6 +45,31 @@ def fused_linear(new, batch, length):
     tiles = {"block_m": 64, "block_n": 64, "num_warps": 4, "tma": has_tma}
     out = split_matmul.matmul(x, weight.T, bias, epilogue=_scaled, operands=[scale], varying=["m"], **tiles)
     return out, lambda: F.linear(x, weight, bias) * scale
+
+
+def composed(proposed, function, *shapes):
+    """A case of fixed sizes that launches what a rule puts in place of the whole function."""
+    graph = on_gpu(describe(trace(function, [torch.zeros(shape) for shape in shapes])))
+    (edit,) = proposed(graph)
+    (site,) = edit.sites_in(graph)
+    replaced, names = replacement(edit, site), [op.name for op in graph.of_kind("input")]
+
+    def case(new, batch, length):
+        inputs = {name: new(*shape) for name, shape in zip(names, shapes, strict=True)}
+        return replaced(*(inputs[name] for name in site.inputs)), lambda: function(*inputs.values())
+
+    return case
+
+
+def sigmoid_attention():
+    def function(query, key, value, table):
+        return (query @ key.mT * 0.25 + table).sigmoid().tril() @ value
+
+    return composed(pointwise_cases.proposed, function, (2, 2, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8), (9, 9))
+
+
+def strided_product():
+    return composed(strided_cases.proposed, strided_cases.with_every_step, (2, 9, 3, 16), (2, 9, 3, 1), (2, 16, 3, 8))
 
 
 def traced(case, device):
@@ -69,3 +98,5 @@ if __name__ == "__main__":
     print_writes(every_kernel)
     print_writes(normed_sum)
     print_writes(rotation)
+    print_writes(sigmoid_attention())
+    print_writes(strided_product())
