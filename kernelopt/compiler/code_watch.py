@@ -24,7 +24,7 @@ class CodeWatch:
     def __init__(self, model: torch.nn.Module, on_compile: Callable[[], None]) -> None:
         self._on_compile = on_compile  # after each graph
         self._hooks = [*_global_forward_hooks, *_global_forward_pre_hooks]
-        self._variables: dict[bytes, bytes] | None = None  # where the model reads any
+        self._variables: dict[bytes, bytes | None] = {}  # those that were read, as they first were
         self._traced: set[types.CodeType] = set()
         self._built_ins: dict[built_ins.BuiltIn, Any] = {}  # with what each was when it was traced
         self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}
@@ -59,8 +59,6 @@ class CodeWatch:
         # The guards are built again, and one on an array then meets another tensor, which Dynamo would refuse.
         for guard in guards:
             guard.orig_guard.obj_weakref = None
-        if any(value is os.environ or value is os.getenv for value in values):
-            self._variables = dict(_VARIABLES)
         for kind in {value if isinstance(value, type) else type(value) for value in values}:
             self._watch([(kind, "__call__")] if issubclass(kind, torch.nn.Module) else [])
             bases = (base for base in kind.__mro__ if base not in (torch.nn.Module, torch.Tensor))
@@ -69,6 +67,10 @@ class CodeWatch:
                     self._watch([(kind, name), *[(function, "__code__") for function in ran]])
         self._publish()
         return [True] * len(guards)
+
+    def note_variable(self, name: bytes) -> None:
+        """In one assignment, since other threads may be reading."""
+        self._variables = {name: _VARIABLES.get(name)} | self._variables
 
     def _watch(self, places: Sequence[tuple[Any, str]]) -> None:
         for owner, name in places:
@@ -90,7 +92,7 @@ class CodeWatch:
         has_hooks = self._hooks or _global_forward_hooks or _global_forward_pre_hooks  # quicker than listing none
         if has_hooks and self._hooks != [*_global_forward_hooks, *_global_forward_pre_hooks]:
             return True
-        return self._variables is not None and self._variables != _VARIABLES
+        return bool(self._variables) and any(_VARIABLES.get(name) != was for name, was in self._variables.items())
 
     def replaced_built_in(self) -> str | None:
         """One of torch's functions that the model uses, and that is neither what was traced nor torch's own."""

@@ -15,6 +15,7 @@ from torch._dynamo import trace_rules
 
 from kernelopt.compiler.cached_functions import caches_kept
 from kernelopt.compiler.code_watch import CodeWatch
+from kernelopt.compiler.missing_keys import missing_keys_guarded
 from kernelopt.compiler.signed_zeros import zeros_signed
 from kernelopt.compiler.tensor_guards import NO_SHORTCUTS, Outdated, guarding
 
@@ -60,7 +61,13 @@ def traced(
 
     def convert_strictly(*args: Any, **kwargs: Any) -> Any:
         shortcuts = {name: getattr(torch._dynamo.config, name) for name in NO_SHORTCUTS}  # to be put back
-        with torch._dynamo.config.patch(config | shortcuts), settings(), caches_kept(), zeros_signed():
+        with (
+            torch._dynamo.config.patch(config | shortcuts),
+            settings(),
+            caches_kept(),
+            zeros_signed(),
+            missing_keys_guarded(watch.note_variable if watch else None),
+        ):
             return convert(*args, **kwargs)
 
     vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart

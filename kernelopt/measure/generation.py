@@ -51,8 +51,6 @@ def compare(
 
     sides: dict[Any, Generate] = {None: ours}
     missing: dict[Mode, str] = {}
-    for _ in range(_WARM_RUNS):
-        run(ours)
     for mode in dict.fromkeys(("eager", *modes)):
         if mode in WITHOUT_CUDA_GRAPHS and model.device.type != "cuda":
             continue
@@ -66,6 +64,8 @@ def compare(
             if mode == "eager":
                 raise
             missing[mode] = describe(error, 300)
+    for _ in range(_WARM_RUNS):  # last, since a stock mode's first run may change what our guards watch
+        run(ours)
     runs: dict[Any, Runs] = {side: [] for side in sides}
     for done in range(1, rounds + 1):
         with alone_on(lease_name(model.device)):
