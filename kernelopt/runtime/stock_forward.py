@@ -26,6 +26,7 @@ from kernelopt.runtime.verified_calls import Terms
 
 OnMiss = Literal["compile", "eager", "error"]
 UNCOUNTED = contextvars.ContextVar("uncounted", default=False)  # set for the calls that only warm a module up
+_BETWEEN = ("kernelopt.", "torch.nn.", "torch.utils._contextlib", "functools", "transformers.")
 
 
 class StockForward:
@@ -120,9 +121,9 @@ class StockForward:
 
 
 def _users_level() -> int:
-    """The caller's `stacklevel` for the user's line, past our frames and those of `Module.__call__`."""
+    """The caller's `stacklevel` for the user's line, past our frames, `Module.__call__` and `generate()`."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return len(list(itertools.takewhile(lambda name: name.startswith(("kernelopt.", "torch.nn.")), names)))
+    return len(list(itertools.takewhile(lambda name: name.startswith(_BETWEEN), names)))
 
 
 def _has_function_mode() -> bool:

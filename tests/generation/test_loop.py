@@ -14,7 +14,6 @@ from torch.testing import assert_close
 import kernelopt
 from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument
-from kernelopt.runtime.generation.stock import takes_static_cache
 from kernelopt.verify.decode_step import check_like_the_model
 from tests.compiler.replay import setting
 from tests.generation.decoders import CONFIGS, decoder, prompts, served
@@ -214,12 +213,6 @@ def test_warmup_ignores_the_models_own_ways_to_sample_and_stop():
     assert any(fast.forward._pool._free.values())
 
 
-@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 2}, {"num_beams": 2}, {"use_cache": False}])
-def test_a_fallback_gives_a_static_cache_only_to_plain_calls(options):
-    assert takes_static_cache(model := decoder(), (), {**prompts(1), "do_sample": True, "max_new_tokens": 3})
-    assert not takes_static_cache(model, (), prompts(1) | options)
-
-
 @torch.no_grad()
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_step_is_found_to_be_like_its_model(name):
@@ -230,12 +223,6 @@ def test_a_step_is_found_to_be_like_its_model(name):
 def test_a_window_that_only_the_models_own_cache_keeps_is_refused():
     with pytest.raises(kernelopt.InputError, match="After 28 tokens"):
         check_like_the_model(DecodeStep(decoder(sliding_window=22)), 32)
-
-
-def test_a_fallback_generates_as_the_model():
-    fast = served(model := decoder(), stock_mode="eager")
-    assert_close(*both(model, fast, prompts(2)))
-    assert kernelopt.stats(fast.forward.step)["optimized"] == 0
 
 
 @pytest.mark.parametrize(

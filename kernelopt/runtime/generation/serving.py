@@ -19,7 +19,7 @@ from kernelopt.runtime.generation.loop import decode
 from kernelopt.runtime.generation.prompt import chunk_width, read_prompt, recorded_chunk
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
 from kernelopt.runtime.generation.stepping import StepBackend
-from kernelopt.runtime.generation.stock import GREEDY, options_for, takes_static_cache
+from kernelopt.runtime.generation.stock import GREEDY, stock_generate, why_not_plain
 from kernelopt.runtime.handle import model_behind, second_handle
 from kernelopt.runtime.stock_forward import UNCOUNTED, OnMiss, StockForward, own_forward
 from kernelopt.runtime.verified_calls import Terms, VerifiedCalls
@@ -53,6 +53,15 @@ def _has_hooks(model: Any) -> bool:
     return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
 
 
+def _unusual(model: Any) -> str | None:
+    """Why the model, as it is now, needs its own loop."""
+    if any(each.training for each in model.modules()):
+        return "the model is in training mode (call .eval())"
+    if own := _own_step(model):
+        return f"the model has its own {own}()"
+    return "the model has a hook" if _has_hooks(model) else None
+
+
 class Generator(StockForward):
     """The handle's `forward`, which is the model's own, and the keeper of all that `generate()` needs.
 
@@ -64,6 +73,7 @@ class Generator(StockForward):
         self.step, self.serving, self._pool = step, serving, BufferPool(serving.max_length)
         self._verified = VerifiedCalls(step.forward.__wrapped__, step.forward.terms)
         self.chunk = recorded_chunk(model, step)
+        self._stock_step = StockForward(model, serving.stock_mode or "eager", Terms())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self.model, self.step, self.serving, self.on_miss)
@@ -85,11 +95,12 @@ class Generator(StockForward):
             UNCOUNTED.reset(token)
 
     def in_stock_mode(self, *args: Any, **kwargs: Any) -> Any:
-        """A fallback's `generate()`. A caller's own choice of cache or compiling stands."""
-        assert self.serving.stock_mode
-        self._count(None)
-        is_plain = takes_static_cache(self.model, args, kwargs)
-        return self.model.generate(*args, **(options_for(self.serving.stock_mode) if is_plain else {}), **kwargs)
+        """A fallback's `generate()`. Its step has the guards that Dynamo lacks."""
+        model, mode = self.model, self._stock_step.mode
+        self._count(miss := why_not_plain(model, mode, args, kwargs) or (None if mode == "eager" else _unusual(model)))
+        result = (model.generate if miss else stock_generate(model, mode, self._stock_step))(*args, **kwargs)
+        self.statistics.compiled = self._stock_step.statistics.compiled
+        return result
 
     def other_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
         self._count(f"{name.strip('_').replace('_', ' ')} is not served")
@@ -147,12 +158,8 @@ class Generator(StockForward):
         unserved |= {"synced_gpus"} if inputs.get("synced_gpus") else set()
         if unserved:
             return f"{min(unserved)} is not served"
-        if any(each.training for each in model.modules()):
-            return "the model is in training mode (call .eval())"
-        if own := _own_step(model):
-            return f"the model has its own {own}()"
-        if _has_hooks(model):
-            return "the model has a hook"
+        if why := _unusual(model):
+            return why
         if (
             config.cache_implementation not in (None, "dynamic", "static")
             or not config.use_cache
