@@ -110,8 +110,9 @@ def _reject_unknown(values: Mapping[str, Any], table: type[Record], prefix: str 
         if key not in fields:
             by_leaf = {name.rpartition(".")[2]: name for name in _fields(Settings)}
             by_leaf |= {name: prefix + name for name in fields}
-            nearest = difflib.get_close_matches(key, by_leaf, n=1, cutoff=0)[0]
-            raise InputError(f"Unknown setting '{prefix}{key}'. Did you mean '{by_leaf[nearest]}'?")
+            nearest = difflib.get_close_matches(key, by_leaf, n=1)
+            advice = f"Did you mean '{by_leaf[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(fields)}."
+            raise InputError(f"Unknown setting '{prefix}{key}'. {advice}")
         if isinstance(value, Mapping) and isinstance(fields[key].default, Record):
             _reject_unknown(value, fields[key].type, f"{prefix}{key}.")
 

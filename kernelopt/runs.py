@@ -187,6 +187,6 @@ def stored_workload(run: RunDirectory, path: str | None = None) -> Workload:
     """The run's own copy of the model file serves where the file is not there, as on another machine."""
     workload = run.read_request().workload
     if isinstance(workload, LiveWorkload):
-        raise InputError(f"{run.path} was started from Python. Call kernelopt.optimize again with the same `out`.")
+        raise InputError(f"{run.path} was started from Python. Make the same call again, with the same `out`.")
     path = path or workload.source.path
     return msgspec.structs.replace(workload, source=read_source(path)) if Path(path).exists() else workload

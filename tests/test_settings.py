@@ -41,6 +41,11 @@ def test_an_unknown_key_suggests_the_nearest(given, message):
     assert str(raised.value) == message
 
 
+def test_a_key_that_is_like_none_gets_the_list():
+    with pytest.raises(InputError, match="Choose from: device, effort, "):
+        resolve(dynamic_shapes=2)
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
