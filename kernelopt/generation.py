@@ -20,6 +20,7 @@ from kernelopt.measure.roofline import Hardware
 from kernelopt.report.html import write_report
 from kernelopt.report.terminal import show_verdict
 from kernelopt.result import CaseResult, Result
+from kernelopt.runtime.generation.likeness import check_like_the_model, most_tokens, reads_like_the_model
 from kernelopt.runtime.generation.prompt import chunk_width
 from kernelopt.runtime.generation.serving import Generator, decode_step, generating_module
 from kernelopt.runtime.generation.step import DecodeStep, example_inputs
@@ -30,7 +31,6 @@ from kernelopt.settings import Settings
 from kernelopt.store.artifact import read_artifact, write_artifact
 from kernelopt.store.files import write_json
 from kernelopt.store.snapshot import Snapshot
-from kernelopt.verify.decode_step import check_like_the_model, reads_like_the_model
 
 STEPS = 64  # in a row, over which gate 3 holds the logits and the cache
 _LEAST_LENGTH = 8
@@ -54,6 +54,10 @@ def optimize_generation(
     """
     began, decoder = time.time(), uncompiled(model)
     step, serving = decode_step(decoder), _serving(decoder, batch, max_length)
+    if misnamed := [name for name in settings if name.startswith(("batch", "max_"))]:
+        raise InputError(f"Unknown argument '{misnamed[0]}'. The limits of a request are 'batch' and 'max_length'.")
+    if decoder.device.type not in ("cpu", "cuda"):
+        raise InputError(f"The model is on the {decoder.device.type} device. Load it on a CUDA GPU or the CPU.")
     chosen = settings_for(decoder.device.type, config, {"steps": STEPS} | settings)
     if chosen.device != decoder.device.type or chosen.autocast:
         raise InputError("Generation is optimized where the model is, and without autocast. Move or cast it first.")
@@ -92,7 +96,7 @@ def _serving(decoder: Any, batch: Any, max_length: Any) -> Serving:
     ends = tuple(batch) if isinstance(batch, tuple | list) else (batch, batch)
     if len(ends) != 2 or not all(type(end) is int for end in ends) or not 1 <= ends[0] <= ends[1]:
         raise InputError(f"batch must be a number of rows, or the least and the most, as (1, 8), not {batch!r}.")
-    most = getattr(decoder.config, "max_position_embeddings", None) or max_length
+    most = most_tokens(decoder, max_length)
     if type(max_length) is not int or not _LEAST_LENGTH <= max_length <= most:
         raise InputError(f"max_length must be from {_LEAST_LENGTH} to this model's {most} tokens, not {max_length!r}.")
     if decoder.training:

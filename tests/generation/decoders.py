@@ -13,6 +13,7 @@ from kernelopt.workload.shape_range import fixed_interface
 
 SIZES = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 COMMON = {"initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+EAGER = Recipe("eager")
 CONFIGS = {
     "llama": lambda **more: hf.LlamaConfig(**SIZES | more, **COMMON, num_key_value_heads=2),
     "qwen3": lambda: hf.Qwen3Config(**SIZES, **COMMON, num_key_value_heads=2, head_dim=8),
@@ -25,9 +26,9 @@ def decoder(name="llama", **more):
     return hf.AutoModelForCausalLM.from_config(CONFIGS[name](**more)).eval()
 
 
-def served(model, batches=(1, 4), max_length=32, on_miss="error", recipe=Recipe("eager"), **serving):  # noqa: B008
+def served(model, batches=(1, 4), max_length=32, on_miss="error", recipe=EAGER, searched=None, **serving):
     with torch.no_grad():
-        cases = [(tuple(example_inputs(model, rows, max_length, 4)), {}) for rows in batches]
+        cases = [(tuple(example_inputs(searched or model, rows, max_length, 4)), {}) for rows in batches]
 
     def deliver(step, backend):
         signatures = [signature_of(*case) for case in cases]

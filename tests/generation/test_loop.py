@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import kernelopt
 from kernelopt.ir.recipe import Recipe
+from kernelopt.runtime.generation.likeness import check_like_the_model
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument
-from kernelopt.verify.decode_step import check_like_the_model
 from tests.compiler.replay import setting
 from tests.generation.decoders import CONFIGS, decoder, prompts, served
 
@@ -231,6 +231,8 @@ def test_a_window_that_only_the_models_own_cache_keeps_is_refused():
         (lambda: torch.nn.Linear(2, 2), {}, "decoder-only"),
         (decoder, {"batch": (4, 2)}, "batch must be"),
         (decoder, {"max_length": 10**6}, "max_length must be from 8"),
+        (decoder, {"batch_size": 2}, "'batch' and 'max_length'"),
+        (lambda: decoder().to("meta"), {}, "on the meta device"),
         (lambda: decoder().train(), {}, "eval mode"),
         (decoder, {"autocast": "bf16"}, "without autocast"),
     ],

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 import kernelopt
 from kernelopt.generation import with_prompt_chunks
 from kernelopt.ir.generation import Serving
+from kernelopt.runtime.generation.likeness import reads_like_the_model
 from kernelopt.runtime.generation.prompt import PromptChunk
-from kernelopt.verify.decode_step import reads_like_the_model
 from tests.generation.decoders import CONFIGS, decoder, prompts, served
 from tests.generation.test_loop import both
 

@@ -111,7 +111,10 @@ class Counting(torch.nn.Identity):
 
 
 @pytest.mark.parametrize("breaks", [False, True], ids=["a new attribute", "a graph break"])
-def test_a_step_with_python_of_its_own_runs_it_every_time(breaks):
+def test_a_step_with_python_of_its_own_runs_it_every_time(breaks, monkeypatch):
+    # No two passes of this model agree, so it would otherwise be a miss.
+    monkeypatch.setattr("kernelopt.runtime.generation.likeness.Likeness.why_not", lambda self: None)
+
     def counted(model):
         model.model.norm = torch.nn.Sequential(model.model.norm, Counting(breaks)).eval()
         return model

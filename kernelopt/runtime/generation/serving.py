@@ -15,6 +15,7 @@ from kernelopt.errors import InputError
 from kernelopt.ir.generation import Serving
 from kernelopt.runtime.generation.buffers import BufferPool, Buffers
 from kernelopt.runtime.generation.choice import Request, longest_text
+from kernelopt.runtime.generation.likeness import Likeness
 from kernelopt.runtime.generation.loop import decode
 from kernelopt.runtime.generation.prompt import chunk_width, read_prompt, recorded_chunk
 from kernelopt.runtime.generation.step import DecodeStep, cache_argument, prefill
@@ -74,6 +75,9 @@ class Generator(StockForward):
         self._verified = VerifiedCalls(step.forward.__wrapped__, step.forward.terms)
         self.chunk = recorded_chunk(model, step)
         self._stock_step = StockForward(model, serving.stock_mode or "eager", Terms())
+        self._kinds = [each.like for each in step.forward.terms.interface.examples[0].tensors if each.like.shape[3:]]
+        shapes = None if serving.stock_mode else [like.shape for like in self._kinds]
+        self._likeness = Likeness(model, serving.max_length, shapes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self.model, self.step, self.serving, self.on_miss)
@@ -97,7 +101,10 @@ class Generator(StockForward):
     def in_stock_mode(self, *args: Any, **kwargs: Any) -> Any:
         """A fallback's `generate()`. Its step has the guards that Dynamo lacks."""
         model, mode = self.model, self._stock_step.mode
-        self._count(miss := why_not_plain(model, mode, args, kwargs) or (None if mode == "eager" else _unusual(model)))
+        miss = why_not_plain(model, mode, args, kwargs)
+        if mode != "eager":
+            miss = miss or _unusual(model) or self._likeness.why_not()
+        self._count(miss)
         result = (model.generate if miss else stock_generate(model, mode, self._stock_step))(*args, **kwargs)
         self.statistics.compiled = self._stock_step.statistics.compiled
         return result
@@ -131,12 +138,11 @@ class Generator(StockForward):
 
     def _empty_cache(self, device: torch.device) -> list[torch.Tensor]:
         """With no places, but the heads and types that were verified."""
-        kinds = [each.like for each in self.step.forward.terms.interface.examples[0].tensors if each.like.shape[3:]]
         empty = {
             like: torch.empty(0, like.shape[1], 0, like.shape[3], dtype=getattr(torch, like.dtype), device=device)
-            for like in set(kinds)
+            for like in set(self._kinds)
         }
-        return [empty[like] for like in kinds]
+        return [empty[like] for like in self._kinds]
 
     def _suits_chunks(self, request: Request, rows: int, positions: torch.Tensor | None) -> bool:
         """A chunk counts the positions itself."""
@@ -182,7 +188,7 @@ class Generator(StockForward):
         is_usual = mask.shape == tokens.shape and (positions is None or positions.ndim == 2) and mask[:, -1].all()
         if not is_usual or (positions is not None and not (positions[:, -1] == mask.bool().sum(1) - 1).all()):
             return "the positions do not count the unpadded tokens (pad on the left)"
-        return None
+        return self._likeness.why_not()
 
     def _in_detail(self, request: Request) -> Any:
         cache = DynamicCache(config=self.model.config)

@@ -3,15 +3,19 @@
 A prompt's chunks hold no edit, so the like check is all that they need.
 """
 
+import copy
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from kernelopt.errors import InputError
+from kernelopt.errors import InputError, describe
 from kernelopt.runtime.generation.buffers import Buffers
 from kernelopt.runtime.generation.prompt import read_prompt
 from kernelopt.runtime.generation.step import DecodeStep, prefill, prompt_inputs
 from kernelopt.runtime.generation.stock import GREEDY
+from kernelopt.runtime.model_state import attributes_restored
 
 _STEPS = 3
 _UNLIKE = {
@@ -19,6 +23,49 @@ _UNLIKE = {
     4: 1e-3,
     8: 1e-3,
 }  # by the model's bytes a number, the share of the logits' spread above any rounding
+
+
+class Likeness:
+    """Whether the step suits the model that an artifact is loaded on, which may not be the one that was searched."""
+
+    def __init__(self, decoder: Any, max_length: int, cache: Sequence[tuple[int, ...]] | None) -> None:
+        """`cache` has the verified shapes of the keys and values, unless any will do."""
+        self._decoder, self._max_length, self._cache = decoder, max_length, cache
+        self._lock = threading.Lock()
+        self._config: dict[str, Any] | None = None
+        self._why: str | None = None
+
+    def why_not(self) -> str | None:
+        """The model runs at the first call, and after a change to its configuration."""
+        with self._lock:
+            if self._config != (config := vars(self._decoder.config)):
+                with (
+                    torch.no_grad(),
+                    torch.autocast(self._decoder.device.type, enabled=False),
+                    attributes_restored(self._decoder),  # a rotary embedding may keep its longest text
+                ):
+                    self._why = self._checked()
+                self._config = copy.deepcopy(config)
+            return self._why
+
+    def _checked(self) -> str | None:
+        decoder = self._decoder
+        if (most := most_tokens(decoder, self._max_length)) < self._max_length:
+            return f"it was verified for {self._max_length} tokens, and this model has {most}"
+        try:
+            _, own = prefill(decoder, torch.zeros(1, 1, dtype=torch.long, device=decoder.device))
+            if self._cache and [each.shape[1::2] for each in own] != [shape[1::2] for shape in self._cache]:
+                return "it was verified for a model with other layers or heads"
+            check_like_the_model(DecodeStep(decoder), self._max_length)
+        except InputError:
+            return "this model gives other logits over a static cache"
+        except Exception as error:
+            return f"this model could not be checked over a static cache ({describe(error, 200)})"
+        return None
+
+
+def most_tokens(decoder: Any, otherwise: int) -> int:
+    return getattr(decoder.config, "max_position_embeddings", None) or otherwise
 
 
 def check_like_the_model(step: DecodeStep, max_length: int) -> None:
@@ -76,4 +123,6 @@ def _generated(decoder: Any, tokens: torch.Tensor, mask: torch.Tensor) -> torch.
         "output_logits": True,
     }
     prompt = {"input_ids": tokens[:, : mask.shape[1]], "attention_mask": mask.long()}
-    return torch.stack(decoder.generate(**prompt, **GREEDY, **options, logits_processor=[forced]).logits[1:])
+    # The class's, since a user may have set the model's `generate` to ours.
+    generated = decoder.__class__.generate(decoder, **prompt, **GREEDY, **options, logits_processor=[forced])
+    return torch.stack(generated.logits[1:])
