@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import kernelopt
 from kernelopt.errors import KernelOptWarning, UnverifiedCall
 from tests.generation.decoders import decoder, prompts, served
+from tests.generation.test_loop import both
 
 NEW = {"max_new_tokens": 6, "min_new_tokens": 6}
 CHANGES = {
@@ -33,6 +34,12 @@ def test_it_generates_as_the_model_and_leaves_nothing_on_it(mode):
     assert kernelopt.stats(fast) == {"optimized": 2, "missed": 0, "reasons": {}, "compiled": int(mode != "eager")}
     assert kernelopt.stats(fast.forward.step)["optimized"] == 0
     assert set(vars(model)) == before
+
+
+def test_a_sampled_call_is_a_plain_one():
+    fast = served(model := decoder(num_hidden_layers=1), stock_mode="default")
+    assert_close(*both(model, fast, prompts(1), do_sample=True, **NEW))
+    assert kernelopt.stats(fast) == {"optimized": 1, "missed": 0, "reasons": {}, "compiled": 1}
 
 
 @pytest.mark.filterwarnings("ignore::kernelopt.errors.KernelOptWarning")
