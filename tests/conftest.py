@@ -81,6 +81,12 @@ def device():
 
 
 @pytest.fixture
+def without_inductor(monkeypatch):
+    """A stock mode runs Dynamo's graph as it is, which is quicker where only the guards are tested."""
+    monkeypatch.setattr("kernelopt.compiler.stock._inductor_or_eager", lambda options, graph, inputs: graph.forward)
+
+
+@pytest.fixture
 def interpreted_loop_bounds(monkeypatch):
     """Triton 3.6's interpreter calls int() on a one-element array for `range`, which NumPy 2.5 refuses."""
     from triton.runtime import interpreter  # only after TRITON_INTERPRET is set

@@ -10,6 +10,7 @@ from kernelopt.errors import KernelOptWarning, UnverifiedCall
 from tests.generation.decoders import decoder, prompts, served
 from tests.generation.test_loop import both
 
+pytestmark = pytest.mark.usefixtures("without_inductor")
 NEW = {"max_new_tokens": 6, "min_new_tokens": 6}
 CHANGES = {
     "a hook": lambda model, patch: model.model.layers[0].mlp.register_forward_hook(lambda m, a, y: y * -3),
@@ -18,11 +19,6 @@ CHANGES = {
     ),
     "a method": lambda model, patch: patch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x * -9),
 }
-
-
-@pytest.fixture(autouse=True)
-def without_inductor(monkeypatch):
-    monkeypatch.setattr("kernelopt.compiler.stock._inductor_or_eager", lambda options, graph, inputs: graph.forward)
 
 
 @pytest.mark.parametrize("mode", ["eager", "default"])

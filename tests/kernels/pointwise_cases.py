@@ -6,14 +6,13 @@ from msgspec.structs import replace
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.graph_edit import replacement
 from kernelopt.rules.fusion import pointwise_attention
-from tests.rules.contexts import call, context
+from tests.rules.contexts import context, product_calls
 from tests.rules.measured import on_gpu
 
 
 def proposed(graph):
     """The edits, if each product were so slow that the kernel pays on tiny tensors."""
-    operands = [tuple(graph.by_name[name].type for name in op.operands) for op in graph.of_kind("bmm", "mm")]
-    calls = [call("bmm", 1e9, arguments=each) for each in operands]
+    calls = product_calls(graph, 1e9, ("bmm", "mm"))
     return [each.edit for each in pointwise_attention.propose(context([graph], calls))]
 
 

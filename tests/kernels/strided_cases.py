@@ -5,14 +5,13 @@ import torch
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.compiler.graph_edit import replacement
 from kernelopt.rules.fusion import strided_products
-from tests.rules.contexts import call, context
+from tests.rules.contexts import context, product_calls
 from tests.rules.measured import on_gpu
 
 
 def proposed(graph):
     """The edits, if each product were so slow that the kernel pays on tiny tensors."""
-    operands = [tuple(graph.by_name[name].type for name in op.operands) for op in graph.of_kind("bmm")]
-    calls = [call("bmm", 1e9, arguments=each) for each in operands]
+    calls = product_calls(graph, 1e9)
     return [each.edit for each in strided_products.propose(context([graph], calls))]
 
 

@@ -15,6 +15,12 @@ def call(name, ms, kind="vendor", arguments=(), moved=0, flops=0, kernel=None):
     return Call(0, kind, name, (), (), (), arguments, ms, moved, flops, kernel)
 
 
+def product_calls(graph, ms, kinds=("bmm",)):
+    """A measured call of `ms` for each of the graph's products."""
+    operands = (tuple(graph.by_name[name].type for name in op.operands) for op in graph.of_kind(*kinds))
+    return [call("bmm", ms, arguments=each) for each in operands]
+
+
 def context(
     graphs=(), calls=(), kernels=None, mode="default", edits=(), ms=1.0, hardware=GPU, precision="default", tf32=(),
     clears_cache=False,

@@ -12,6 +12,7 @@ from kernelopt.ir.recipe import Recipe
 from kernelopt.runtime.module import optimized_module
 from kernelopt.runtime.signature import signature_of
 
+pytestmark = pytest.mark.usefixtures("without_inductor")
 NAME = "LOOKED_FOR"
 
 
@@ -59,8 +60,7 @@ def assert_follows(table, read):
 
 
 @pytest.fixture(autouse=True)
-def without_inductor(monkeypatch):
-    monkeypatch.setattr("kernelopt.compiler.stock._inductor_or_eager", lambda options, graph, inputs: graph.forward)
+def variable(monkeypatch):
     monkeypatch.setenv(NAME, "1")  # to be removed afterwards
 
 

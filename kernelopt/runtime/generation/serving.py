@@ -155,9 +155,9 @@ class Generator(StockForward):
     def _why_not(
         self, tokens: torch.Tensor, mask: torch.Tensor, config: Any, inputs: dict[str, Any], longest: float
     ) -> str | None:
-        model, serving, step = self.model, self.serving, self.step.forward
+        model, serving = self.model, self.serving
         cache_name = cache_argument(model)
-        cache, like = inputs.get(cache_name), step.terms.interface.examples[0].tensors[-1].like
+        cache, like = inputs.get(cache_name), self._kinds[-1]
         unserved = inputs.keys() - {*_FOR_THE_PROMPT, cache_name, "use_cache", "synced_gpus", "tokenizer"}
         unserved |= {name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)}
         unserved |= {"prefill_chunk_size"} if config.prefill_chunk_size else set()

@@ -21,7 +21,7 @@ from kernelopt.rules.matching.attention import attentions
 from kernelopt.rules.proposal import whole_source
 from kernelopt.verify.static import objection
 from tests.kernels.variants import variants
-from tests.rules.contexts import GPU, call, context
+from tests.rules.contexts import GPU, call, context, product_calls
 from tests.rules.measured import on_gpu
 from tests.rules.ranges import drawn, traced
 from tests.rules.rewrites import kinds, signed
@@ -301,8 +301,7 @@ def test_small_products_count_as_they_were_measured():
     with FakeTensorMode():
         shapes = (512, 49, 48), (2, 1, 1), (2, 49, 49), (64, 49, 49)
         graph = on_gpu(describe(trace(windows, [torch.empty(shape) for shape in shapes])))
-    products = [tuple(graph.by_name[name].type for name in op.operands) for op in graph.of_kind("bmm")]
-    calls = [call("bmm", 0.04, arguments=arguments) for arguments in products]
+    calls = product_calls(graph, 0.04)
     assert [len(list(attention_kernels.propose(context([graph], each)))) for each in ([], calls)] == [0, 1]
 
 

@@ -14,7 +14,7 @@ from kernelopt.rules.fusion import pointwise_attention, strided_products
 from kernelopt.search.rivalry import combined
 from kernelopt.verify.accuracy import FACTOR, FLOOR
 from tests.kernels.strided_cases import proposed
-from tests.rules.contexts import GPU, call, context
+from tests.rules.contexts import GPU, context, product_calls
 from tests.rules.measured import on_gpu
 from tests.rules.ranges import traced
 from tests.rules.rewrites import kinds, signed
@@ -168,8 +168,7 @@ def test_offsets_pass_32_bits(device, far, tmp_path):
 
 def at_real_size(function, shapes, dtype=torch.float32, measured=None, **setting):
     graph = on_gpu(describe(trace(function, [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes])))
-    operands = [tuple(graph.by_name[name].type for name in op.operands) for op in graph.of_kind("bmm")]
-    return context([graph], [call("bmm", measured, arguments=each) for each in operands if measured], **setting)
+    return context([graph], product_calls(graph, measured) if measured else [], **setting)
 
 
 HEADS = [(1024, 64, 12, 48), (1024, 48, 12, 32)]
