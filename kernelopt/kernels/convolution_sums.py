@@ -18,7 +18,16 @@ import triton
 import triton.language as tl
 
 from kernelopt.kernels.convolution_operands import _FP16_GAIN, _tf32_terms
-from kernelopt.kernels.implicit_gemm import _COUNT, _FIRST, _SHIFT, _TF32_GAIN, _of_phase, _rounded, _truncated
+from kernelopt.kernels.implicit_gemm import (
+    _COUNT,
+    _FIRST,
+    _SHIFT,
+    _TF32_GAIN,
+    _awaited,
+    _of_phase,
+    _rounded,
+    _truncated,
+)
 
 # A sum under this times its filter's norm is what inputs at the foot of fp16's normal range would give.
 _FAINT = tl.constexpr(2.0**-13)
@@ -102,6 +111,8 @@ def _gathered(
         filters = tl.load(at) if PACKED else tl.load(at, exists, 0.0)
         if P.terms == 1:
             total = _times(_rounded(rows), filters if PACKED else _rounded(filters), total, P)
+            if rows.dtype == tl.float32:
+                total = _awaited(total)
         else:
             if PACKED:
                 low_filters = tl.load(at + D.taps * H.taps * W.taps * P.pitch)
@@ -150,6 +161,8 @@ def _shifted(
             leading = _times(rows, filters, tl.zeros_like(total), P)
             cross = _times(rows, low_filters, _times(low_rows, filters, cross, P), P)
             total = tl.fma(leading, 1.0, total)
+        if not P.flipped:  # reshaped rows on the left go through registers
+            total, cross = _awaited(total), _awaited(cross)
     return total if P.terms == 1 else total + cross * (1 / _FP16_GAIN)
 
 

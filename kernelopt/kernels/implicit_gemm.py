@@ -94,6 +94,16 @@ def _truncated(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _awaited(total: tl.tensor) -> tl.tensor:
+    """A dot's result, with which a loop's pass ends. It costs no instruction, but Triton then waits for the dot.
+
+    On Hopper, before Triton 3.9, the next pass could overwrite a left operand in registers that is still being read.
+    """
+    minus_zero = tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    return tl.fma(total, 1.0, minus_zero)
+
+
+@triton.jit
 def _of_phase(A: tl.constexpr, column: tl.constexpr, member: tl.tensor) -> tl.tensor:
     value = tl.full((), A.table[0][column], tl.int32)
     for phase in tl.static_range(1, tl.constexpr(A.phases)):
@@ -228,6 +238,8 @@ def _product(
             rows = tl.load(x + at + k.to(tl.int64) * S[1], live, 0)
             columns = packed + (((d * H.taps + h) * W.taps + w) * L.pitch + first)
             total, cross = _accumulate(rows, columns, total, cross, low, L)
+            if rows.dtype == tl.float32:
+                total = _awaited(total)
     if L.arithmetic == "three_tf32":  # an infinity's low term is NaN, and the leading product has the answer
         total += tl.where(tl.abs(cross) < math.inf, cross, 0.0) * (1 / _TF32_GAIN)
     return total

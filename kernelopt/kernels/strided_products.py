@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from kernelopt.kernels.convolution_operands import _tf32_terms
-from kernelopt.kernels.implicit_gemm import _LEAST_TUNED, _MAX_CHAINED, _TF32_GAIN, _truncated
+from kernelopt.kernels.implicit_gemm import _LEAST_TUNED, _MAX_CHAINED, _TF32_GAIN, _awaited, _truncated
 
 _BATCH, _ROW, _COLUMN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -102,6 +102,7 @@ def _strided_product_kernel(
                 total = tl.dot(left_high, right_high, total, input_precision="tf32")
             else:  # Triton would fold a plain `+` back into the dot
                 total = tl.fma(tl.dot(left_high, right_high, input_precision="tf32"), 1.0, total)
+        total = _awaited(total)
     if BLOCK_K > 1 and a.dtype.element_ty == tl.float32:  # an infinity's low term is NaN, and `total` has the answer
         total += tl.where(tl.abs(cross) < math.inf, cross, 0.0) * (1 / _TF32_GAIN)
     out += _place(batch, OUT, _BATCH) + _place(row, OUT, _ROW) + _place(column, OUT, _COLUMN)

@@ -1,13 +1,16 @@
 """Gate 1 in the worker: building the candidate, and making its first call."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from kernelopt.compiler import capture
+from kernelopt.compiler import capture, racing_dots
+from kernelopt.compiler.edit_source import MODULE_PREFIX
 from kernelopt.compiler.instrumented import InstrumentedBackend, InstrumentedProgram
+from kernelopt.compiler.launch_watch import launched_kernels
 from kernelopt.compiler.stock import stock_module
 from kernelopt.compiler.tracing import room_to_compile
 from kernelopt.errors import InputError, StaleEditError
@@ -58,7 +61,8 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool, tuned: Mapping[str, A
     if facts.changes_containers:
         call = candidate.call
         candidate.call = lambda *args, **kwargs: call(*mapped(args), **mapped(kwargs))
-    with room_to_compile():  # or a baseline would be timed eagerly from its ninth case on
+    # Without room, a baseline would be timed eagerly from its ninth case on.
+    with room_to_compile(), _without_races(spec, judge):
         if judge.samples.sizes:
             compile_range(candidate, judge)
         for case in range(len(facts.signatures)):
@@ -67,6 +71,27 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool, tuned: Mapping[str, A
         _check_applied(candidate.module.forward)
         _check_vendor_calls(candidate.module.forward, spec)
     return candidate
+
+
+@contextlib.contextmanager
+def _without_races(spec: CandidateSpec, judge: Judge) -> Iterator[None]:
+    """Rejects an edit that launches a racing kernel, unless it is of a kernel file that races as it was given."""
+    if not isinstance(spec, Edited) or judge.problem.device.type != "cuda":
+        yield
+        return
+    with launched_kernels() as launched:
+        yield
+    own = judge.problem.model
+    edited = [each for each in launched.values() if spec.recipe.file or each.module.startswith(MODULE_PREFIX)]
+    racing = [each.compiled.name for each in edited if racing_dots.races(each.compiled)]
+    if racing and isinstance(own, KernelModule):
+        with launched_kernels() as given:
+            for case in range(len(judge.facts.signatures)):
+                _dry_run(Candidate(own.run, own), judge, case, 1)
+        if any(racing_dots.races(each.compiled) for each in given.values()):
+            return
+    if racing:
+        raise Rejected(f"The kernel {racing[0]} has a race. {racing_dots.ADVICE}")
 
 
 def _kernel(spec: CandidateSpec, problem: Problem, own: KernelModule) -> Candidate:
