@@ -5,12 +5,14 @@ Triton lets a product run on into the next pass of its loop. Where the left oper
 few places and on few calls, so no draw can be relied on to show it.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 _MENDED = (3, 9)
 _PRODUCT, _WAIT = "ttng.warp_group_dot", "ttng.warp_group_dot_wait"
 _LOOPS = {"scf.for", "scf.while"}
+_VALUE, _BOUND = re.compile(r"%[\w.$-]+"), re.compile(r"(%[\w.$-]+) = ")
 ADVICE = (
     "On this GPU and release of Triton, a loop may overwrite the left operand of a `tl.dot` before it has been read, "
     "if that operand is computed or reshaped in the loop. A few results are then wrong, on some calls. Make each pass "
@@ -27,28 +29,49 @@ def races(compiled: Any) -> bool:
 
 
 def overwrites_operand(ttgir: str) -> bool:
-    """Whether Triton's GPU IR defines a value anew while a product that reads it from registers is in flight."""
-    return _WAIT in ttgir and any(_overwrites([*body, *body]) for body in _loop_bodies(ttgir.splitlines()))
+    """Whether Triton's GPU IR gives a value new contents while a product that reads it from registers is in flight."""
+    return _WAIT in ttgir and any(map(_overwrites, _loops(ttgir.splitlines())))
 
 
-def _loop_bodies(lines: Sequence[str]) -> Iterator[Sequence[str]]:
+def _loops(lines: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Each loop's head and body."""
     for start, line in enumerate(lines):
         if not _LOOPS.isdisjoint(line.split()):
             closing = line[: len(line) - len(line.lstrip())] + "}"
             ends = (end for end in range(start, len(lines)) if lines[end].startswith(closing))
-            yield lines[start + 1 : next(end for end in ends if not lines[end].endswith("do {"))]
+            yield lines[start : next(end for end in ends if not lines[end].endswith("do {"))]
 
 
-def _overwrites(lines: Sequence[str]) -> bool:
-    in_flight: list[str | None] = []  # oldest first, each product's left operand if that is in registers
-    for line in lines:
+def _varying(loop: Sequence[str]) -> set[str]:
+    """The values that differ from pass to pass. LLVM moves the others out of the loop."""
+    varying = set[str]()
+    for line in loop:
         results, _, operation = line.partition(" = ")
-        if any(name.strip().partition(":")[0] in in_flight for name in results.split(",")):
-            return True
+        if line.lstrip().startswith("^"):  # a block's arguments
+            varying.update(_VALUE.findall(line))
+        elif not _LOOPS.isdisjoint(line.split()):
+            varying.update(_VALUE.findall(results), _BOUND.findall(line))
+        elif _may_vary(operation, varying):
+            varying.update(_VALUE.findall(results))
+    return varying
+
+
+def _may_vary(operation: str, varying: set[str]) -> bool:
+    kind, has_body = operation.partition(" ")[0], operation.endswith("{")
+    return has_body or "load" in kind or not varying.isdisjoint(_VALUE.findall(operation))
+
+
+def _overwrites(loop: Sequence[str]) -> bool:
+    varying = _varying(loop)
+    in_flight: list[str | None] = []  # oldest first, each product's left operand if that is in registers
+    for line in [*loop[1:], *loop[1:]]:
+        results, _, operation = line.partition(" = ")
         kind, _, rest = operation.partition(" ")
+        if kind and varying.intersection(_VALUE.findall(results), in_flight):
+            return True
         if kind == _PRODUCT and "isAsync = true" in rest:
             in_registers = rest.partition(" * ")[0].rpartition(" : ")[2].startswith("tensor<")
-            in_flight.append(rest.partition(",")[0].partition("#")[0] if in_registers else None)
+            in_flight.append(_VALUE.findall(rest)[0] if in_registers else None)
         elif kind == _WAIT:
             pending = int(rest.partition("pendings = ")[2].split()[0])
             in_flight = in_flight[-pending:] if pending else []

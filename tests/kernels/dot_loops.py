@@ -1,6 +1,6 @@
 """Compiles loops of `tl.dot` as far as Triton's IR for Hopper, and prints whether each overwrites a left operand.
 
-Run it as a module, with the interpreter off. It needs no GPU. The first three kernels show that the check can tell.
+Run it as a module, with the interpreter off. It needs no GPU. The first four kernels show that the check can tell.
 """
 
 import functools
@@ -23,8 +23,9 @@ from tests.kernels.front_end import H100, RUN
 def plain_product(a, b, out, depth, FORM: tl.constexpr):
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     total = tl.zeros((64, 64), tl.float32)
+    first = tl.load(a + at)
     for step in range(depth):
-        left, right = tl.load(a + at + step * 4096), tl.load(b + at + step * 4096)
+        left, right = first if FORM == "constant" else tl.load(a + at + step * 4096), tl.load(b + at + step * 4096)
         if FORM != "loaded":
             left += left
         total = tl.fma(tl.dot(left, right), 1.0, total) if FORM == "advised" else tl.dot(left, right, total)
@@ -58,7 +59,7 @@ def attention():
 
 
 CASES = {
-    **{form: functools.partial(plain, form) for form in ("computed", "advised", "loaded")},
+    **{form: functools.partial(plain, form) for form in ("computed", "advised", "loaded", "constant")},
     "gathered rows": functools.partial(layer, "gathered", 96, 32, 1),
     "rounded filters": functools.partial(layer, "gathered", 64, 64, 1),
     "shifted rows": functools.partial(layer, "shifted", 64, 32, 3),

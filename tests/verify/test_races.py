@@ -1,6 +1,5 @@
 """Gate 1 rejects an edit whose kernel has Hopper's race of a dot with its loop, which its results seldom show."""
 
-
 import pytest
 import torch
 import triton
@@ -56,7 +55,7 @@ def objection(verify_on_gpu, path, recipe):
 def test_a_racing_edit_is_rejected_and_the_advice_mends_it(verify_on_gpu, write, step):
     inputs = [torch.rand(shape, device="cuda").half() for shape in ((64, 512), (512, 64))]
     graph = describe(trace(lambda a, b: (a + a) @ b, inputs))
-    patterns = patterns_of([graph], [Site(graph.fingerprint, ("add", "mm"), ("arg0", "arg1"), ("mm",))])
+    patterns = patterns_of([graph], [Site(graph.fingerprint, ("add", "mm"), ("arg0_1", "arg1_1"), ("mm",))])
     edit = GraphEdit("doubled", "llm", KERNEL.format(step=step), "run", patterns)
     reason = objection(verify_on_gpu, write(MODEL + INPUTS), Recipe("eager", (edit,)))
     assert reason.startswith("The kernel doubled has a race.") if step == RACING else reason == ""
