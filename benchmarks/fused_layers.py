@@ -95,7 +95,7 @@ class Layer(NamedTuple):
         )  # fmt: skip
 
 
-BOTH, GATHERED, WINDOWS = ("shifted", "gathered"), ("gathered",), ("windows",)
+BOTH, GATHERED, FOLDED, WINDOWS = ("shifted", "gathered"), ("gathered",), ("folded",), ("windows",)
 # Named after the KernelBench problems and library models that have them. Those of level 1 have fewer images.
 LAYERS = {
     "1/57": Layer(BOTH, (1, 64, 1024, 1024), 64, 3, padding=2, channels_last=False),
@@ -107,7 +107,17 @@ LAYERS = {
     "2/49": Layer(BOTH, (16, 32, 16, 32, 32), 64, 3, 2, 1, channels_last=False, transposed=True, softmax=True),
     "2/100": Layer(BOTH, (16, 64, 24, 48, 48), 128, 3, 2, 1, channels_last=False, transposed=True),
     "2/17": Layer(BOTH, (128, 64, 128, 128), 128, 3, channels_last=False, statistic="variance"),
-    "2/67": Layer(BOTH, (128, 8, 256, 256), 64, 3, channels_last=False, statistic="mean"),
+    "2/67": Layer(FOLDED, (128, 8, 256, 256), 64, 3, channels_last=False, statistic="mean"),
+    "2/21": Layer(FOLDED, (128, 8, 256, 256), 32, 3, channels_last=False, statistic="variance"),
+    "2/87": Layer(FOLDED, (128, 8, 256, 256), 64, 3, channels_last=False),
+    "2/25": Layer(("folded", "shifted"), (128, 16, 256, 256), 64, 3, channels_last=False, pool=2),
+    "2/82": Layer(FOLDED, (128, 8, 256, 256), 64, 3, channels_last=False, pool=4),
+    "2/8": Layer(FOLDED, (128, 8, 16, 64, 64), 16, 3, channels_last=False, pool=2),
+    "2/90": Layer(FOLDED, (128, 8, 16, 64, 64), 64, 3, channels_last=False),
+    "2/48": Layer(FOLDED, (128, 3, 16, 64, 64), 16, 3, channels_last=False, exact=True),
+    "2/27": Layer(FOLDED, (1024, 3, 16, 32, 32), 16, 4, channels_last=False, exact=True),
+    "1/54": Layer(FOLDED, (16, 3, 64, 64, 64), 64, 3, channels_last=False, exact=True),
+    "3/4": Layer(FOLDED, (4096, 1, 32, 32), 6, 5, channels_last=False, exact=True, pool=2),
     "3/27": Layer(BOTH, (8, 128, 112, 112), 128, 3, padding=1),
     "3/27-exact": Layer(BOTH, (8, 128, 112, 112), 128, 3, padding=1, exact=True),
     "resnet-3x3-64": Layer(BOTH, (64, 64, 56, 56), 64, 3, 1, 1, torch.bfloat16),
@@ -129,7 +139,7 @@ LAYERS = {
 
 
 def variants(layer: Layer, sweep: bool) -> list[tuple[str, Tile | None]]:
-    return [(kind, tile) for kind in layer.kinds for tile in (None, *TILES * (sweep and kind in BOTH))]
+    return [(kind, tile) for kind in layer.kinds for tile in (None, *TILES * (sweep and kind in (*BOTH, *FOLDED)))]
 
 
 @contextlib.contextmanager

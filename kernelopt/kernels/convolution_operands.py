@@ -32,15 +32,13 @@ def _scales(peak: tl.tensor, GOAL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _store_fp16(at: tl.tensor, x: tl.tensor, scale: tl.tensor, live: tl.tensor, LOW: tl.constexpr) -> None:
-    """The low term goes `LOW` further, if that is not 0. No value becomes zero, or its loss would leave no trace."""
-    least: tl.constexpr = 2.0**-35 if LOW else 2.0**-24
+def _fp16_terms(x: tl.tensor, scale: tl.tensor, TERMS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The high and the low one. No value becomes zero in all of its `TERMS`, or its loss would leave no trace."""
+    least: tl.constexpr = 2.0**-35 if TERMS == 2 else 2.0**-24
     scaled = x * scale
     scaled = tl.where((tl.abs(scaled) < least) & (x != 0), least, scaled)
     high = scaled.to(tl.float16)
-    tl.store(at, high, live)
-    if LOW:
-        tl.store(at + LOW, ((scaled - high.to(tl.float32)) * _FP16_GAIN).to(tl.float16), live)
+    return high, ((scaled - high.to(tl.float32)) * _FP16_GAIN).to(tl.float16)
 
 
 @triton.jit
@@ -61,10 +59,17 @@ def _own_weights(
     weight: tl.tensor, index: tl.tensor, F: tl.constexpr,
     P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of this program's filter. `index` runs over [tap, input channel], padded with zeros."""
-    tap, channel = index // P.pitch, index % P.pitch
+    """Of this program's filter. `index` runs over [tap, input channel], padded with zeros.
+
+    Folded, each line of taps fills a block, and a tap has its channels once for each term of the rows.
+    """
+    if P.folded:
+        across, channel = index % P.block_k // P.folded, index % P.block_k % (P.folded // P.terms)
+        tap, live = index // P.block_k * W.taps + across, (across < W.taps) & (index < P.depth)
+    else:
+        tap, channel, live = index // P.pitch, index % P.pitch, index < P.depth
     at = tl.program_id(0) * F[0] + channel * F[1] + _offset(tap, F, D.taps, H.taps, W.taps)
-    return tl.load(weight + at, (tap < D.taps * H.taps * W.taps) & (channel < P.inputs), 0.0)
+    return tl.load(weight + at, live & (channel < P.inputs), 0.0)
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -77,7 +82,7 @@ def _filters_kernel(
 
     `scales` gets a pair for each filter, of its inverse scale and scaled norm, and then the input's inverse and scale.
     """
-    depth: tl.constexpr = D.taps * H.taps * W.taps * P.pitch
+    depth: tl.constexpr = P.depth
     column = tl.program_id(0)
     if column < P.outputs:
         packed += column * (P.terms * depth)
@@ -91,7 +96,14 @@ def _filters_kernel(
             index = start + tl.arange(0, BLOCK)
             value = _own_weights(weight, index, F, P, D, H, W)
             if P.scaled:
-                _store_fp16(packed + index, value, scale, index < depth, (P.terms - 1) * depth)
+                high, low = _fp16_terms(value, scale, P.terms)
+                if P.folded and P.terms == 2:  # so one product gives the leading sum, and one both cross sums
+                    meets_low = index % P.block_k % P.folded >= P.folded // 2
+                    high, low = tl.where(meets_low, tl.zeros_like(high), high), tl.where(meets_low, high, low)
+                    value = tl.where(meets_low, 0.0, value)
+                tl.store(packed + index, high, index < depth)
+                if P.terms == 2:
+                    tl.store(packed + index + depth, low, index < depth)
                 squares += (value * scale) * (value * scale)
             elif P.terms == 2:
                 high, low = _tf32_terms(value)
@@ -130,6 +142,29 @@ def _rows_kernel(
     value = tl.load(x + image * S[0] + (at + channel * S[1]), (pixel < area) & (channel < P.inputs), 0.0)
     rows += (image * area + pixel) * (P.terms * P.pitch) + channel
     if P.scaled:
-        _store_fp16(rows, value, tl.load(scales + 2 * P.outputs + 1), pixel < area, (P.terms - 1) * P.pitch)
-    else:
-        tl.store(rows, value, pixel < area)
+        value, low = _fp16_terms(value, tl.load(scales + 2 * P.outputs + 1), P.terms)
+        if P.terms == 2:
+            tl.store(rows + P.pitch, low, pixel < area)
+    tl.store(rows, value, pixel < area)
+
+
+@triton.jit
+def _folded_rows_kernel(
+    x: tl.tensor, rows: tl.tensor, scales: tl.tensor,
+    S: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """To 16-bit [image, line, pixel, term, channel]. A line has just the pixels that are read, its padding too."""
+    wide: tl.constexpr = (W.cells - 1) * W.stride + W.taps
+    area: tl.constexpr = D.size * H.size * wide
+    tiles: tl.constexpr = (area + BLOCK - 1) // BLOCK
+    half: tl.constexpr = P.folded // P.terms
+    image = (tl.program_id(0) // tiles).to(tl.int64)
+    pixel = (tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK))[:, None]
+    slot = tl.program_id(1) * 8 + tl.arange(0, 8)[None, :]
+    line, w = pixel // wide, pixel % wide + W.table[0][0]
+    at = line // H.size * S[2] + line % H.size * S[3] + w * S[4] + slot % half * S[1]
+    value = tl.load(x + image * S[0] + at, (pixel < area) & (w >= 0) & (w < W.size) & (slot % half < P.inputs), 0.0)
+    if P.scaled:
+        value, low = _fp16_terms(value, tl.load(scales + 2 * P.outputs + 1), P.terms)
+        value = tl.where(slot < half, value, low)
+    tl.store(rows + (image * area + pixel) * P.folded + slot, value, pixel < area)

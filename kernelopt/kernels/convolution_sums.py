@@ -4,6 +4,8 @@
 - *Shifted*, for stride 1. The tile is a box of images and cells, so a tap's rows are the same box a little further on.
   TMA loads that with no index arithmetic, and gives zeros for the padding.
 
+With a few channels, shifted rows are *folded*: a row then runs on into the next pixels, so it holds a line of taps.
+
 Shifted rows are 16-bit. Where they were fp32, a tile whose sums show that fp16's range did not do is gathered again.
 
 Where tiles are too few to fill the GPU, a first launch shares each one's depth among several programs, and a second
@@ -167,13 +169,39 @@ def _shifted(
 
 
 @triton.jit
-def _is_doubtful(sums: tl.tensor, norms: tl.tensor, line: tl.tensor) -> tl.tensor:
+def _folded(
+    boxes: tl.tensor, packed: tl.tensor, corner: tl.tuple, first: tl.tensor,
+    P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total, cross = _no_sums(ROWS, P), _no_sums(ROWS, P)
+    for line in range(D.taps * H.taps):
+        d = corner[1] + D.table[0][_SHIFT] + line // H.taps * D.hop
+        h = corner[2] + H.table[0][_SHIFT] + line % H.taps * H.hop
+        rows = _box_of_rows(boxes, (corner[0], d, h, corner[3]), 0, P, ROWS)
+        filters = packed.load([first, line * P.block_k])
+        if P.terms == 1:
+            total = _times(rows, filters, total, P)
+        else:
+            cross = _times(rows, packed.load([first, line * P.block_k + P.depth]), cross, P)
+            total = tl.fma(_times(rows, filters, tl.zeros_like(total), P), 1.0, total)
+        if not P.flipped:
+            total = _awaited(total)
+    return total if P.terms == 1 else total + cross * (1 / _FP16_GAIN)
+
+
+@triton.jit
+def _is_doubtful(sums: tl.tensor, norms: tl.tensor, exists: tl.tensor, line: tl.tensor) -> tl.tensor:
     """Whether a scaled tile has a sum that is not finite, or as many faint ones as half of its shortest `line`.
 
-    A few are faint by chance, where terms cancel.
+    A few are faint by chance, where terms cancel. Most tiles have none, which takes a third as long to find out.
     """
-    faint = (tl.abs(sums) < norms * _FAINT) & (sums != 0)
-    return ~(2 * tl.sum(tl.where(faint, 1.0, sums * 0.0)) < line)
+    sizes = tl.abs(sums) * (0.5 / _FAINT / norms) + tl.where(exists, 0.0, 1.0)
+    # With one added to its exponent, what is not finite wraps round to be the least.
+    doubtful = tl.min(sizes.to(tl.int32, bitcast=True) + 0x800000) < 0x40000000
+    if doubtful:
+        faint = (tl.abs(sums) < norms * _FAINT) & (sums != 0)
+        doubtful = ~(2 * tl.sum(tl.where(faint, 1.0, sums * 0.0)) < line)
+    return doubtful
 
 
 @triton.jit
@@ -183,7 +211,9 @@ def _multiplied(
     S: tl.constexpr, F: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """This program's part of the sums, still scaled and flipped."""
-    if P.shifted:
+    if P.folded:
+        y = _folded(boxes, packed, corner, first, P, D, H, live.shape[0])
+    elif P.shifted:
         y = _shifted(boxes, packed, corner, phase, first, P, D, H, W, live.shape[0])
     else:
         y = _gathered(x, packed, place, phase, live, channel, S, F, P, D, H, W, P.block_k, P.packed, None, P.parts)
@@ -213,7 +243,9 @@ def _sums(
             y += tl.load(_at_part(parts, part, y, P))
     if P.scaled:
         own = scales + 2 * (channel[:, None] if P.flipped else channel[None, :])
-        if _is_doubtful(y, tl.load(own + 1), tl.minimum(count, tl.minimum(-first + P.outputs, P.block_n))):
+        exists = first + tl.arange(0, P.block_n) < P.outputs
+        exists = exists[:, None] if P.flipped else exists[None, :]
+        if _is_doubtful(y, tl.load(own + 1), exists, tl.minimum(count, tl.minimum(-first + P.outputs, P.block_n))):
             y = _gathered(x, weight, place, phase, live, channel, S, F, P, D, H, W, 16, False, 1, 1)
         else:
             y = y * tl.load(own) * tl.load(scales + 2 * P.outputs)

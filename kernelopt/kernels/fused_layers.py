@@ -79,7 +79,7 @@ def _run(
         None if reductions["statistic"] == "mean" else _in_2d(out), windows,
         {name: steps(name) for name in ("epilogue", "last", "pooled")}
         | {"normalized": steps("normalized" if reductions["across"] else "")},
-        residual=_in_2d(given("residual")), exact=layer["exact"], shifted=kind == "shifted", **reductions,
+        residual=_in_2d(given("residual")), exact=layer["exact"], kind=kind, **reductions,
         parts=layer.get("parts", 1), multiprocessors=multiprocessors, typical=typical,
     )  # fmt: skip
     if reductions["statistic"] == "mean":

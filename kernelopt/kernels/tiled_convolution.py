@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelopt.kernels.convolution_operands import _filters_kernel, _rows_kernel
+from kernelopt.kernels.convolution_operands import _filters_kernel, _folded_rows_kernel, _rows_kernel
 from kernelopt.kernels.convolution_sums import _at_part, _multiplied, _sums
 from kernelopt.kernels.convolution_tiles import (
     Window,
@@ -33,6 +33,7 @@ from kernelopt.kernels.implicit_gemm import _in_3d
 from kernelopt.kernels.tile_reductions import _across_channels, _merged
 
 _LEAST_TUNED_FLOPS = 2.5e10  # about 50 microseconds, which a better tile cannot shorten by much
+_FOLDED_BLOCK = 256  # pixels
 _FLAT = window(1, 1, 1, 1, 0, 1)  # the depth of an image
 
 Steps = tuple[Any, tuple[torch.Tensor, ...]]  # an epilogue and its operands
@@ -172,7 +173,7 @@ def _layout(
     product, tiles = _product_and_tiles(
         batch, inputs, outputs, windows, itemsize, terms, shifted, reads_last, multiprocessors, **form
     )
-    flops = 2 * batch * inputs * outputs * math.prod(axis.cells * axis.taps for axis in windows)
+    flops = 2 * batch * max(inputs, 16) * max(outputs, 64) * math.prod(axis.cells * axis.taps for axis in windows)
     if not may_tune or flops < _LEAST_TUNED_FLOPS:
         tiles = tiles[:1]
     if product.statistic:  # its table has an entry for each tile, and is allocated first
@@ -189,6 +190,18 @@ def _is_ready_for_tma(x: torch.Tensor) -> bool:
     return x.element_size() == 2 and x.stride(1) == 1 and all(step % 8 == 0 for step in steps) and 0 not in x.stride()
 
 
+def _folded_rows(
+    x: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype, product: _Product, axes: tuple[Window, ...]
+) -> torch.Tensor:
+    """Channels-last, with a line's taps as the channels of each cell. Neighbouring cells share their memory."""
+    last = axes[2]
+    wide = (last.cells - 1) * last.stride + last.taps
+    lines = x.new_empty((x.shape[0], *x.shape[2:-1], wide * product.folded), dtype=dtype)
+    grid = x.shape[0] * _count(axes[0].size * axes[1].size * wide, _FOLDED_BLOCK), product.folded // 8
+    _folded_rows_kernel[grid](x, lines, scales, _in_3d(x.stride()), product, *axes, _FOLDED_BLOCK, num_warps=4)
+    return lines.unfold(-1, last.taps * product.folded, last.stride * product.folded)
+
+
 def _prepared(
     x: torch.Tensor, weight: torch.Tensor, product: _Product, axes: tuple[Window, ...],
     boxes: tuple[tuple[int, ...], ...],
@@ -198,8 +211,7 @@ def _prepared(
     narrow, outputs = torch.float16 if product.scaled else x.dtype, product.outputs
     scales = x.new_empty((outputs + 1, 2)) if product.scaled else None
     if product.packed:
-        line = axes[2].taps * product.pitch
-        depth = axes[0].taps * axes[1].taps * line
+        line, depth = axes[2].taps * product.pitch, product.depth
         packed = x.new_empty((outputs, product.terms * depth), dtype=narrow)
         _filters_kernel[(outputs + product.scaled,)](
             weight, packed, x, scales, x.shape[0], steps, strides, product, *axes,
@@ -209,7 +221,9 @@ def _prepared(
     sources: list[Any] = [packed, None, None, scales]
     if product.shifted:
         rows = x.movedim(1, -1)
-        if not _is_ready_for_tma(x):
+        if product.folded:
+            rows = _folded_rows(x, scales, narrow, product, axes)
+        elif not _is_ready_for_tma(x):
             rows = x.new_empty((*rows.shape[:-1], product.terms * product.pitch), dtype=narrow)
             block, area = 4096 // product.block_k, math.prod(axis.size for axis in axes)
             programs = x.shape[0] * _count(area, block) * (product.pitch // product.block_k)
@@ -223,7 +237,7 @@ def _prepared(
 def tiled_convolution(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
     windows: tuple[Window, ...], steps: Mapping[str, Steps], *, residual: torch.Tensor | None, exact: bool,
-    shifted: bool, parts: int, pooling: str, across: str, statistic: str, multiprocessors: int,
+    kind: str, parts: int, pooling: str, across: str, statistic: str, multiprocessors: int,
     typical: int | None,
 ) -> tuple[Any, Any]:  # fmt: skip
     """Writes `x * weight + bias` to `out`, after these stages, each with the pointwise `steps` that it names:
@@ -233,7 +247,8 @@ def tiled_convolution(
     3. A `pooling`, "max" or "mean", over the windows' pools, and "pooled".
     4. A reduction `across` at most 128 channels, or a softmax and "normalized".
 
-    An `exact` fp32 product is as accurate as fp32, and any other as TF32. With a `typical` batch, one compiled kernel
+    Its rows are of the `kind` "gathered", "shifted" or "folded". The last two need a stride of 1, but folded rows may
+    have any along a line, whose taps must be neighbours. An `exact` fp32 product is as accurate as fp32, and any other as TF32. With a `typical` batch, one compiled kernel
     serves every batch. One image of any tensor must span under 2^31 elements. A layer with few tiles and no
     phases may have each tile's depth cut into `parts`.
 
@@ -243,8 +258,9 @@ def tiled_convolution(
     batch, (outputs, inputs), axes = x.shape[0], weight.shape[:2], (_FLAT, *windows)[-3:]
     product, boxes, tiles, tuner = _layout(
         typical or batch, inputs, outputs, windows, x.element_size(), 1 + (exact and x.dtype == torch.float32),
-        shifted, x.stride(1) == 1, out is None or (out.stride(1) == 1 and out.shape[1] == outputs), multiprocessors,
-        x.is_cuda and not typical, parts=parts, pooling=pooling, across=across, statistic=statistic,
+        kind != "gathered", x.stride(1) == 1, out is None or (out.stride(1) == 1 and out.shape[1] == outputs),
+        multiprocessors, x.is_cuda and not typical, folds=kind == "folded", parts=parts, pooling=pooling, across=across,
+        statistic=statistic,
     )  # fmt: skip
     sources, filter_strides = _prepared(x, weight, product, axes, boxes)
 
