@@ -1,12 +1,12 @@
-"""The sums of one tile of a convolution, as one tensor-core product for each tap. The rows come in one of two ways:
+"""The sums of one tile of a convolution, as one tensor-core product for each tap. The rows come in one of three ways:
 
 - *Gathered* from the input as it lies, for any stride. On channels-last data each load takes 16 bytes.
 - *Shifted*, for stride 1. The tile is a box of images and cells, so a tap's rows are the same box a little further on.
   TMA loads that with no index arithmetic, and gives zeros for the padding.
+- *Folded*, for a few channels. In a channels-last copy a row runs on into the next pixels, and so holds a whole line
+  of taps, which take one product together.
 
-With a few channels, shifted rows are *folded*: a row then runs on into the next pixels, so it holds a line of taps.
-
-Shifted rows are 16-bit. Where they were fp32, a tile whose sums show that fp16's range did not do is gathered again.
+The last two are 16-bit. Where they were fp32, a tile whose sums show that fp16's range did not do is gathered again.
 
 Where tiles are too few to fill the GPU, a first launch shares each one's depth among several programs, and a second
 adds their parts in a fixed order.
@@ -170,22 +170,29 @@ def _shifted(
 
 @triton.jit
 def _folded(
-    boxes: tl.tensor, packed: tl.tensor, corner: tl.tuple, first: tl.tensor,
-    P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr,
+    lines: tl.tensor, packed: tl.tensor, place: tl.tuple, live: tl.tensor, channel: tl.tensor,
+    P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    total, cross = _no_sums(ROWS, P), _no_sums(ROWS, P)
+    pitch: tl.constexpr = ((W.cells - 1) * W.stride + W.taps) * P.folded
+    d, h = place[1] * D.stride + D.table[0][_SHIFT], place[2] * H.stride + H.table[0][_SHIFT]
+    k = tl.arange(0, P.block_k)[None, :]
+    within = (d * H.size + h) * pitch + place[3] * (W.stride * P.folded)
+    lines += (place[0].to(tl.int64) * (D.size * H.size * pitch) + within)[:, None] + k
+    packed += channel[:, None] * (P.terms * P.depth) + k
+    total, cross = _no_sums(live.shape[0], P), _no_sums(live.shape[0], P)
     for line in range(D.taps * H.taps):
-        d = corner[1] + D.table[0][_SHIFT] + line // H.taps * D.hop
-        h = corner[2] + H.table[0][_SHIFT] + line % H.taps * H.hop
-        rows = _box_of_rows(boxes, (corner[0], d, h, corner[3]), 0, P, ROWS)
-        filters = packed.load([first, line * P.block_k])
+        deeper, down, inside = line // H.taps * D.hop, line % H.taps * H.hop, live
+        if D.masked:
+            inside &= (d + deeper).to(tl.uint32) < D.size
+        if H.masked:
+            inside &= (h + down).to(tl.uint32) < H.size
+        rows = tl.load(lines + (deeper * H.size + down) * pitch, inside[:, None] & (k < W.taps * P.folded), 0.0)
+        filters = tl.load(packed + line * P.block_k)
         if P.terms == 1:
             total = _times(rows, filters, total, P)
         else:
-            cross = _times(rows, packed.load([first, line * P.block_k + P.depth]), cross, P)
+            cross = _times(rows, tl.load(packed + (line * P.block_k + P.depth)), cross, P)
             total = tl.fma(_times(rows, filters, tl.zeros_like(total), P), 1.0, total)
-        if not P.flipped:
-            total = _awaited(total)
     return total if P.terms == 1 else total + cross * (1 / _FP16_GAIN)
 
 
@@ -212,7 +219,7 @@ def _multiplied(
 ) -> tl.tensor:  # fmt: skip
     """This program's part of the sums, still scaled and flipped."""
     if P.folded:
-        y = _folded(boxes, packed, corner, first, P, D, H, live.shape[0])
+        y = _folded(boxes, packed, place, live, channel, P, D, H, W)
     elif P.shifted:
         y = _shifted(boxes, packed, corner, phase, first, P, D, H, W, live.shape[0])
     else:

@@ -46,7 +46,7 @@ class _Product(NamedTuple):
     shifted: bool
     folded: int  # where one block holds a line's taps, the elements of a pixel: its channels, of each term, padded
     depth: int  # of a packed filter, for one term
-    scaled: bool  # shifted rows that were fp32
+    scaled: bool  # 16-bit rows that were fp32
     flipped: bool  # the filters are the left operand, so a thread has few channels to load and to reduce for
     packed: bool
     volume: bool  # three spatial dimensions
@@ -95,11 +95,12 @@ def _count(size: int, block: int) -> int:
 
 
 def _product_and_tiles(
-    batch: int, inputs: int, outputs: int, windows: Sequence[Window], itemsize: int, terms: int, shifted: bool,
-    reads_last: bool, multiprocessors: int, *, folds: bool, parts: int, pooling: str, across: str, statistic: str,
+    batch: int, inputs: int, outputs: int, windows: Sequence[Window], itemsize: int, terms: int, kind: str,
+    reads_last: bool, multiprocessors: int, *, parts: int, pooling: str, across: str, statistic: str,
 ) -> tuple[_Product, list[_Tile]]:  # fmt: skip
     """The form of the product, and its likeliest tiles first."""
     taps, phases = math.prod(axis.taps for axis in windows), math.prod(axis.phases for axis in windows)
+    shifted, folds, copied = kind == "shifted", kind == "folded", kind != "gathered"
     pair = 2 if windows[-1].phases == 2 else 1
     rows = batch * math.prod(axis.cells for axis in windows) * phases // pair
     widths = (128, 64, 32, 16) if terms == 1 or (shifted and pair == 1) else (64, 32, 16)
@@ -118,9 +119,9 @@ def _product_and_tiles(
     depth = taps // windows[-1].taps * block_k if folds else taps * pitch
     is_shallow, volume = taps == terms == 1 and inputs <= _MOST_SHALLOW and reads_last, len(windows) == 3
     product = _Product(
-        inputs, outputs, pitch, block_n, block_k, terms, shifted, folded, depth, scaled=shifted and itemsize == 4,
-        flipped=block_n >= 64 and (shifted or itemsize == 2 or is_shallow) and not across,
-        packed=shifted or taps > 1 or (itemsize == 4 and not is_shallow), volume=volume,
+        inputs, outputs, pitch, block_n, block_k, terms, shifted, folded, depth, scaled=copied and itemsize == 4,
+        flipped=block_n >= 64 and (copied or itemsize == 2 or is_shallow) and not across,
+        packed=copied or taps > 1 or (itemsize == 4 and not is_shallow), volume=volume,
         boxed=shifted or volume or phases > 1 or bool(pooling), pair=pair, parts=parts,
         pooling=pooling, across=across, statistic=statistic,
     )  # fmt: skip
@@ -133,10 +134,10 @@ def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:
         return [_Tile(64, 4, 4)]
     if product.pair == 2:
         return _paired_tiles(product)
-    if not product.shifted:
-        return [_Tile(128, 8, 3, 128) if product.block_n * product.terms >= 128 else _Tile(128, 4, 3)]
     if product.folded and product.block_n * product.terms <= 64:
         return [_Tile(128, 4, 3, 128), _Tile(256, 4, 3), _Tile(256, 8, 3, 128)]
+    if not product.shifted:
+        return [_Tile(128, 8, 3, 128) if product.block_n * product.terms >= 128 else _Tile(128, 4, 3)]
     if product.terms == 2:
         return [_Tile(128, 8, 3), _Tile(64, 4, 3)] if product.block_n > 64 else [_Tile(128, 4, 2), _Tile(128, 8, 4)]
     if product.block_n > 64:

@@ -76,6 +76,7 @@ def _tiled_kernel(
     """`S`, `F`, `R` and `T` are the strides of `x`, `weight`, `residual` and `out`.
 
     `BOXES` has the images and cells of `boxes` and of `large_boxes`, and the one of `ROWS` rows is used.
+    With folded rows, both are the copy of `x` that has them.
     Where programs share the depth, a launch for `ONLY_PARTS` writes their `parts`, and the next one reads them.
     """
     # Programs that read the same rows are neighbours, and so share them in the L2 cache.
@@ -109,7 +110,7 @@ def _tiled_kernel(
         # Triton sees runs of neighbouring pixels only in the first quotient or remainder that is taken of `pixel`.
         line = pixel // W.outputs if P.statistic != "" else pixel // W.outputs % H.outputs
         place = ((start // area).to(tl.int32) + pixel // area, tl.zeros_like(pixel), line, pixel % W.outputs)
-        corner, live = place, (place[0] < batch) & (place[2] < H.outputs)
+        corner, live = place, (place[0] < batch) & (pixel % area < H.outputs * W.outputs)
         count = tl.minimum(-(start % area) + H.outputs * W.outputs, ROWS)  # of live rows, if they are of one image
 
     rows = boxes if is_small else large_boxes
@@ -154,6 +155,8 @@ def _tiled_kernel(
         else:
             y = normalized(y, channel[None, :], normalized_operands)
     if P.statistic != "mean":
+        if not P.boxed and T[3] == W.outputs * T[4]:  # so Triton sees runs that go on into the next line
+            place = (place[0], place[1], place[1], pixel % area)
         tl.store(_at_pixels(out, place, column, T), y, live[:, None] & exists[None, :])
     if P.statistic != "":  # the tile then lies in one image
         total, size = tl.sum(tl.where(live[:, None], y, 0.0), 0), count.to(tl.float32)
@@ -167,11 +170,11 @@ def _tiled_kernel(
 
 @functools.cache
 def _layout(
-    batch: int, inputs: int, outputs: int, windows: tuple[Window, ...], itemsize: int, terms: int, shifted: bool,
+    batch: int, inputs: int, outputs: int, windows: tuple[Window, ...], itemsize: int, terms: int, kind: str,
     reads_last: bool, writes_last: bool, multiprocessors: int, may_tune: bool, **form: Any,
 ) -> tuple[_Product, tuple[tuple[int, ...], ...], list[_Tile], Any]:  # fmt: skip
     product, tiles = _product_and_tiles(
-        batch, inputs, outputs, windows, itemsize, terms, shifted, reads_last, multiprocessors, **form
+        batch, inputs, outputs, windows, itemsize, terms, kind, reads_last, multiprocessors, **form
     )
     flops = 2 * batch * max(inputs, 16) * max(outputs, 64) * math.prod(axis.cells * axis.taps for axis in windows)
     if not may_tune or flops < _LEAST_TUNED_FLOPS:
@@ -190,18 +193,6 @@ def _is_ready_for_tma(x: torch.Tensor) -> bool:
     return x.element_size() == 2 and x.stride(1) == 1 and all(step % 8 == 0 for step in steps) and 0 not in x.stride()
 
 
-def _folded_rows(
-    x: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype, product: _Product, axes: tuple[Window, ...]
-) -> torch.Tensor:
-    """Channels-last, with a line's taps as the channels of each cell. Neighbouring cells share their memory."""
-    last = axes[2]
-    wide = (last.cells - 1) * last.stride + last.taps
-    lines = x.new_empty((x.shape[0], *x.shape[2:-1], wide * product.folded), dtype=dtype)
-    grid = x.shape[0] * _count(axes[0].size * axes[1].size * wide, _FOLDED_BLOCK), product.folded // 8
-    _folded_rows_kernel[grid](x, lines, scales, _in_3d(x.stride()), product, *axes, _FOLDED_BLOCK, num_warps=4)
-    return lines.unfold(-1, last.taps * product.folded, last.stride * product.folded)
-
-
 def _prepared(
     x: torch.Tensor, weight: torch.Tensor, product: _Product, axes: tuple[Window, ...],
     boxes: tuple[tuple[int, ...], ...],
@@ -217,13 +208,16 @@ def _prepared(
             weight, packed, x, scales, x.shape[0], steps, strides, product, *axes,
             min(2048, triton.next_power_of_2(depth)), num_warps=8 if depth > 512 or product.scaled else 2,
         )  # fmt: skip
-        steps = steps if product.shifted else (product.terms * depth, 1, axes[1].taps * line, line, product.pitch)
+        steps = steps if product.shifted or product.folded else (product.terms * depth, 1, axes[1].taps * line, line, product.pitch)
     sources: list[Any] = [packed, None, None, scales]
-    if product.shifted:
+    if product.folded:
+        area = axes[0].size * axes[1].size * ((axes[2].cells - 1) * axes[2].stride + axes[2].taps)
+        sources[1] = sources[2] = lines = x.new_empty((x.shape[0], area, product.folded), dtype=narrow)
+        grid = x.shape[0] * _count(area, _FOLDED_BLOCK), product.folded // 8
+        _folded_rows_kernel[grid](x, lines, scales, strides, product, *axes, _FOLDED_BLOCK, num_warps=4)
+    elif product.shifted:
         rows = x.movedim(1, -1)
-        if product.folded:
-            rows = _folded_rows(x, scales, narrow, product, axes)
-        elif not _is_ready_for_tma(x):
+        if not _is_ready_for_tma(x):
             rows = x.new_empty((*rows.shape[:-1], product.terms * product.pitch), dtype=narrow)
             block, area = 4096 // product.block_k, math.prod(axis.size for axis in axes)
             programs = x.shape[0] * _count(area, block) * (product.pitch // product.block_k)
@@ -247,8 +241,10 @@ def tiled_convolution(
     3. A `pooling`, "max" or "mean", over the windows' pools, and "pooled".
     4. A reduction `across` at most 128 channels, or a softmax and "normalized".
 
-    Its rows are of the `kind` "gathered", "shifted" or "folded". The last two need a stride of 1, but folded rows may
-    have any along a line, whose taps must be neighbours. An `exact` fp32 product is as accurate as fp32, and any other as TF32. With a `typical` batch, one compiled kernel
+    Its rows are of the `kind` "gathered", "shifted" or "folded". Shifted rows need a stride of 1. Folded ones need no
+    phases, and a line's taps to be neighbours.
+
+    An `exact` fp32 product is as accurate as fp32, and any other as TF32. With a `typical` batch, one compiled kernel
     serves every batch. One image of any tensor must span under 2^31 elements. A layer with few tiles and no
     phases may have each tile's depth cut into `parts`.
 
@@ -258,8 +254,8 @@ def tiled_convolution(
     batch, (outputs, inputs), axes = x.shape[0], weight.shape[:2], (_FLAT, *windows)[-3:]
     product, boxes, tiles, tuner = _layout(
         typical or batch, inputs, outputs, windows, x.element_size(), 1 + (exact and x.dtype == torch.float32),
-        kind != "gathered", x.stride(1) == 1, out is None or (out.stride(1) == 1 and out.shape[1] == outputs),
-        multiprocessors, x.is_cuda and not typical, folds=kind == "folded", parts=parts, pooling=pooling, across=across,
+        kind, x.stride(1) == 1, out is None or (out.stride(1) == 1 and out.shape[1] == outputs),
+        multiprocessors, x.is_cuda and not typical, parts=parts, pooling=pooling, across=across,
         statistic=statistic,
     )  # fmt: skip
     sources, filter_strides = _prepared(x, weight, product, axes, boxes)
