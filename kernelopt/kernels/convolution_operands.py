@@ -129,17 +129,21 @@ def _rows_kernel(
     x: tl.tensor, rows: tl.tensor, scales: tl.tensor,
     S: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """To 16-bit [image, pixel, term, channel], padded with zeros to whole blocks."""
-    area: tl.constexpr = D.size * H.size * W.size
+    """To 16-bit [image, pixel, term, channel], padded with zeros to whole blocks, and for runs after each line."""
+    high: tl.constexpr = P.high if P.wide else H.size
+    wide: tl.constexpr = P.wide if P.wide else W.size
+    area: tl.constexpr = D.size * high * wide
     blocks: tl.constexpr = P.pitch // P.block_k
     tiles: tl.constexpr = (area + BLOCK - 1) // BLOCK
     program = tl.program_id(0)
     channel = (program % blocks * P.block_k + tl.arange(0, P.block_k))[None, :]
     pixel = (program // blocks % tiles * BLOCK + tl.arange(0, BLOCK))[:, None]
     image = (program // (blocks * tiles)).to(tl.int64)
-    is_dense: tl.constexpr = S[3] == W.size * S[4] and (D.size == 1 or S[2] == H.size * S[3])
-    at = pixel * S[4] if is_dense else _offset(pixel, S, D.size, H.size, W.size)
-    value = tl.load(x + image * S[0] + (at + channel * S[1]), (pixel < area) & (channel < P.inputs), 0.0)
+    is_dense: tl.constexpr = S[3] == wide * S[4] and (D.size == 1 or S[2] == high * S[3])
+    at, live = pixel * S[4] if is_dense else _offset(pixel, S, D.size, high, wide), pixel < area
+    if high * wide > H.size * W.size:
+        live &= (pixel % wide < W.size) & (pixel // wide % high < H.size)
+    value = tl.load(x + image * S[0] + (at + channel * S[1]), live & (channel < P.inputs), 0.0)
     rows += (image * area + pixel) * (P.terms * P.pitch) + channel
     if P.scaled:
         value, low = _fp16_terms(value, tl.load(scales + 2 * P.outputs + 1), P.terms)

@@ -2,7 +2,8 @@
 
 - *Gathered* from the input as it lies, for any stride. On channels-last data each load takes 16 bytes.
 - *Shifted*, for stride 1. The tile is a box of images and cells, so a tap's rows are the same box a little further on.
-  TMA loads that with no index arithmetic, and gives zeros for the padding.
+  TMA loads that with no index arithmetic, and gives zeros for the padding. Where boxes fit the lines badly, the
+  tile is a run of cells instead, in a copy that has the padding between its lines.
 - *Folded*, for a few channels. In a channels-last copy a row runs on into the next pixels, and so holds a whole line
   of taps, which take one product together.
 
@@ -132,7 +133,9 @@ def _gathered(
 
 @triton.jit
 def _box_of_rows(boxes: tl.tensor, corner: tl.tuple, k: tl.tensor, P: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    if P.volume:
+    if P.wide:
+        rows = boxes.load([corner[0], (corner[1] * P.high + corner[2]) * P.wide + corner[3], k])
+    elif P.volume:
         rows = boxes.load([corner[0], corner[1], corner[2], corner[3], k])
     else:
         rows = boxes.load([corner[0], corner[2], corner[3], k])
@@ -197,16 +200,18 @@ def _folded(
 
 
 @triton.jit
-def _is_doubtful(sums: tl.tensor, norms: tl.tensor, exists: tl.tensor, line: tl.tensor) -> tl.tensor:
-    """Whether a scaled tile has a sum that is not finite, or as many faint ones as half of its shortest `line`.
+def _is_doubtful(sums: tl.tensor, norms: tl.tensor, live: tl.tensor, channels: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Whether a scaled tile has a sum that is not finite, or as many faint ones as half of its shortest line.
 
     A few are faint by chance, where terms cancel. Most tiles have none, which takes a third as long to find out.
     """
+    exists = tl.expand_dims(tl.arange(0, P.block_n) < channels, 1 if P.flipped else 0)
     sizes = tl.abs(sums) * (0.5 / _FAINT / norms) + tl.where(exists, 0.0, 1.0)
     # With one added to its exponent, what is not finite wraps round to be the least.
     doubtful = tl.min(sizes.to(tl.int32, bitcast=True) + 0x800000) < 0x40000000
     if doubtful:
         faint = (tl.abs(sums) < norms * _FAINT) & (sums != 0)
+        line = tl.minimum(tl.maximum(tl.sum(live.to(tl.int32)), 1), tl.minimum(channels, P.block_n))
         doubtful = ~(2 * tl.sum(tl.where(faint, 1.0, sums * 0.0)) < line)
     return doubtful
 
@@ -237,11 +242,10 @@ def _at_part(parts: tl.tensor, part: tl.tensor, like: tl.tensor, P: tl.constexpr
 @triton.jit
 def _sums(
     x: tl.tensor, weight: tl.tensor, packed: tl.tensor, boxes: tl.tensor, scales: tl.tensor, parts: tl.tensor,
-    corner: tl.tuple, place: tl.tuple, phase: tl.tuple, live: tl.tensor, count: tl.tensor,
-    first: tl.tensor, channel: tl.tensor,
+    corner: tl.tuple, place: tl.tuple, phase: tl.tuple, live: tl.tensor, first: tl.tensor, channel: tl.tensor,
     S: tl.constexpr, F: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[cells, channels] for one phase. `count` of the cells at `place` are `live`. Channels start at `first`."""
+    """[cells, channels] for one phase. Channels start at `first`."""
     if parts is None:
         y = _multiplied(x, packed, boxes, corner, place, phase, live, first, channel, S, F, P, D, H, W)
     else:
@@ -250,9 +254,7 @@ def _sums(
             y += tl.load(_at_part(parts, part, y, P))
     if P.scaled:
         own = scales + 2 * (channel[:, None] if P.flipped else channel[None, :])
-        exists = first + tl.arange(0, P.block_n) < P.outputs
-        exists = exists[:, None] if P.flipped else exists[None, :]
-        if _is_doubtful(y, tl.load(own + 1), exists, tl.minimum(count, tl.minimum(-first + P.outputs, P.block_n))):
+        if _is_doubtful(y, tl.load(own + 1), live, -first + P.outputs, P):
             y = _gathered(x, weight, place, phase, live, channel, S, F, P, D, H, W, 16, False, 1, 1)
         else:
             y = y * tl.load(own) * tl.load(scales + 2 * P.outputs)

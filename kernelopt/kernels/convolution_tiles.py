@@ -15,6 +15,8 @@ from kernelopt.kernels.implicit_gemm import _padded, _phase_table
 
 # Input channels of a pointwise fp32 layer. With so few there is no pipeline, so both operands are rounded in registers.
 _MOST_SHALLOW = 64
+_RUN_END = 2  # elements that could be stored in the time that a run's ends take
+_RUN_MARGIN = 1.0
 
 
 class Window(NamedTuple):
@@ -56,6 +58,9 @@ class _Product(NamedTuple):
     pooling: str
     across: str
     statistic: str
+    # Where a shifted tile is a run of cells that goes on from line to line: the lines and pixels of the padded copy.
+    high: int = 0
+    wide: int = 0
 
 
 class _Tile(NamedTuple):
@@ -155,16 +160,38 @@ def _paired_tiles(product: _Product) -> list[_Tile]:
     return [_Tile(64, 8, 3, 128), _Tile(64, 4, 3), _Tile(128, 8, 3)] if product.flipped else [_Tile(64, 4, 3)]
 
 
+def _store_cost(cells: int, run: float) -> float:
+    """A channels-first result is stored in runs of these cells, at `run` elements a cell. That is 0 for any other."""
+    return 1 + _RUN_END / (run * cells) if run else 1
+
+
+def _box_cost(box: tuple[int, ...], images: int, windows: Sequence[Window], run: float) -> float:
+    return math.prod(map(_padded, (images, *(axis.cells for axis in windows)), box)) * _store_cost(box[-1], run)
+
+
 def _box(rows: int, images: int, windows: Sequence[Window], run: float) -> tuple[int, ...]:
-    """The images and cells, in whole windows of the pool, that waste the fewest rows.
-
-    A channels-first result is stored in runs as long as the box is wide, at `run` elements a cell. It is 0 otherwise.
-    """
-    sizes, pools = (images, *(axis.cells for axis in windows)), (1, *(axis.pool for axis in windows))
-
-    def cost(box: tuple[int, ...]) -> tuple[float, int, int, int]:
-        covered = math.prod(map(_padded, sizes, box))
-        return covered * (1 + 2 / (run * box[-1]) if run else 1), box[0], -box[-1], box[1]
-
+    """The images and cells, in whole windows of the pool, that waste the fewest rows and store the longest runs."""
+    pools = (1, *(axis.pool for axis in windows))
     sides = ([1 << power for power in range(rows.bit_length()) if 1 << power >= pool] for pool in pools)
-    return min((box for box in itertools.product(*sides) if math.prod(box) == rows), key=cost)
+    boxes = (box for box in itertools.product(*sides) if math.prod(box) == rows)
+    return min(boxes, key=lambda box: (_box_cost(box, images, windows, run), box[0], -box[-1], box[1]))
+
+
+def _pitch(axis: Window) -> int:
+    """The least at which what a cell reads past either end of its line is a zero between two lines."""
+    reads = [shift + tap * axis.hop for shift, count, _ in axis.table for tap in range(count)]
+    return max(axis.size - min(0, *reads), axis.cells + max(0, *reads))
+
+
+def _with_runs(product: _Product, rows: int, images: int, windows: Sequence[Window], run: float) -> _Product:
+    """Runs take the place of boxes where those fit the lines badly. They need a copy, and cannot hold a pool."""
+    if not (product.scaled and product.shifted and run) or product.pooling or product.parts > 1:
+        return product
+    lined = product._replace(high=_pitch(windows[1]) if product.volume else windows[1].size, wide=_pitch(windows[2]))
+    cost = images * _padded(_run_length(lined, windows), rows) * _store_cost(min(rows, windows[2].cells), run)
+    return lined if cost < _RUN_MARGIN * _box_cost(_box(rows, images, windows, run), images, windows, run) else product
+
+
+def _run_length(product: _Product, windows: Sequence[Window]) -> int:
+    """From an image's first cell to its last."""
+    return ((windows[0].cells - 1) * product.high + windows[1].cells - 1) * product.wide + windows[2].cells

@@ -26,7 +26,9 @@ from kernelopt.kernels.convolution_tiles import (
     _Product,
     _product_and_tiles,
     _remainder,
+    _run_length,
     _Tile,
+    _with_runs,
     window,
 )
 from kernelopt.kernels.implicit_gemm import _in_3d
@@ -47,6 +49,15 @@ def _in_box(
     row = tl.arange(0, IMAGES * DEEP * HIGH * WIDE)
     image, d = corner[0] + row // (DEEP * HIGH * WIDE), corner[1] + row // (HIGH * WIDE) % DEEP
     return image, d, corner[2] + row // WIDE % HIGH, corner[3] + row % WIDE
+
+
+@triton.jit
+def _in_run(corner: tl.tuple, ROWS: tl.constexpr, EACH: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """The same for a run that starts so far into its image, with `EACH` rows for a cell."""
+    row = corner[3] * EACH + tl.arange(0, ROWS * EACH)
+    line, zero = row // (P.wide * EACH), tl.zeros_like(row)
+    d, h = (line // P.high, line % P.high) if P.volume else (zero, line)
+    return corner[0] + zero, d, h, row % (P.wide * EACH)
 
 
 @triton.jit
@@ -90,12 +101,20 @@ def _tiled_kernel(
     phase = (tile // (H.phases * apart) % D.phases, tile // apart % H.phases, tile % apart)
     is_small: tl.constexpr = BOXES[0][0] * BOXES[0][1] * BOXES[0][2] * BOXES[0][3] == ROWS
     box: tl.constexpr = BOXES[0] if is_small else BOXES[1]
-    if P.boxed:
+    phases: tl.constexpr = D.phases * H.phases * apart
+    if P.wide:
+        runs: tl.constexpr = (((D.cells - 1) * P.high + H.cells - 1) * P.wide + W.cells + ROWS - 1) // ROWS
+        tiles: tl.constexpr = runs * phases
+        corner = (tile // tiles, 0, 0, tile % tiles // phases * ROWS)
+        place = _in_run(corner, ROWS, 1, P)
+        live = _is_within(place, batch, D.cells, H.cells, W.cells)
+        count = tl.sum(live.to(tl.int32))
+    elif P.boxed:
         across: tl.constexpr = (W.cells + box[3] - 1) // box[3]
         plane: tl.constexpr = (H.cells + box[2] - 1) // box[2] * across
         stack: tl.constexpr = (D.cells + box[1] - 1) // box[1] * plane
-        tiles: tl.constexpr = stack * D.phases * H.phases * apart
-        own = tile // (D.phases * H.phases * apart)
+        tiles: tl.constexpr = stack * phases  # type: ignore[no-redef]
+        own = tile // phases
         depth = own % stack // plane * box[1] if P.volume else 0
         corner = (own // stack * box[0], depth, own % plane // across * box[2], own % across * box[3])
         place = _in_box(corner, box[0], box[1], box[2], box[3])
@@ -118,17 +137,17 @@ def _tiled_kernel(
         part = _multiplied(x, packed, rows, corner, place, phase, live, first, channel, S, F, P, D, H, W)
         tl.store(_at_part(parts, tl.program_id(1), part, P), part)
         return
-    y = _sums(
-        x, weight, packed, rows, scales, parts, corner, place, phase, live, count, first, channel, S, F, P, D, H, W
-    )
+    y = _sums(x, weight, packed, rows, scales, parts, corner, place, phase, live, first, channel, S, F, P, D, H, W)
     if P.pair == 2:
         odd = (phase[0], phase[1], 1)
-        z = _sums(
-            x, weight, packed, rows, scales, None, corner, place, odd, live, count, first, channel, S, F, P, D, H, W
-        )
+        z = _sums(x, weight, packed, rows, scales, None, corner, place, odd, live, first, channel, S, F, P, D, H, W)
         y = tl.interleave(y.T, z.T).T
     if D.phases * H.phases * W.phases > 1:
-        cell = _in_box((corner[0], corner[1], corner[2], corner[3] * P.pair), box[0], box[1], box[2], box[3] * P.pair)
+        if P.wide:
+            cell = _in_run(corner, ROWS, P.pair, P)
+        else:
+            start_at = (corner[0], corner[1], corner[2], corner[3] * P.pair)
+            cell = _in_box(start_at, box[0], box[1], box[2], box[3] * P.pair)
         place = (cell[0], cell[1] * D.phases + phase[0], cell[2] * H.phases + phase[1], cell[3] * apart + phase[2])
         live = _is_within(place, batch, D.outputs, H.outputs, W.outputs)
         count = tl.sum(live.to(tl.int32))
@@ -182,7 +201,9 @@ def _layout(
     if product.statistic:  # its table has an entry for each tile, and is allocated first
         tiles, batch = [tile for tile in tiles if tile.rows == tiles[0].rows], 1
     run, axes = 0 if writes_last else product.pair / windows[-1].pool, (_FLAT, *windows)[-3:]
-    boxes = tuple(_box(pick(tile.rows for tile in tiles), batch, axes, run) for pick in (min, max))
+    sizes = [pick(tile.rows for tile in tiles) for pick in (min, max)]
+    product = _with_runs(product, tiles[0].rows, batch, axes, run)
+    boxes = tuple((1, 1, 1, rows) if product.wide else _box(rows, batch, axes, run) for rows in sizes)
     configs = [triton.Config({"ROWS": tile.rows}, **tile.options) for tile in tiles]
     key = ["epilogue", "last", "pooled", "normalized", "S", "R", "T"]
     return product, boxes, tiles, triton.autotune(configs, key=key)(_tiled_kernel) if tiles[1:] else None
@@ -208,7 +229,11 @@ def _prepared(
             weight, packed, x, scales, x.shape[0], steps, strides, product, *axes,
             min(2048, triton.next_power_of_2(depth)), num_warps=8 if depth > 512 or product.scaled else 2,
         )  # fmt: skip
-        steps = steps if product.shifted or product.folded else (product.terms * depth, 1, axes[1].taps * line, line, product.pitch)
+        steps = (
+            steps
+            if product.shifted or product.folded
+            else (product.terms * depth, 1, axes[1].taps * line, line, product.pitch)
+        )
     sources: list[Any] = [packed, None, None, scales]
     if product.folded:
         area = axes[0].size * axes[1].size * ((axes[2].cells - 1) * axes[2].stride + axes[2].taps)
@@ -218,13 +243,14 @@ def _prepared(
     elif product.shifted:
         rows = x.movedim(1, -1)
         if not _is_ready_for_tma(x):
-            rows = x.new_empty((*rows.shape[:-1], product.terms * product.pitch), dtype=narrow)
-            block, area = 4096 // product.block_k, math.prod(axis.size for axis in axes)
+            pixels = [axes[0].size * product.high * product.wide] if product.wide else x.shape[2:]
+            rows = x.new_empty((x.shape[0], *pixels, product.terms * product.pitch), dtype=narrow)
+            block, area = 4096 // product.block_k, math.prod(pixels)
             programs = x.shape[0] * _count(area, block) * (product.pitch // product.block_k)
             _rows_kernel[(programs,)](x, rows, scales, strides, product, *axes, block, num_warps=4)
         sources[0] = TensorDescriptor.from_tensor(packed, [product.block_n, product.block_k])
         for place, box in enumerate(dict.fromkeys(boxes), start=1):
-            sources[place] = TensorDescriptor.from_tensor(rows, [box[0], *box[2 - product.volume :], product.block_k])
+            sources[place] = TensorDescriptor.from_tensor(rows, [box[0], *box[2 - rows.ndim :], product.block_k])
     return sources, steps
 
 
@@ -261,6 +287,8 @@ def tiled_convolution(
     sources, filter_strides = _prepared(x, weight, product, axes, boxes)
 
     def row_tiles(images: int, size: int) -> int:
+        if product.wide:
+            return images * _count(_run_length(product, axes), size) * math.prod(a.phases for a in axes) // product.pair
         if product.boxed:
             first, *sides = boxes[size != math.prod(boxes[0])]
             each = math.prod(_count(axis.cells, side) * axis.phases for axis, side in zip(axes, sides, strict=True))
