@@ -220,16 +220,7 @@ def _aten_mish(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _aten_gelu(x: tl.tensor, approximate: tl.constexpr) -> tl.tensor:
     if approximate == "tanh":
-        share = _aten_sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 2 sqrt(2 / pi)
-    else:
-        share = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
-    return x * share
-
-
-@triton.jit
-def _tile_gelu(x: tl.tensor, approximate: tl.constexpr) -> tl.tensor:
-    if approximate == "tanh":
-        y = _aten_gelu(x, approximate)
+        y = x * _aten_sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 2 sqrt(2 / pi)
     else:
         # A fit of log2 of the normal tail, in half of erf's instructions, during which tensor cores idle. The tail
         # is off by under 5e-8, and by under 5e-4 of itself up to 6. From there the fit goes on falling.

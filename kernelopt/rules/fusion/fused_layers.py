@@ -29,6 +29,7 @@ _MARGIN = 0.92  # an estimate is no measurement, so it must be under this share 
 _EXPOSED_SHARE = 0.3  # of the lesser of arithmetic and memory traffic, which overlap only in part
 _SHARES = {"shifted": 0.65, "gathered": 0.5}  # of the tensor cores' ceiling, with 128 columns
 _LOADS_PER_TAP = 0.4  # of a depthwise filter or a pool, since neighbouring windows share theirs
+_FOLDED_ROWS = 0.6  # of their bytes, since neighbouring rows overlap
 _SCATTERED = 3  # times the traffic, where a kernel made for channels-last data meets channels-first
 _SHIFTED_SHARED_MEMORY = 200 << 10  # bytes, for its largest tile
 
@@ -72,8 +73,8 @@ class _Network:
     @property
     def is_new(self) -> bool:
         """Whether it does more than pools alone, or than the implicit GEMM would."""
-        layers = [layer for block in self.blocks for layer in block.layers]
-        return any(layer.convolution for layer in layers) and (len(layers) > 1 or not _is_narrow(layers[0]))
+        kinds = [self._best(layer, block)[1] for block in self.blocks for layer in block.layers]
+        return any(layer.convolution for block in self.blocks for layer in block.layers) and kinds != ["narrow"]
 
     @property
     def stock_ms(self) -> float:
@@ -138,17 +139,41 @@ class _Network:
         return _KERNEL_MS + self.context.hardware.memory_ms(moved) / _MEMORY_SHARE
 
     def _best(self, layer: ImageLayer, block: Block) -> tuple[float, str]:
-        if (found := layer.convolution) and _is_narrow(layer):
-            return kernel_ms(self.context, found, found.op, 1), "narrow"
         if not layer.is_dense:
             return self._windows_ms(layer, block), "windows"
+        folded = [(self._folded_ms(layer), "folded")] if layer.folded_depth(1 + self._is_exact(layer)) else []
+        if (found := layer.convolution) and _is_narrow(layer):
+            return min([(kernel_ms(self.context, found, found.op, 1), "narrow"), *folded])
         hardware = self.context.hardware
         has_tma = (hardware.capability or (0, 0))[0] == 9 and (
             hardware.shared_memory_bytes or 0
         ) >= _SHIFTED_SHARED_MEMORY
         may_shift = has_tma and layer.taps > 1 and all(axis.stride == 1 for axis in layer.windows)
         kinds = ("gathered", "shifted")[: 1 + may_shift]
-        return min((self._product_ms(layer, block, kind), kind) for kind in kinds)
+        return min([(self._product_ms(layer, block, kind), kind) for kind in kinds] + folded)
+
+    def _folded_ms(self, layer: ImageLayer) -> float:
+        """Its tensor cores mostly wait: for each line's rows and filters from the L2 cache, and for the epilogue."""
+        hardware, x, out, terms = (
+            self.context.hardware,
+            layer.tensors["x"].tensor,
+            layer.core,
+            1 + self._is_exact(layer),
+        )
+        pixels, lines, depth = (
+            out.numel // out.shape[1],
+            layer.taps // layer.windows[-1].taps,
+            layer.folded_depth(terms),
+        )
+        columns, blocks = min(128, max(16, 1 << (out.shape[1] - 1).bit_length())), math.ceil(out.shape[1] / 128)
+        loaded = pixels * blocks * lines * 2 * depth * (_FOLDED_ROWS + terms * columns / 128)
+        statistic, stored = layer.settings.get("statistic"), size_in_bytes(layer.ops[-1].tensor)
+        copy = 2 * x.numel // x.shape[1] * -(-x.shape[1] * terms // 8) * 8
+        apart = size_in_bytes(x) + copy + (2 * stored if statistic == "variance" else 0)
+        moved = copy + stored + (size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0)
+        busy = _overlapped(hardware.memory_ms(loaded), hardware.memory_ms(moved) / _MEMORY_SHARE)
+        launches = 3 + bool(statistic) + (statistic == "variance")
+        return launches * _KERNEL_MS + hardware.memory_ms(apart) / _MEMORY_SHARE + max(busy, lines * _STEP_MS)
 
     def _windows_ms(self, layer: ImageLayer, block: Block) -> float:
         hardware, x = self.context.hardware, layer.tensors["x"].tensor
@@ -190,7 +215,7 @@ class _Network:
         width = (4 if out.dtype == "float32" and kind == "gathered" else 2) * (1 + self._is_exact(layer))
         steps = -(-channels // 16) * 16 * layer.taps / layer.phases * width / 128
         whole = (2 if layer.windows[-1].phases == 2 else 1) * steps * _STEP_MS
-        if layer.phases > 1 or varies(out.shape[0]):
+        if layer.phases > 1 or varies(out.shape[0]) or kind == "folded":
             return whole, 1
         tiles = math.ceil(out.numel / out.shape[1] / _SMALL_TILE) * math.ceil(out.shape[1] / _SMALL_TILE)
         parts = max(1, min(self.context.hardware.multiprocessors // tiles, math.isqrt(int(steps)), _MOST_PARTS))
@@ -222,7 +247,7 @@ def _may_hand_over(result: TensorType) -> bool:
 
 def _is_narrow(layer: ImageLayer) -> bool:
     """The implicit GEMM packs the taps of a few channels into one block, but takes in only pointwise ops."""
-    is_plain = "residual" not in layer.tensors and "statistic" not in layer.settings
+    is_plain = "residual" not in layer.tensors and not layer.settings
     return layer.is_dense and is_plain and layer.is_narrow
 
 

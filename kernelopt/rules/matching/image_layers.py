@@ -23,6 +23,7 @@ SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
 _ACROSS = REDUCTIONS | SOFTMAXES | {"logsumexp": "logsumexp"}
 _MOST_ACROSS = 128  # channels, which one tile must hold
 _MOST_POOLED = 16  # pixels of a window; a tile may have as few as 64, and is reduced in registers
+_MOST_FOLDED = 64  # elements of a line of taps, each with its channels padded to 16 bytes
 _MOST_PHASES = 8  # along one axis; the kernel selects each one's taps in turn
 _MOST_WINDOW_TAPS = 31  # along one axis; a thread keeps a line of the filter in registers
 _MOST_WINDOW_STRIDE = 2
@@ -75,6 +76,17 @@ class ImageLayer:
     @property
     def is_narrow(self) -> bool:
         return self.tensors["x"].tensor.shape[1] < NARROW
+
+    def folded_depth(self, terms: int = 1) -> int:
+        """The block of the depth that would hold a line of taps, or 0 where the kernel cannot fold one."""
+        line, pixel = self.windows[-1], -(-self.tensors["x"].tensor.shape[1] * terms // 8) * 8
+        fits = self.phases == 1 and line.hop == 1 and line.taps > 1 and line.taps * pixel <= _MOST_FOLDED
+        return 1 << (line.taps * pixel - 1).bit_length() if fits else 0
+
+    @property
+    def fills_blocks(self) -> bool:
+        """Whether the tiled kernel's depth is more than mostly padding."""
+        return not self.is_narrow or self.folded_depth() > 0
 
     @property
     def keeps_channels(self) -> bool:
@@ -196,7 +208,7 @@ def _with_pool(graph: Graph, layer: ImageLayer) -> ImageLayer:
     """A window's pixels must share a tile, whose sides are powers of two, and which has one phase."""
     op = graph.sole_user(layer.ops[-1])
     pool, ops = op and tiling_pool(op, layer.core.shape[2:]), with_result(graph, op) if op else ()
-    if not (pool and ops) or layer.is_narrow or layer.phases > 1:
+    if not (pool and ops) or not layer.fills_blocks or layer.phases > 1:
         return layer
     pooling, window = pool
     if math.prod(window) > _MOST_POOLED or math.prod(window).bit_count() > 1:
@@ -215,7 +227,7 @@ def _across_channels(graph: Graph, layer: ImageLayer) -> ImageLayer | None:
     op, shape = graph.sole_user(layer.ops[-1]), layer.core.shape
     if not (op and op.kind in _ACROSS and dimensions_of(op, len(shape)) == {1}):
         return None
-    if layer.is_narrow or shape[1] > _MOST_ACROSS or not (ops := with_result(graph, op)):
+    if not layer.fills_blocks or shape[1] > _MOST_ACROSS or not (ops := with_result(graph, op)):
         return None
     settings = layer.settings | {"across": _ACROSS[op.kind]}
     if op.kind not in SOFTMAXES:
