@@ -112,7 +112,6 @@ LAYERS = {
     "2/67": Layer(FOLDED, (128, 8, 256, 256), 64, 3, channels_last=False, statistic="mean"),
     "2/21": Layer(FOLDED, (128, 8, 256, 256), 32, 3, channels_last=False, statistic="variance"),
     "2/87": Layer(FOLDED, (128, 8, 256, 256), 64, 3, channels_last=False),
-    "2/25": Layer(("folded", "shifted"), (128, 16, 256, 256), 64, 3, channels_last=False, pool=2),
     "2/82": Layer(FOLDED, (128, 8, 256, 256), 64, 3, channels_last=False, pool=4),
     "2/8": Layer(FOLDED, (128, 8, 16, 64, 64), 16, 3, channels_last=False, pool=2),
     "2/90": Layer(FOLDED, (128, 8, 16, 64, 64), 64, 3, channels_last=False),

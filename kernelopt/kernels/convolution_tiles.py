@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.implicit_gemm import _padded, _phase_table
+from kernelopt.kernels.implicit_gemm_tiles import _padded, _phase_table
 
 # Input channels of a pointwise fp32 layer. With so few there is no pipeline, so both operands are rounded in registers.
 _MOST_SHALLOW = 64
-_RUN_END = 2  # elements that could be stored in the time that a run's ends take
-_RUN_MARGIN = 1.0
+_SECTOR = 8  # fp32 elements
+# Elements that could be stored in the time that a run's ends take, where lines start on sectors and where they do not.
+_ALIGNED_ENDS, _RAGGED_ENDS = 2, 8
 
 
 class Window(NamedTuple):
@@ -160,13 +161,15 @@ def _paired_tiles(product: _Product) -> list[_Tile]:
     return [_Tile(64, 8, 3, 128), _Tile(64, 4, 3), _Tile(128, 8, 3)] if product.flipped else [_Tile(64, 4, 3)]
 
 
-def _store_cost(cells: int, run: float) -> float:
+def _store_cost(cells: int, line: Window, run: float) -> float:
     """A channels-first result is stored in runs of these cells, at `run` elements a cell. That is 0 for any other."""
-    return 1 + _RUN_END / (run * cells) if run else 1
+    ends = _RAGGED_ENDS if line.outputs // line.pool % _SECTOR else _ALIGNED_ENDS
+    return 1 + ends / (run * cells) if run else 1
 
 
 def _box_cost(box: tuple[int, ...], images: int, windows: Sequence[Window], run: float) -> float:
-    return math.prod(map(_padded, (images, *(axis.cells for axis in windows)), box)) * _store_cost(box[-1], run)
+    covered = math.prod(map(_padded, (images, *(axis.cells for axis in windows)), box))
+    return covered * _store_cost(box[-1], windows[2], run)
 
 
 def _box(rows: int, images: int, windows: Sequence[Window], run: float) -> tuple[int, ...]:
@@ -188,8 +191,10 @@ def _with_runs(product: _Product, rows: int, images: int, windows: Sequence[Wind
     if not (product.scaled and product.shifted and run) or product.pooling or product.parts > 1:
         return product
     lined = product._replace(high=_pitch(windows[1]) if product.volume else windows[1].size, wide=_pitch(windows[2]))
-    cost = images * _padded(_run_length(lined, windows), rows) * _store_cost(min(rows, windows[2].cells), run)
-    return lined if cost < _RUN_MARGIN * _box_cost(_box(rows, images, windows, run), images, windows, run) else product
+    cost = (
+        images * _padded(_run_length(lined, windows), rows) * _store_cost(min(rows, windows[2].cells), windows[2], run)
+    )
+    return lined if cost < _box_cost(_box(rows, images, windows, run), images, windows, run) else product
 
 
 def _run_length(product: _Product, windows: Sequence[Window]) -> int:

@@ -6,72 +6,35 @@ gathered from the input as it lies, so no layout is copied.
 Along each axis an output position is `cell * period + member`. A tile holds many cells and one member, so all
 its rows use the same taps. The members of a cell are a pool's window, or the phases of a transposed convolution.
 
-fp32 operands are multiplied in one of two arithmetics:
+fp32 operands are multiplied in one of three arithmetics:
 
 - `tf32` rounds them to the nearest TF32.
 - `three_tf32` is as accurate as fp32. Each element becomes two TF32 terms, and three products are added.
+- `fma` is plain fp32, without tensor cores. It is for a few channels, where gathering rows for those costs more.
 
-This file is copied whole into artifacts, so it imports only torch and Triton.
+Artifacts get this file whole, after those that it imports from.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import triton
 import triton.language as tl
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-_MAX_UNROLLED = 16384  # elements of weights that an unrolled tile may keep in shared memory
+from kernelopt.kernels.implicit_gemm_tiles import _MAX_CHAINED, _Axis, _Layer, _layer_and_tiles
+from kernelopt.kernels.tile_reductions import _across_channels
+
 _LEAST_TUNED = 2**16  # elements of input; under it the launch is most of the time
 _SHIFT, _COUNT, _FIRST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-_OTHER_REGISTERS = 32  # the least that a thread needs beside its accumulators
 # Lift the low term, so that it does not underflow before the high one. More would let it overflow.
 _TF32_GAIN = tl.constexpr(2.0**10)
-# Tensor cores truncate as they accumulate. Over more of the depth than this, that outweighs fp32's rounding.
-_MAX_CHAINED = tl.constexpr(128)
 _MOST_INT32_CELLS = 2**29  # leaves room for a pair of phases, and for the last tile's tail
 
-Arithmetic = Literal["tf32", "three_tf32"]
-
-
-class _Axis(NamedTuple):
-    """Tap `j` reads input `(cell * pace + member // phases * lead + shift + j * hop) / spread`."""
-
-    size: int
-    pace: int
-    lead: int
-    hop: int
-    spread: int  # above 1, the input is read as if zeros lay between its elements
-    phases: int
-    table: tuple[tuple[int, int, int], ...]  # for each phase: its shift, its count of taps, and its first
-    skip: int  # tap `j` is element `first + j * skip` of the filter
-    taps: int  # the largest count
-    masked: bool
-    cells: int
-    window: int  # members that are pooled into one output
-    split: int  # members that are stored apart
-    outputs: int
-
-
-class _Layer(NamedTuple):
-    batch: int
-    groups: int
-    inputs: int  # channels of one group
-    outputs: int
-    pitch: int  # `inputs`, padded as in the packed weights
-    depth: int
-    block_k: int
-    block_n: int
-    blocks_n: int
-    unrolled: bool  # a block of the depth then spans taps, and its offsets are constants in the code
-    pair: int  # 2 where one program interleaves both phases of the last axis, to store whole sectors
-    reduction: str
-    over_channels: bool
-    arithmetic: str  # "tf32" also stands for 16-bit operands, which are multiplied as they are
-    shallow: bool  # the tensor cores may sum the whole depth, which saves an accumulator
+Arithmetic = Literal["tf32", "three_tf32", "fma"]
 
 
 @triton.jit
@@ -137,20 +100,26 @@ def _pack_kernel(
     weight: tl.tensor, packed: tl.tensor, S: tl.constexpr,
     L: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """To [term, phase, group, output channel, tap, input channel], padded with zeros to whole blocks."""
+    """To [term, phase, group, output channel, tap, input channel], padded with zeros to whole blocks.
+
+    For `fma`, a block's output channels come last.
+    """
     size: tl.constexpr = D.phases * H.phases * W.phases * L.depth
     columns: tl.constexpr = L.groups * L.blocks_n * L.block_n
     for start in range(tl.program_id(1) * BLOCK, size, tl.num_programs(1) * BLOCK):
         index = start + tl.arange(0, BLOCK)
         value = _filter_block(weight, index, S, L, D, H, W)
         at = (index // L.depth * columns + tl.program_id(0)).to(tl.int64) * L.depth + index % L.depth
-        if L.arithmetic == "three_tf32":
+        if L.arithmetic == "fma":
+            within = tl.program_id(0) % L.block_n
+            at, high = at + index % L.depth * (L.block_n - 1) - within * (L.depth - 1), value
+        elif L.arithmetic == "three_tf32":
             high = tl.where(tl.abs(value) >= 2.0**127, _truncated(value), _rounded(value))  # rounding could overflow
             low = _rounded((value - high) * _TF32_GAIN)
         else:
             high = _rounded(value)
         tl.store(packed + at, high, index < size)
-        if L.arithmetic != "tf32":
+        if L.arithmetic == "three_tf32":
             tl.store(packed + at + size * columns, low, index < size)
 
 
@@ -210,7 +179,22 @@ def _product(
     start = (_start(D, cell[0], member[0]), _start(H, cell[1], member[1]), _start(W, cell[2], member[2]))
     x += start[0].to(tl.int64) * (S[2] * (D.spread == 1)) + start[1].to(tl.int64) * (S[3] * (H.spread == 1))
     x += start[2].to(tl.int64) * (S[4] * (W.spread == 1))
-    if L.unrolled:
+    if L.arithmetic == "fma":
+        deep, high = _of_phase(D, _COUNT, member[0]), _of_phase(H, _COUNT, member[1])
+        inner: tl.constexpr = W.taps if W.phases == 1 else 1  # taps of a line that one step takes
+        wide = _of_phase(W, _COUNT, member[2]) // inner
+        for step in range(deep * high * wide):
+            h, d = step // wide % high, step // wide // high
+            line, inside = _reach(D, S[2], start[0], member[0], d, 0, tl.full((1, 1), True, tl.int1))
+            line, inside = _reach(H, S[3], start[1], member[1], h, line, inside)
+            for tap in tl.static_range(inner):
+                w = step % wide + tap
+                at, live = _reach(W, S[4], start[2], member[2], w, line, inside)
+                filters = packed + ((d * H.taps + h) * W.taps + w) * (L.inputs * L.block_n)
+                for channel in tl.static_range(tl.constexpr(L.inputs)):
+                    rows = tl.load(x + at + tl.cast(channel, tl.int64) * S[1], live, 0)
+                    total = tl.fma(rows, tl.load(filters + channel * L.block_n), total)
+    elif L.unrolled:
         earlier = tl.zeros_like(total)
         for block in tl.static_range(L.depth // L.block_k):
             if L.arithmetic != "tf32" and block > 0 and block * L.block_k % _MAX_CHAINED.value == 0:
@@ -246,13 +230,6 @@ def _product(
 
 
 @triton.jit
-def _row_maxima(y: tl.tensor) -> tl.tensor:
-    """As a column. `tl.max` alone would drop NaNs."""
-    nans = tl.sum(tl.where(y == y, 0.0, y), 1, keep_dims=True)
-    return tl.max(y, 1, keep_dims=True) + nans
-
-
-@triton.jit
 def _pooled(
     x: tl.tensor, packed: tl.tensor, bias: tl.tensor, operands: tl.tuple, channel: tl.tensor,
     cell: tl.tuple, first: tl.tuple, epilogue: tl.constexpr, S: tl.constexpr,
@@ -261,6 +238,7 @@ def _pooled(
     """[rows, channels] of results. A minimum is taken as the maximum of the negated values."""
     members: tl.constexpr = D.window * H.window * W.window
     adds: tl.constexpr = L.reduction == "sum" or L.reduction == "mean"
+    is_negated: tl.constexpr = L.reduction == "min" and not L.over_channels
     result = tl.full((x.shape[0], tl.constexpr(L.block_n)), 0.0 if adds else -math.inf, tl.float32)
     for index in range(members):
         d, h, w = index // (H.window * W.window), index // W.window % H.window, index % W.window
@@ -269,18 +247,16 @@ def _pooled(
         if bias is not None:
             y += tl.load(bias + channel).to(tl.float32)
         y = epilogue(y, channel, operands)
-        y = -y if L.reduction == "min" else y
+        y = -y if is_negated else y
         if members > 1:
             y = result + y if adds else tl.maximum(result, y, propagate_nan=tl.PropagateNan.ALL)
         result = y
     if L.over_channels:
-        if adds:
-            result = tl.sum(tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, 0.0), 1, keep_dims=True)
-        else:
-            result = _row_maxima(tl.where(tl.arange(0, L.block_n)[None, :] < L.outputs, result, -math.inf))
-    if L.reduction == "mean":
-        result /= members * (L.outputs if L.over_channels else 1)
-    return -result if L.reduction == "min" else result
+        exists = tl.arange(0, L.block_n)[None, :] < L.outputs
+        result = _across_channels(result, exists, tl.constexpr(L.reduction), L.outputs)
+    elif L.reduction == "mean":
+        result /= members
+    return -result if is_negated else result
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -309,7 +285,10 @@ def _convolution_kernel(
     column = block * L.block_n + tl.arange(0, L.block_n)
     channel = group * L.outputs + tl.minimum(column, L.outputs - 1)[None, :]
     own = group * (L.blocks_n * L.block_n) + column[None, :]
-    packed += own * L.depth + tl.arange(0, L.block_k)[:, None]
+    if L.arithmetic == "fma":
+        packed += (group * L.blocks_n + block) * (L.block_n * L.depth) + tl.arange(0, L.block_n)[None, :]
+    else:
+        packed += own * L.depth + tl.arange(0, L.block_k)[:, None]
     member = (phase_d, phase_h, 0)
     y = _pooled(x, packed, bias, operands, channel, cell, member, epilogue, S, L, D, H, W)
     if L.pair == 2:
@@ -330,92 +309,9 @@ def _convolution_kernel(
     tl.store(out[:, :, None], y[:, :, None], live[:, :, None])
 
 
-def _axis(
-    size: int, kernel: int, stride: int, padding: int, dilation: int, extra: int, window: int,
-    transposed: bool, last: bool,
-) -> _Axis:  # fmt: skip
-    span = dilation * (kernel - 1) + 1
-    full = (size - 1) * stride - 2 * padding + span + extra if transposed else (size + 2 * padding - span) // stride + 1
-    outputs = full // window
-    plain = _Axis(
-        size=size, pace=window * stride, lead=stride, hop=dilation, spread=1, phases=1, table=((-padding, kernel, 0),),
-        skip=1, taps=kernel, masked=padding > 0, cells=outputs, window=window, split=1, outputs=outputs,
-    )  # fmt: skip
-    if not transposed:
-        return plain
-    flipped = plain._replace(pace=window, lead=1, hop=-dilation, table=((padding, kernel, 0),), masked=True)
-    # Phases would scatter the stores of the last axis, and a window must hold each of them equally often.
-    if stride == 1 or (last and stride > 2 if window == 1 else window % stride and outputs > 1):
-        return flipped._replace(spread=stride)
-    table, split = _phase_table(kernel, stride, padding, -dilation), stride if window == 1 else 1
-    shared = math.gcd(stride, dilation)
-    return flipped._replace(
-        pace=window * split // stride, hop=-dilation // shared, phases=stride, skip=stride // shared, table=table,
-        taps=max(count for _, count, _ in table), cells=-(-outputs // split), split=split,
-    )  # fmt: skip
-
-
-def _phase_table(taps: int, phases: int, origin: int, hop: int) -> tuple[tuple[int, int, int], ...]:
-    """Each phase's shift, count of taps and first tap, where output `i` reads `(i + origin + tap * hop) / phases`."""
-    own = [[tap for tap in range(taps) if (phase + origin + tap * hop) % phases == 0] for phase in range(phases)]
-    firsts = [min(some, default=0) for some in own]
-    shifts = [(phase + origin + first * hop) // phases for phase, first in enumerate(firsts)]
-    return tuple(zip(shifts, map(len, own), firsts, strict=True))
-
-
-def _padded(size: int, block: int) -> int:
-    return -(-size // block) * block
-
-
-def _tiles(layer: _Layer, live_tiles: int) -> list[triton.Config]:
-    """At most 128 accumulators a thread. An unrolled tile is best with a thread for each row, or its offsets vary."""
-    shapes: list[tuple[int, int, int, int | None]]  # rows, warps, stages, and a limit on registers
-    if layer.arithmetic == "tf32" and layer.unrolled:
-        shapes = [(128, 4, 1, None), (256, 8, 1, None), (256, 4, 1, None), (64, 2, 1, None)]
-    elif layer.arithmetic == "tf32":
-        shapes = [(128, 4, 3, None), (128, 4, 1, None), (256, 8, 3, None), (128, 8, 3, None), (256, 4, 2, None)]
-    elif layer.unrolled:  # a limit of 168 or 128 registers lets three or four programs share a multiprocessor
-        shapes = [(128, 4, 1, None), (128, 4, 1, 168), (128, 4, 1, 128), (64, 2, 1, None), (64, 4, 1, None)]
-    else:
-        shapes = [(128, 4, 3, None), (128, 4, 1, 168), (128, 8, 3, None), (128, 8, 3, 128), (64, 4, 3, 168)]
-    configs = []
-    for rows, warps, stages, registers in shapes:
-        held = rows * layer.block_n * live_tiles // (32 * warps)
-        if held <= min(64 if rows > 32 * warps else 128, (registers or 255) - _OTHER_REGISTERS):
-            configs.append(triton.Config({"BLOCK": rows}, num_warps=warps, num_stages=stages, maxnreg=registers))
-    return configs or [triton.Config({"BLOCK": 64}, num_warps=8, num_stages=1)]
-
-
 @functools.cache
-def _plan(
-    shape: tuple[int, ...], filters: tuple[int, ...], settings: tuple[tuple[int, ...], ...], transposed: bool,
-    groups: int, reduction: str, over_channels: bool, itemsize: int, arithmetic: str, tuned: bool,
-) -> tuple[_Layer, list[_Axis], Any]:  # fmt: skip
-    axes = [_axis(1, 1, 1, 0, 1, 0, 1, False, False)] * (5 - len(shape))
-    for dim, (size, kernel, stride, padding, dilation, extra, window) in enumerate(
-        zip(shape[2:], filters[2:], *settings, strict=True), start=3
-    ):
-        axes.append(_axis(size, kernel, stride, padding, dilation, extra, window, transposed, dim == len(shape)))
-    inputs, outputs = shape[1] // groups, filters[1] if transposed else filters[0] // groups
-    pair, taps = axes[2].split, math.prod(axis.taps for axis in axes)
-    live_tiles = pair + any(axis.window > 1 for axis in axes)
-    block_n = max(16, triton.next_power_of_2(outputs))
-    if over_channels and (groups > 1 or block_n > 128 or live_tiles > pair):
-        raise ValueError("A reduction over channels needs one group, at most 128 channels and no window.")
-    # Two terms need an accumulator for the cross products, and unless shallow, one for a part of the leading one.
-    shallow = inputs * taps <= _MAX_CHAINED.value
-    spare = 0 if arithmetic == "tf32" else 2 - shallow
-    widest = 128 // triton.next_power_of_2(live_tiles + (spare > 0))
-    block_n = block_n if over_channels else min(block_n, widest)
-    unrolled = inputs < 16 and inputs * taps * max(block_n, 32) <= _MAX_UNROLLED // (1 + (arithmetic == "three_tf32"))
-    run = inputs * taps if unrolled else inputs
-    block_k = next(k for k in (128 // itemsize, 32, 16) if _padded(run, k) <= 1.125 * _padded(run, 16))
-    pitch = inputs if unrolled else _padded(inputs, block_k)
-    layer = _Layer(
-        shape[0], groups, inputs, outputs, pitch, _padded(pitch * taps, block_k), block_k, block_n,
-        -(-outputs // block_n), unrolled, pair, reduction, over_channels, arithmetic, shallow,
-    )  # fmt: skip
-    configs = _tiles(layer, (1 if over_channels else live_tiles) + spare)
+def _plan(*arguments: Any, tuned: bool) -> tuple[_Layer, list[_Axis], Any]:
+    layer, axes, configs = _layer_and_tiles(*arguments)
     tune = triton.autotune(configs if tuned else configs[:1], key=["batch", "epilogue", "S", "T"])
     return layer, axes, tune(_convolution_kernel)
 
@@ -433,8 +329,8 @@ def convolution(
     arithmetic: Arithmetic = "three_tf32", typical: Sequence[int | None] = (), out: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """`epilogue(y, channel, operands)` maps fp32 results. Then the `reduction` (sum, mean, max or min) is taken
-    over each whole `window`, or over the channels. With a `typical` batch, followed by None for each other
-    dimension, one compiled kernel serves every batch. A given `out` may have any strides."""
+    over each whole `window`, or over the channels, where it may be a logsumexp too. With a `typical` batch, followed
+    by None for each other dimension, one compiled kernel serves every batch. A given `out` may have any strides."""
     if any(typical[1:]):
         raise ValueError("Only the batch may vary.")
     batch, shape = x.shape[0], (typical[0] or x.shape[0], *x.shape[1:]) if typical else x.shape
@@ -443,7 +339,7 @@ def convolution(
     arithmetic = arithmetic if x.dtype == torch.float32 else "tf32"
     layer, axes, kernel = _plan(
         shape, weight.shape, settings, transposed, groups, reduction, over_channels, x.element_size(), arithmetic,
-        tuned,
+        tuned=tuned,
     )  # fmt: skip
     channels, sizes = 1 if over_channels else groups * layer.outputs, [axis.outputs for axis in axes[-rank:]]
     if out is None and channels_last:
@@ -457,7 +353,7 @@ def convolution(
     wide = bool(typical) and not statically_known_true(cells <= _MOST_INT32_CELLS)
     programs = groups * layer.blocks_n * axes[0].split * axes[1].split
     parts = -(-phases * layer.depth // 512)
-    packed = x.new_empty((1 if arithmetic == "tf32" else 2, phases, columns, layer.depth))
+    packed = x.new_empty((1 + (arithmetic == "three_tf32"), phases, columns, layer.depth))
     with torch.cuda.device_of(x):
         _pack_kernel[columns, parts](weight, packed, (*steps, *taps), layer, *axes, 512)
         kernel[lambda meta: ((cells + meta["BLOCK"] - 1) // meta["BLOCK"] * programs,)](

@@ -17,7 +17,8 @@ import triton
 import triton.language as tl
 
 from kernelopt.kernels.convolution_operands import _tf32_terms
-from kernelopt.kernels.implicit_gemm import _LEAST_TUNED, _MAX_CHAINED, _TF32_GAIN, _awaited, _truncated
+from kernelopt.kernels.implicit_gemm import _LEAST_TUNED, _TF32_GAIN, _awaited, _truncated
+from kernelopt.kernels.implicit_gemm_tiles import _MAX_CHAINED
 
 _BATCH, _ROW, _COLUMN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 

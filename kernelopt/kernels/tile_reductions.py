@@ -1,6 +1,6 @@
 """Pools, and reductions and softmaxes across the channels, of a tile of [pixels, channels] that is in registers.
 
-Artifacts get this file whole, after those that it imports from.
+This file is copied whole into artifacts, so it imports only Triton.
 """
 
 import math
@@ -8,7 +8,12 @@ import math
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.implicit_gemm import _row_maxima
+
+@triton.jit
+def _row_maxima(y: tl.tensor) -> tl.tensor:
+    """As a column. `tl.max` alone would drop NaNs."""
+    nans = tl.sum(tl.where(y == y, 0.0, y), 1, keep_dims=True)
+    return tl.max(y, 1, keep_dims=True) + nans
 
 
 @triton.jit

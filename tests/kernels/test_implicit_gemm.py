@@ -19,6 +19,7 @@ LAYERS = {
     "wide strides": ((1, 4, 5, 6), (4, 3, 4, 5), [3, 5], [1, 2], [2, 3], [2, 1], 2),
     "deep and unrolled": ((2, 11, 7, 9), (3, 11, 5, 5), [1, 1], [0, 1], [1, 1], None, 1),
 }
+TOO_WIDE_FOR_FMA = ("grouped", "two blocks of outputs", "flipped", "deep and unrolled")
 
 
 def operands(name, device, dtype=torch.float32):
@@ -44,9 +45,9 @@ def both(name, x, weight, bias, arithmetic="tf32", **more):
     return out.cpu(), torch.convolution(*wide, **geometry(name))
 
 
-def assert_as_accurate_as_fp32(name, x, weight):
+def assert_as_accurate_as_fp32(name, x, weight, arithmetic="three_tf32"):
     """Each output is held to the size of its own products, so that no large neighbour can hide its error."""
-    out, exact = both(name, x, weight, None, "three_tf32")
+    out, exact = both(name, x, weight, None, arithmetic)
     size = torch.convolution(x.double().abs().cpu(), weight.double().abs().cpu(), None, **geometry(name))
     finite = exact.isfinite()
     assert_close(out[~finite].double(), exact[~finite], equal_nan=True)
@@ -68,6 +69,18 @@ def test_it_matches_float64_on_operands_rounded_to_nearest(name, device):
 @pytest.mark.parametrize("name", LAYERS)
 def test_split_operands_are_as_accurate_as_fp32(name, device):
     assert_as_accurate_as_fp32(name, *operands(name, device)[:2])
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in TOO_WIDE_FOR_FMA])
+def test_so_is_plain_arithmetic(name, device):
+    x, weight, _ = operands(name, device)
+    assert_as_accurate_as_fp32(name, with_first(x, torch.inf), weight, "fma")
+
+
+@pytest.mark.parametrize("name", TOO_WIDE_FOR_FMA)
+def test_which_refuses_what_it_could_not_unroll(name, device):
+    with pytest.raises(ValueError, match="fma needs at most"):
+        both(name, *operands(name, device), "fma")
 
 
 def with_first(tensor, value):
@@ -134,6 +147,8 @@ def test_non_finite_inputs_reach_only_their_own_windows(name, device):
     [
         ("few channels", {"reduction": "min", "window": [4, 1, 1]}, lambda y: y.amin(2, keepdim=True)),
         ("few channels", {"reduction": "max", "over_channels": True}, lambda y: y.amax(1, keepdim=True)),
+        ("few channels", {"reduction": "min", "over_channels": True}, lambda y: y.amin(1, keepdim=True)),
+        ("paired phases", {"reduction": "logsumexp", "over_channels": True}, lambda y: y.logsumexp(1, keepdim=True)),
         ("grouped", {"reduction": "mean", "window": [2, 3]}, lambda y: F.avg_pool2d(y, (2, 3))),
         ("paired phases", {"reduction": "max", "window": [2, 2, 2]}, lambda y: F.max_pool3d(y, 2)),
         ("empty phases", {"reduction": "sum", "window": [9, 1]}, lambda y: y.sum(2, keepdim=True)),
@@ -144,6 +159,6 @@ def test_non_finite_inputs_reach_only_their_own_windows(name, device):
 def test_fused_reductions_match_and_keep_nans(name, pool, reference, device):
     x, weight, bias = operands(name, device)
     x.view(-1)[0] = torch.nan
-    for arithmetic in ("tf32", "three_tf32"):
+    for arithmetic in ("tf32", "three_tf32", *["fma"] * (name not in TOO_WIDE_FOR_FMA)):
         out, exact = both(name, x, weight, bias, arithmetic, **pool)
         assert_exact(out, reference(exact))

@@ -79,10 +79,14 @@ def attention_of_few_queries(new, batch, length):
     return two_term_attention(new, batch, length, parts=2)
 
 
-def convolution(new, batch, length):
+def convolution(new, batch, length, arithmetic="three_tf32"):
     x, weight = new(batch + length // 16 * 13, 2, 3, 4), new(5, 2, 2, 2)
-    out = implicit_gemm.convolution(x, weight, **UNIT, typical=[4, None, None, None])
+    out = implicit_gemm.convolution(x, weight, **UNIT, typical=[4, None, None, None], arithmetic=arithmetic)
     return out, lambda: F.conv2d(x.double(), weight.double(), padding=1).float()
+
+
+def plain_convolution(new, batch, length):
+    return convolution(new, batch, length, "fma")
 
 
 def depthwise_on_any_image(new, batch, length):
@@ -135,7 +139,17 @@ def rotation(new, batch, length):
 
 CASES = [
     *(normed_sum, rotation),
-    *(linear, streamed, batched, gram, attention, convolution, depthwise_on_any_image, depthwise_on_any_batch),
+    *(
+        linear,
+        streamed,
+        batched,
+        gram,
+        attention,
+        convolution,
+        plain_convolution,
+        depthwise_on_any_image,
+        depthwise_on_any_batch,
+    ),
     *(pooled_images, pooled_rows, scanned_rows, scanned_columns, two_term_attention, attention_of_few_queries),
 ]
 

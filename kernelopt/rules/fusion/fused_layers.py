@@ -29,7 +29,8 @@ _MARGIN = 0.92  # an estimate is no measurement, so it must be under this share 
 _EXPOSED_SHARE = 0.3  # of the lesser of arithmetic and memory traffic, which overlap only in part
 _SHARES = {"shifted": 0.65, "gathered": 0.5}  # of the tensor cores' ceiling, with 128 columns
 _LOADS_PER_TAP = 0.4  # of a depthwise filter or a pool, since neighbouring windows share theirs
-_FOLDED_ROWS = 0.6  # of their bytes, since neighbouring rows overlap
+_FOLDED_ROWS = 0.9  # of their bytes, since neighbouring rows overlap
+_CLOSE = 1.6  # times the implicit GEMM's estimate, which has been that much too low for few channels
 _SCATTERED = 3  # times the traffic, where a kernel made for channels-last data meets channels-first
 _SHIFTED_SHARED_MEMORY = 200 << 10  # bytes, for its largest tile
 
@@ -48,7 +49,8 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
     layers = [layer for network in chosen for block in network.blocks for layer in block.layers]
     epilogues = [epilogue for layer in layers for epilogue in layer.epilogues.values()]
     source, names = compose("implicit_gemm", "_epilogue", epilogues)
-    source += "\n\n" + whole_source("fused_layers", included={"kernelopt.kernels.implicit_gemm"})
+    whole_source("implicit_gemm", composed := {"kernelopt.kernels.implicit_gemm"})  # which notes the files in it
+    source += "\n\n" + whole_source("fused_layers", included=composed)
     named = {id(epilogue): name for epilogue, name in zip(epilogues, names, strict=True)}
     sites = [network.site(block, named) for network in chosen for block in network.blocks]
     edit = context.edit("fused convolution layers", source, "fused_layers", sites)
@@ -141,37 +143,36 @@ class _Network:
     def _best(self, layer: ImageLayer, block: Block) -> tuple[float, str]:
         if not layer.is_dense:
             return self._windows_ms(layer, block), "windows"
-        folded = [(self._folded_ms(layer), "folded")] if layer.folded_depth(1 + self._is_exact(layer)) else []
+        folded_ms = self._folded_ms(layer) if layer.folded_depth(1 + self._is_exact(layer)) else math.inf
         if (found := layer.convolution) and _is_narrow(layer):
-            return min([(kernel_ms(self.context, found, found.op, 1), "narrow"), *folded])
+            own_ms = kernel_ms(self.context, found, found.op, 1)
+            # Alone, the implicit GEMM is a candidate anyway, so timing can decide between the two.
+            is_rival = len(self.blocks) == len(block.layers) == 1 and folded_ms < own_ms * _CLOSE
+            return (folded_ms, "folded") if is_rival else (own_ms, "narrow")
+        if folded_ms < math.inf:
+            return folded_ms, "folded"
         hardware = self.context.hardware
         has_tma = (hardware.capability or (0, 0))[0] == 9 and (
             hardware.shared_memory_bytes or 0
         ) >= _SHIFTED_SHARED_MEMORY
         may_shift = has_tma and layer.taps > 1 and all(axis.stride == 1 for axis in layer.windows)
         kinds = ("gathered", "shifted")[: 1 + may_shift]
-        return min([(self._product_ms(layer, block, kind), kind) for kind in kinds] + folded)
+        return min((self._product_ms(layer, block, kind), kind) for kind in kinds)
 
     def _folded_ms(self, layer: ImageLayer) -> float:
         """Its tensor cores mostly wait: for each line's rows and filters from the L2 cache, and for the epilogue."""
-        hardware, x, out, terms = (
-            self.context.hardware,
-            layer.tensors["x"].tensor,
-            layer.core,
-            1 + self._is_exact(layer),
-        )
-        pixels, lines, depth = (
-            out.numel // out.shape[1],
-            layer.taps // layer.windows[-1].taps,
-            layer.folded_depth(terms),
-        )
+        hardware, x, out = self.context.hardware, layer.tensors["x"].tensor, layer.core
+        pixels, lines = out.numel // out.shape[1], layer.taps // layer.windows[-1].taps
+        depth = layer.folded_depth(terms := 1 + self._is_exact(layer))
         columns, blocks = min(128, max(16, 1 << (out.shape[1] - 1).bit_length())), math.ceil(out.shape[1] / 128)
         loaded = pixels * blocks * lines * 2 * depth * (_FOLDED_ROWS + terms * columns / 128)
         statistic, stored = layer.settings.get("statistic"), size_in_bytes(layer.ops[-1].tensor)
         copy = 2 * x.numel // x.shape[1] * -(-x.shape[1] * terms // 8) * 8
         apart = size_in_bytes(x) + copy + (2 * stored if statistic == "variance" else 0)
         moved = copy + stored + (size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0)
-        busy = _overlapped(hardware.memory_ms(loaded), hardware.memory_ms(moved) / _MEMORY_SHARE)
+        flops = 2 * terms * pixels * blocks * lines * depth * columns
+        arithmetic = flops / (hardware.flops_per_ms["half"] * _SHARES["gathered"])
+        busy = _overlapped(max(loaded / hardware.bytes_per_ms, arithmetic), hardware.memory_ms(moved) / _MEMORY_SHARE)
         launches = 3 + bool(statistic) + (statistic == "variance")
         return launches * _KERNEL_MS + hardware.memory_ms(apart) / _MEMORY_SHARE + max(busy, lines * _STEP_MS)
 

@@ -25,12 +25,15 @@ from kernelopt.rules.matching.reductions import REDUCTIONS, dimensions_of, tilin
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _TILE = 128  # rows, and the most output channels
-_TENSOR_CORE_SHARE = 0.7
+_PEAK_SHARE = 0.7
 _EXPOSED_SHARE = 0.3  # of the two lesser of gathers, products and memory traffic, which overlap only in part
 _STEP_MS = 0.0005  # the latency of one program for each 32 of depth, which bounds a small grid
 _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
 # For each arithmetic: its products, and a gathered element's passes through the L1 cache, fitted to an H100's times.
-_COSTS = {"tf32": (1, 4), "three_tf32": (3, 5)}
+_COSTS = {"tf32": (1, 4), "three_tf32": (3, 5), "fma": (1, 2)}
+_MAX_PLAIN_STEP = 48  # as in the kernel
+_MAX_TF32_LEAD = 12  # over plain fp32, for `fma` to pay; an H100's is 8
+_OVER_CHANNELS = REDUCTIONS | {"logsumexp": "logsumexp"}
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
@@ -69,7 +72,13 @@ def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacem
 
 
 def _arithmetic(context: RuleContext, found: Convolution) -> str:
-    return "three_tf32" if context.forbids_tf32(found.graph, found.op) else "tf32"
+    if not context.forbids_tf32(found.graph, found.op):
+        return "tf32"
+    groups = found.op.args["groups"]
+    inputs, outputs = found.x.tensor.shape[1] // groups, found.op.tensor.shape[1] // groups
+    is_narrow = inputs < 16 and outputs <= 16 and inputs * found.weight.tensor.shape[-1] <= _MAX_PLAIN_STEP
+    peaks = context.hardware.flops_per_ms
+    return "fma" if is_narrow and peaks["tf32"] < _MAX_TF32_LEAD * peaks["float32"] else "three_tf32"
 
 
 def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
@@ -80,11 +89,11 @@ def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
 def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
     """Over the channels, or over spatial dimensions other than the last."""
     shape = found.op.tensor.shape
-    if op.kind not in REDUCTIONS or not (dims := dimensions_of(op, len(shape))):
+    if op.kind not in _OVER_CHANNELS or not (dims := dimensions_of(op, len(shape))):
         return None
     if dims == {1} and shape[1] <= _TILE and found.op.args["groups"] == 1:
-        return {"reduction": REDUCTIONS[op.kind], "over_channels": True}
-    if dims.isdisjoint({0, 1, len(shape) - 1}):
+        return {"reduction": _OVER_CHANNELS[op.kind], "over_channels": True}
+    if op.kind in REDUCTIONS and dims.isdisjoint({0, 1, len(shape) - 1}):
         window = [shape[each] if each in dims else 1 for each in range(2, len(shape))]
         return {"reduction": REDUCTIONS[op.kind], "window": window}
     return None
@@ -94,7 +103,8 @@ def kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int
     hardware, x, out, groups = context.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
     inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
     depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)
-    products, passes = _COSTS[_arithmetic(context, found)]
+    products, passes = _COSTS[arithmetic := _arithmetic(context, found)]
+    depth = inputs * found.taps if arithmetic == "fma" else depth
     held = 1 + (members > 1) + (products > 1)  # accumulators for each output
     if found.op.args["transposed"]:
         *strides, last = found.setting("stride")
@@ -102,11 +112,11 @@ def kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int
         held += last == 2 and members == 1
     widest = _TILE // _power_of_two(held)
     blocks = -(-outputs // widest)
-    columns = blocks * min(widest, max(16, _power_of_two(outputs)))
-    peak = hardware.flops_per_ms["tf32" if x.dtype == "float32" else "half"]
+    columns = blocks * min(widest, max(4 if arithmetic == "fma" else 16, _power_of_two(outputs)))
+    peak = hardware.flops_per_ms["float32" if arithmetic == "fma" else "tf32" if x.dtype == "float32" else "half"]
     times = (
         l1_ms(context, rows * depth * blocks * passes),
-        2 * products * rows * depth * columns / (peak * _TENSOR_CORE_SHARE),
+        2 * products * rows * depth * columns / (peak * _PEAK_SHARE),
         hardware.memory_ms(size_in_bytes(x) + size_in_bytes(result.tensor)) / MEMORY_SHARE,
     )
     busy = max(times) + _EXPOSED_SHARE * (sum(times) - max(times))

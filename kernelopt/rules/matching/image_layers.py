@@ -80,7 +80,7 @@ class ImageLayer:
     def folded_depth(self, terms: int = 1) -> int:
         """The block of the depth that would hold a line of taps, or 0 where the kernel cannot fold one."""
         line, pixel = self.windows[-1], -(-self.tensors["x"].tensor.shape[1] * terms // 8) * 8
-        fits = self.phases == 1 and line.hop == 1 and line.taps > 1 and line.taps * pixel <= _MOST_FOLDED
+        fits = self.is_narrow and self.phases == line.hop == 1 and pixel < line.taps * pixel <= _MOST_FOLDED
         return 1 << (line.taps * pixel - 1).bit_length() if fits else 0
 
     @property

@@ -138,7 +138,7 @@ def test_a_diagonal_product_spreads_nan_as_its_zeros_do(model, value):
     assert_spoils_alike(rewritten([diagonal_product], model, inputs), model, *inputs, value=value)
 
 
-@pytest.mark.parametrize("arithmetic", ["tf32", "three_tf32"])
+@pytest.mark.parametrize("arithmetic", ["tf32", "three_tf32", "fma"])
 def test_the_convolution_kernel_reads_neither_skipped_inputs_nor_a_pools_remainder(arithmetic, device):
     x, weight = (value.round() for value in signed((1, 2, 16), (3, 2, 2)))
     x[..., 2::3] = x[..., 12:] = math.nan

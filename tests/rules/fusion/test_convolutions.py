@@ -92,6 +92,8 @@ def test_a_depthwise_convolution_takes_in_batch_norm_and_tensors_for_each_channe
         pytest.param(lambda y, c: F.avg_pool2d(y, (3, 2)).tanh(), ["tanh"], id="average pool"),
         pytest.param(lambda y, c: y.min(-2)[0], [], id="minimum over rows"),
         pytest.param(lambda y, c: (y - c).sum(1), [], id="sum over channels"),
+        pytest.param(lambda y, c: (y * 30).logsumexp(1, keepdim=True), [], id="logsumexp over channels"),
+        pytest.param(lambda y, c: y.logsumexp(2), ["logsumexp"], id="logsumexp over rows"),
         pytest.param(lambda y, c: F.avg_pool2d(y, 2, stride=1), ["avg_pool2d"], id="overlapping windows"),
         pytest.param(lambda y, c: F.avg_pool2d(y, 2, ceil_mode=True), ["avg_pool2d"], id="partial windows"),
         pytest.param(lambda y, c: F.avg_pool2d(y, 2, padding=1), ["avg_pool2d"], id="padded pool"),
@@ -140,8 +142,8 @@ def test_the_rules_leave_alone_what_they_cannot_speed_up(rule, other, filters, g
 @pytest.mark.parametrize(
     ("dtype", "setting", "expected"),
     [
-        (torch.float32, {}, ["three_tf32", "three_tf32"]),
-        (torch.float32, {"tf32": ["convolution_1"]}, ["three_tf32", "tf32"]),
+        (torch.float32, {}, ["fma", "fma"]),
+        (torch.float32, {"tf32": ["convolution_1"]}, ["fma", "tf32"]),
         (torch.float32, {"precision": "tf32"}, ["tf32", "tf32"]),
         (torch.float16, {}, ["tf32", "tf32"]),
     ],
@@ -169,7 +171,9 @@ def benchmarked(name):
 def test_fp32_layers_that_won_on_an_h100_are_proposed_with_room_to_spare(name, cudnn_ms, kernel_ms, hardware):
     module = benchmarked(name)
     (proposal,) = proposed(implicit_gemm_convolution, module, ms=cudnn_ms, hardware=hardware)
-    assert proposal.edit.patterns[0].constants["arithmetic"] == "three_tf32"
+    assert proposal.edit.patterns[0].constants["arithmetic"] == (
+        "three_tf32" if LAYERS[name].filters[0] > 16 else "fma"
+    )
     assert proposal.saving_ms >= 0.9 * (cudnn_ms - kernel_ms)
     assert proposed(implicit_gemm_convolution, module, ms=0.7 * cudnn_ms, hardware=hardware)
 

@@ -183,7 +183,7 @@ def test_what_the_kernel_would_compute_otherwise_stays(tail, left):
         lambda x, w: F.conv_transpose2d(x, w, stride=9),
         lambda x, w: F.conv2d(x, w[:, :1], groups=32),
         lambda x, w: F.conv3d(x[..., None].movedim(1, -1).contiguous().movedim(-1, 1), w[:, :1, ..., None], groups=32),
-        lambda x, w: F.conv2d(x[:, :3], w[:, :3]),
+        lambda x, w: F.conv2d(x[:, :3], w[:, :3], dilation=2),
     ],
     ids=["groups", "many phases", "channels-first depthwise", "3D depthwise", "the implicit GEMM's own"],
 )

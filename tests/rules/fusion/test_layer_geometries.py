@@ -265,6 +265,9 @@ def test_an_epilogue_reads_a_scalar_on_the_host_and_nothing_larger(shape, taken)
         (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1).softmax(1), [(24, 64, 65, 64), (64, 128, 4, 4)]),
         (lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), dilation=2), [(9, 48, 65, 64), (48, 24, 3, 3)]),
         (lambda x, w: F.conv_transpose3d(x, w, None, 2, 1), [(5, 64, 20, 24, 25), (64, 128, 3, 3, 3)]),
+        (lambda x, w: F.conv_transpose2d(x, w, None, 2).tanh(), [(9, 64, 64, 64), (64, 128, 4, 4)]),
+        (lambda x, w: F.group_norm(F.conv2d(x, w, padding=1), 4), [(9, 8, 131, 130), (40, 8, 3, 3)]),
+        (lambda x, w: F.max_pool3d(F.conv3d(x, w), 2).softmax(1), [(5, 3, 17, 30, 33), (16, 3, 3, 3, 3)]),
         (lambda x, w: F.group_norm(F.conv_transpose3d(x, w, None, 2), 8), [(5, 32, 9, 24, 25), (32, 64, 3, 3, 3)]),
     ],
 )
