@@ -53,6 +53,7 @@ def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_
     assert done.returncode == 0, done.stderr
     matmul = ["split_kernel 2 of 3", "split_kernel 2 of 3", "product_kernel 2 of 8", "repair_kernel 1 of 6"]
     rows = ["bias_kernel 3 of 5", "key_norm_kernel 1 of 2", "repair_kernel 1 of 8"]
+    folded = ["filters_kernel 2 of 4", "folded_rows_kernel 1 of 3", "tiled_kernel 1 of 11"]
     norm = ["filters_kernel 2 of 4", "rows_kernel 1 of 3", "tiled_kernel 3 of 12", "moments_kernel 2 of 4"]
     norm += ["normalize_kernel 1 of 4", "taps_kernel 1 of 2", "windows_kernel 1 of 4"]
     operands = ["filters_kernel 2 of 4", "rows_kernel 1 of 3"]
@@ -61,7 +62,7 @@ def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_
     passes = ["residual_norm_kernel 1 of 4", "rotary_kernel 1 of 4"]
     pointwise = ["block_kernel 3 of 5", "pointwise_kernel 1 of 6", "pointwise_repair_kernel 1 of 5"]
     strided = ["strided_product_kernel 1 of 4"]
-    assert done.stdout.splitlines() == [*matmul, *rows, *norm, *volumes, *mean, *passes, *pointwise, *strided]
+    assert done.stdout.splitlines() == [*matmul, *rows, *folded, *norm, *volumes, *mean, *passes, *pointwise, *strided]
 
 
 @triton.jit

@@ -29,7 +29,8 @@ def run(kind, x, weight, stride=1, padding=0, layout="channels_last", typical=No
 def every_kernel(new, batch, length):
     """A case for `tests.compiler.traced_cases`, which takes it through Triton's front end."""
     norm = {"statistic": "variance", "norm": {"groups": 2, "eps": 1e-5, "own_gains": False}}
-    x = run("shifted", new(batch, 8, 9, 9), new(64, 8, 2, 2), typical=4, **norm)
+    x = run("folded", new(batch, 3, 10, 10), new(8, 3, 2, 2), typical=4)
+    x = run("shifted", x, new(64, 8, 2, 2), typical=4, **norm)
     x = run("windows", x, new(64, 1, 4, 4), typical=4)
     fixed = {"layout": "channels_last", "multiprocessors": 1, "typical": 4}
     layer = {"kind": "shifted", "channels": 8, "x": 0, "weight": 1, "transposed": True, "exact": False}
