@@ -1,8 +1,7 @@
 """copy(copy(f * A) @ copy(B)) for a batch of small matrices, as one kernel that reads and writes them where they lie.
 
 `einsum` and `matmul` copy an operand whose batch dimensions do not merge. A product with no copy is taken only where
-its measured time is far above the estimate. So is a lone product of a small depth. What an attention rule
-proposes to take is left to it.
+its measured time is far above the estimate. What an attention rule proposes to take is left to it.
 """
 
 import math
@@ -23,7 +22,6 @@ from kernelopt.rules.proposal import Proposal, RuleContext
 
 _ATTENTION_RULES = (attention_kernels, fused_attention, pointwise_attention, step_attention)
 _DEEPEST_PLAIN = 8  # up to this depth, padding a tile for the tensor cores costs more than they save
-_MOST_SHALLOW = 64
 _LONGEST = 2**30  # batches, rows, columns and depth are counted in 32 bits; only offsets have 64
 _SECTOR_BYTES = 32  # the least that a load or a store moves
 _MEMORY_SHARE, _ARITHMETIC_SHARE = 0.75, 0.3  # of the device's ceilings
@@ -61,20 +59,14 @@ def _matches(context: RuleContext, rivals: list[GraphEdit]) -> Iterator[Match]:
 def _suits(product: Product) -> bool:
     out, depth = product.op.tensor, product.a.tensor.shape[-1]
     is_usual = product.op.kind == "bmm" and out.device == "cuda" and out.dtype in ("float32", *SIXTEEN_BITS)
-    return (is_usual or _is_shallow(product)) and max(*out.shape, depth) <= _LONGEST
-
-
-def _is_shallow(product: Product) -> bool:
-    """A lone fp32 product whose time goes into storing its result. Many small programs overlap that best."""
-    out, depth = product.op.tensor, product.a.tensor.shape[-1]
-    return product.op.kind == "mm" and out.is_gpu_float32 and depth <= _MOST_SHALLOW and min(out.shape) >= 8 * depth
+    return is_usual and max(*out.shape, depth) <= _LONGEST
 
 
 def _match(context: RuleContext, graph: Graph, product: Product, taken: Container[str]) -> Match | None:
     options = [[_read(context, graph, each) for each in reads(graph, op, taken)] for op in (product.a, product.b)]
     options.append([_write(context, graph, each) for each in writes(graph, product.op, taken)])
     chosen = [min(own, key=lambda choice: choice.traffic_ms - choice.spared_ms) for own in options]
-    (batches, rows, columns), depth = (1, *product.op.tensor.shape)[-3:], product.a.tensor.shape[-1]
+    (batches, rows, columns), depth = product.op.tensor.shape, product.a.tensor.shape[-1]
     a, b, out = (choice.access for choice in chosen)
     if rows < columns:  # tensor cores take tall tiles
         a, b, out, rows, columns = b.transposed(), a.transposed(), out.transposed(), columns, rows
@@ -85,7 +77,7 @@ def _match(context: RuleContext, graph: Graph, product: Product, taken: Containe
     floor = max(arithmetic_ms(context, product.op, product.flops), _floor_ms(context, product))
     stock = max(measured_ms(context, product.a, product.b), KERNEL_MS + floor)
     stock += sum(choice.spared_ms for choice in chosen)
-    is_split = product.op.tensor.is_gpu_float32 and context.precision == "default" and not _is_shallow(product)
+    is_split = product.op.tensor.is_gpu_float32 and context.precision == "default"
     if stock - ours < max(_MARGIN * ours, KERNEL_MS, lone_site(graph, product, context.hardware)[1] if is_split else 0):
         return None
     inputs: list[str] = []

@@ -61,7 +61,7 @@ def writes(graph: Graph, product: Op, taken: Container[str]) -> Iterator[Access]
     """The result as it is, and as each copy that follows has it."""
     path, arrangement = [product], Arrangement.of(product.tensor.shape)
     while True:
-        if not path[-1].is_view and (layout := _layout_within(path[-1], arrangement, len(product.tensor.shape))):
+        if not path[-1].is_view and (layout := _layout_within(path[-1], arrangement)):
             yield Access(tuple(path[1:]), (layout,))
         op = graph.sole_user(path[-1])
         if not (op and op.name not in taken and is_rearrangement(graph, op) and (moved := arrangement.after(op))):
@@ -84,13 +84,12 @@ def _layout_after(path: Sequence[Op]) -> Layout | None:
         if arrangement:
             is_repeat = op.kind in ("expand", "mul")
             arrangement = arrangement.broadcast(op.tensor.shape) if is_repeat else arrangement.after(op)
-    rank = len(path[-1].tensor.shape)
-    axes = tuple(own for dim in range(rank) if arrangement and (own := arrangement.along([dim])) is not None)
-    return Layout(path[0], ((), *axes)[-3:]) if len(axes) == rank else None
+    axes = tuple(own for dim in range(3) if arrangement and (own := arrangement.along([dim])) is not None)
+    return Layout(path[0], axes) if len(axes) == 3 else None
 
 
-def _layout_within(holder: Op, arrangement: Arrangement, rank: int) -> Layout | None:
-    """Of a product of this rank, within the op that has this arrangement of it."""
+def _layout_within(holder: Op, arrangement: Arrangement) -> Layout | None:
+    """Of a product within the op that has this arrangement of it."""
     places: dict[Axis, Axis] = {}  # for each axis of the product, that of the holder
     for dim in range(len(arrangement.shape)):
         if (own := arrangement.along([dim])) is None:
@@ -98,6 +97,4 @@ def _layout_within(holder: Op, arrangement: Arrangement, rank: int) -> Layout | 
         for place, axis in enumerate(own):
             places[axis] = Axis(dim, axis.size, math.prod(later.size for later in own[place + 1 :]))
     ordered = sorted(places, key=lambda axis: -axis.step)
-    return Layout(
-        holder, tuple(tuple(places[axis] for axis in ordered if axis.dim == dim) for dim in range(rank - 3, rank))
-    )
+    return Layout(holder, tuple(tuple(places[axis] for axis in ordered if axis.dim == dim) for dim in range(3)))

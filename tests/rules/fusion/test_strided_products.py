@@ -81,24 +81,6 @@ def test_any_einsum_on_any_layout(device, seed):
     assert_as_accurate(rewritten(function, inputs), function, inputs)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(80, 131), (131, 80)])
-def test_a_lone_product_is_taken_only_where_it_is_shallow(rows, columns, device):
-    def function(a, b):
-        return a.flatten(0, 1) @ (b * 0.5).T
-
-    def edits(depth):
-        inputs = [torch.randn(shape, device=device) for shape in ((1, rows, depth), (columns, depth))]
-        graph = on_gpu(describe(module := trace(function, inputs)))
-        found = strided_products.propose(context([graph], product_calls(graph, 1e9, ("mm",))))
-        return module, inputs, [(each.edit, each.edit.sites_in(graph)) for each in found]
-
-    module, inputs, (only,) = edits(9)
-    apply_edit(module, *only)
-    assert "mm" not in kinds(module)
-    assert_as_accurate(module, function, inputs)
-    assert edits(11)[2] == []
-
-
 def heads(a, b):
     return (a.transpose(1, 2) @ b.transpose(1, 2)).transpose(1, 2).flatten(2)
 
