@@ -142,6 +142,8 @@ def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:
         return _paired_tiles(product)
     if product.folded and product.block_n * product.terms <= 64:
         return [_Tile(128, 4, 3, 128), _Tile(256, 4, 3), _Tile(256, 8, 3, 128)]
+    if product.folded and product.terms == 2:  # under the limit, a long epilogue spills
+        return [_Tile(128, 8, 3, 128), _Tile(128, 8, 3), _Tile(64, 4, 3)]
     if not product.shifted:
         return [_Tile(128, 8, 3, 128) if product.block_n * product.terms >= 128 else _Tile(128, 4, 3)]
     if product.terms == 2:

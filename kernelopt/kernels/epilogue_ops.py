@@ -75,6 +75,13 @@ def _expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Of 1 or more, to within 3e-7. It takes two instructions, where `/` takes seven to be right for any size."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
 def _aten_clone(x: tl.tensor) -> tl.tensor:
     return x
 
@@ -185,18 +192,22 @@ def _aten_hardswish(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _aten_sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+    return _reciprocal(1 + tl.exp2(x * -1.4426950408889634))  # `tl.exp` would spend three more on denormals
 
 
 @triton.jit
 def _aten_silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
+    return x * _aten_sigmoid(x)
 
 
 @triton.jit
 def _aten_tanh(x: tl.tensor) -> tl.tensor:
-    less = _expm1(-2 * tl.abs(x))
-    return tl.where(x < 0, less, -less) / (less + 2)
+    # The sigmoid's form cancels near zero. Under 0.55 a fit takes its place, which is off by under 4e-8 of the result.
+    a, q = tl.abs(x), x * x
+    fit = a + a * q * (-0.333329466 + q * (0.13320725 + q * (-0.0526718097 + q * 0.016437574)))
+    size = tl.where(a < 0.55, fit, 1 - 2 * _reciprocal(1 + tl.exp2(a * 2.8853900817779268)))
+    sign = x.to(tl.int32, bitcast=True) & -0x80000000
+    return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -212,9 +223,9 @@ def _aten_softplus(x: tl.tensor, beta: tl.constexpr, threshold: tl.constexpr) ->
 @triton.jit
 def _aten_mish(x: tl.tensor) -> tl.tensor:
     # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). It is 1 in fp32 from x = 20, where n is still finite.
-    e = tl.exp(tl.minimum(x, 20.0))
+    e = tl.exp2(tl.minimum(x, 20.0) * 1.4426950408889634)
     n = e * (e + 2)
-    return x * (n / (n + 2))
+    return x * (n * _reciprocal(n + 2))
 
 
 @triton.jit

@@ -170,8 +170,7 @@ def _folds_finitely(
 
 def _extent(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The least magnitude other than zero, and the largest."""
-    # Inductor reads a whole tensor in the order of its dimensions, which is slow for a transposed weight.
-    sizes = values.permute(sorted(range(values.ndim), key=lambda dim: -values.stride(dim))).abs()
+    sizes = values.abs()
     return sizes.masked_fill(sizes == 0, math.inf).amin().to(dtype), sizes.amax().to(dtype)
 
 

@@ -62,7 +62,7 @@ POINTWISE = [
 
 
 def test_every_pointwise_op_matches_torch_from_tiny_values_to_infinities(device):
-    sizes = torch.cat([torch.logspace(-8, 3, 50), torch.tensor([0, 0.34, 0.36, torch.inf, torch.nan])])
+    sizes = torch.cat([torch.logspace(-8, 3, 50), torch.tensor([0, 0.34, 0.36, 0.54, 0.56, torch.inf, torch.nan])])
     x, ones = torch.stack([sizes, -sizes])[None].to(device), torch.ones(2, 1, 1, device=device)
 
     def function(x, weight):
