@@ -18,9 +18,11 @@ from kernelopt.runs import (
     check_unchanged,
     check_usable,
     claim,
-    discarded_if_refused,
     on_same_device,
+    stored_requests,
     stored_workload,
+    undone_if_refused,
+    warn_of_no_memory,
     warn_of_withheld,
 )
 from kernelopt.settings import Search, Settings
@@ -49,8 +51,10 @@ def bench(
             check_same_settings(campaign, before.settings, request.settings)
             _check_clock(campaign)
             campaign.check_outputs()
-        campaign.write_campaign(request)
         runs = {listing: campaign.run_of(listing) for listing in request.problems}
+        earlier = stored_requests(campaign.campaign_request, *(run.request for run in runs.values()))
+        campaign.write_campaign(request)
+        warn_of_no_memory(request.settings)
         settings = on_same_device(list(runs.values()), request.settings)
         work_by_listing = {listing: _pending_work(listing, run, settings) for listing, run in runs.items()}
         pending = {}
@@ -79,7 +83,7 @@ def bench(
                 spent,
                 began=began,
             )
-            with discarded_if_refused(campaign, fresh):
+            with undone_if_refused(campaign, fresh, earlier):
                 launch(job, lock, listener)
         result = summarize(
             [_row(listing, run) for listing, run in runs.items()], Snapshot(campaign.snapshot).saved_seconds

@@ -122,6 +122,8 @@ def _explain(error: msgspec.ValidationError) -> str:
     name = where.removesuffix("`").partition("[")[0]
     choices = _choices(_fields(Settings).get(name))
     hint = f" Choose from: {', '.join(choices)}." if choices else ""
+    if name == "llm.base_url":
+        problem = "it must be an address that starts with http:// or https://"
     return f"Bad value for the setting '{name}': {problem}.{hint}"
 
 

@@ -5,7 +5,7 @@ import os
 import posixpath
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,7 +20,8 @@ from kernelopt.result import Result
 from kernelopt.search.diagnosis import Diagnosis
 from kernelopt.search.stored_steps import LATEST_HARDWARE
 from kernelopt.settings import Settings
-from kernelopt.store.files import read_json
+from kernelopt.store.files import read_json, write_bytes
+from kernelopt.store.memory_files import memory_folder
 from kernelopt.store.run import RunDirectory, RunRequest, locked
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.workers.environment import withheld
@@ -56,6 +57,7 @@ def optimize(
     """A `temporary` run's directory is removed if this process is killed. Its clock counts from `began`."""
     check_usable(run.path, run.request)
     warn_of_withheld(workload, settings)
+    warn_of_no_memory(settings)
     with locked(run.path) as lock:
         if not (fresh := claim(run.path, run.request, resume)):
             check_unchanged(run, workload)
@@ -63,6 +65,7 @@ def optimize(
             run.check_outputs()
         snapshot = Snapshot(run.snapshot, began)
         settings = on_same_device([run], settings)
+        earlier = stored_requests(run.request)
         run.write_request(RunRequest(workload, settings))
         snapshot.save()
         job = Job(
@@ -74,7 +77,7 @@ def optimize(
             temporary=temporary,
             began=began,
         )
-        with discarded_if_refused(run, fresh):
+        with undone_if_refused(run, fresh, earlier):
             launch(job, lock, listener)
         run.check_outputs()
         write_report([run.path], run.report)
@@ -119,14 +122,40 @@ def warn_of_withheld(workload: Workload, settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def discarded_if_refused(run: RunDirectory, fresh: bool) -> Iterator[None]:
-    """A new run or campaign that bad input stops before any model has run leaves nothing behind."""
+def undone_if_refused(run: RunDirectory, fresh: bool, requests: Mapping[Path, bytes]) -> Iterator[None]:
+    """Bad input that stops a command before any model has run leaves things as they were.
+
+    A new run or campaign is removed. One that was resumed gets its earlier `requests` back, and so its settings.
+    """
+    steps = Snapshot(run.snapshot).step_count
     try:
         yield
-    except InputError as error:
-        if fresh and not isinstance(error, StorageError) and not run.has_begun():
-            run.discard()
+    except StorageError:
         raise
+    except InputError:
+        if fresh and not run.has_begun():
+            run.discard()
+        elif not fresh and Snapshot(run.snapshot).step_count == steps:
+            for path, text in requests.items():
+                write_bytes(path, text)
+        raise
+
+
+def stored_requests(*paths: Path) -> dict[Path, bytes]:
+    """Those that can be read. Any other is its own run's error."""
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found[path] = path.read_bytes()
+    return found
+
+
+def warn_of_no_memory(settings: Settings) -> None:
+    """With no LLM nothing is written there, so the folder's name is likely to be mistyped."""
+    if settings.memory and not settings.llm.is_on and (folder := memory_folder(settings)) and not folder.exists():
+        warnings.warn(
+            f"There is no memory at {folder}, so no kept edit is tried. Check --memory.", KernelOptWarning, stacklevel=2
+        )
 
 
 def check_unchanged(run: RunDirectory, workload: Workload) -> None:

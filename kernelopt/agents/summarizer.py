@@ -7,6 +7,7 @@ from kernelopt.ir.plan import Plan
 from kernelopt.ir.recipe import Edit
 from kernelopt.llm.exchange import Ask, Malformed, Prompt, parse, schema_of
 from kernelopt.record import Record, digest
+from kernelopt.text import shortened
 
 _MOST_CHARACTERS = 600
 
@@ -23,7 +24,7 @@ class Attempt(Record, frozen=True):
     @property
     def line(self) -> str:
         if self.gain is None:
-            return f"'{self.plan.name}' failed: {self.reason.partition(chr(10))[0][:200]}"
+            return f"'{self.plan.name}' failed: {shortened(self.reason.partition(chr(10))[0], 200)}"
         pace = f"{self.gain:.2f}x faster" if self.gain > 1 else f"{1 / self.gain:.2f}x slower"
         if self.noisy:
             return f"'{self.plan.name}' measured {pace}, which is within the noise of the timings and proves nothing"
@@ -35,9 +36,13 @@ async def summarize(ask: Ask, attempt: Attempt) -> Lesson:
 
 
 def summarize_plainly(attempt: Attempt) -> Lesson:
-    return Lesson(
-        f"Where {attempt.plan.evidence[:200].rstrip('.')}, {attempt.line}", attempt.plan.direction, attempt.gain
+    """A rule's evidence is a clause, and an LLM's may be any text."""
+    plan = attempt.plan
+    evidence = shortened(plan.evidence, 200).rstrip(".")
+    text = (
+        f"The evidence was: {evidence}. {attempt.line}" if plan.origin == "llm" else f"Where {evidence}, {attempt.line}"
     )
+    return Lesson(text, plan.direction, attempt.gain)
 
 
 class _Lesson(Record, frozen=True):

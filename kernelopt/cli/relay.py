@@ -45,10 +45,13 @@ def relay(
         else:
             directories = [RunDirectory(campaign.path)]
             started = directories[0].read_request().settings
-        if started.llm.provider != "relay" or llm == "builtin":
+        if started.llm.provider != "relay":
             raise InputError(
-                "Only a run that was started with --llm relay has requests, and only an LLM can answer them."
+                f"{run} has no requests, since it last ran with --llm {started.llm.provider}. "
+                f"To have them written: kernelopt resume {run} --llm relay"
             )
+        if llm == "builtin":
+            raise InputError("Only an LLM can answer the requests. Choose another --llm.")
         settings = resolve(
             config, started, llm=llm, llm_model=llm_model, llm_base_url=llm_base_url, budget_usd=budget_usd
         )
@@ -61,7 +64,7 @@ def relay(
         lines += (
             ["These wait for an answer:", *waiting]
             if waiting
-            else [f"Go on, on the device's machine: kernelopt resume {run}"]
+            else [f"No request waits. If the run has not ended, go on, on the device's machine: kernelopt resume {run}"]
         )
         typer.echo("\n".join(lines), err=json)
         if json:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from kernelopt.report.time_left import TimeLeft, about
+from kernelopt.text import shortened
 
 Event = dict[str, Any]
 
@@ -17,7 +18,7 @@ Event = dict[str, Any]
 def _verdict(event: Event) -> str:
     if event["failed_gate"]:
         finding = "does not apply" if event.get("does_not_apply") else f"failed gate {event['failed_gate']}"
-        return f"{finding}: {event['reason'].splitlines()[0][:200]}"
+        return f"{finding}: {shortened(event['reason'].splitlines()[0], 200)}"
     return f"{event['speedup']:.2f}x"
 
 
@@ -39,9 +40,9 @@ def line_for(event: Event) -> str | None:
             return f"  The {event['role']} got no usable reply ({event['failure']}): {event['detail'].rstrip('.')}{fix}"
         case "plans_refused":
             more = f" (and {len(event['why']) - 1} more)" if len(event["why"]) > 1 else ""
-            return f"  A plan cannot be used: {event['why'][0][:200]}{more}"
+            return f"  A plan cannot be used: {shortened(event['why'][0], 200)}{more}"
         case "no_edit":
-            return f"  {event['plan']}: {event['why'][:200]}"
+            return f"  {event['plan']}: {shortened(event['why'], 200)}"
         case "memory_unusable":
             return f"Memory: {event['why']}"
         case "edit_kept":
@@ -55,7 +56,7 @@ def line_for(event: Event) -> str | None:
         case "problem_restarted":
             return f"{event['run']} restarts from its snapshot: {event['why']}"
         case "rule_failed":
-            return f"  KernelOpt's rule {event['rule']} failed, and is passed over: {event['error'][:200]}"
+            return f"  KernelOpt's rule {event['rule']} failed, and is passed over: {shortened(event['error'], 200)}"
         case "meltdown":
             return f"  The search is going in circles; barred for now: {', '.join(event['barred'])}"
         case "candidate":

@@ -142,7 +142,7 @@ def test_the_text_of_a_failed_reply_is_no_lesson(search, server, how):
     server.respond = lambda request: failed if role_of(request) == "summarizer" else script(request)
     assert search(search={"iterations": 2}).delivered == ["safe 2"]
     later = asked(server, "planner")[1].text
-    assert re.search(r"\(tiling\) Where .* 'safe 2' made the model 2.00x faster", later)
+    assert re.search(r"\(tiling\) The evidence was: .*\. 'safe 2' made the model 2.00x faster", later)
     assert "Unfinished" not in later
 
 

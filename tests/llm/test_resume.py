@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 from kernelopt import campaigns, runs
 from kernelopt.cli.main import app
+from kernelopt.config import resolve
+from kernelopt.errors import InputError, KernelOptWarning
 from kernelopt.llm.gateway import Gateway
 from kernelopt.llm.transcript import Transcript
 from kernelopt.store.run import RunDirectory
@@ -72,6 +74,34 @@ def test_resume_takes_the_llm_options_and_keeps_them(run, resume, tmp_path):
     assert "was started with seed = 0, not 1" in resume(run, "--config", config, status=2)
     config.write_text("timing.rounds = 50")
     assert "was started with timing.rounds = 3, not 50" in resume(run, "--config", config, status=2)
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["a run", "a campaign"])
+def test_options_that_the_preflight_refuses_are_not_kept(campaign, run, resume, monkeypatch, whole):
+    def refuse(*_):
+        raise InputError("The server answered 400.")
+
+    def requests():
+        return [path.read_bytes() for path in (campaign / "campaign.json", run / "run.json")]
+
+    amend(run / "result.json", lambda result: result["llm"].update(failures={"rejected": 1}))
+    before = requests()
+    monkeypatch.setattr(campaigns if whole else runs, "launch", refuse)
+    assert "answered 400" in resume(campaign if whole else run, "--llm", "bedrock", status=2)
+    assert requests() == before
+
+
+def test_a_missing_memory_is_warned_of_only_where_no_llm_could_fill_it(tmp_path, recwarn):
+    runs.warn_of_no_memory(resolve(memory=str(tmp_path)))
+    runs.warn_of_no_memory(resolve(memory="off"))
+    runs.warn_of_no_memory(resolve(memory=str(tmp_path / "new"), llm="relay"))
+    assert not recwarn
+    with pytest.warns(KernelOptWarning, match="There is no memory at .*typo"):
+        runs.warn_of_no_memory(resolve(memory=str(tmp_path / "typo")))
+
+
+def test_an_address_without_its_scheme_is_told_what_it_lacks(run, resume):
+    assert "starts with http://" in resume(run, "--llm-base-url", "127.0.0.1:9", status=2)
 
 
 def test_another_provider_does_not_inherit_the_address_or_the_model(run, resume):
