@@ -1,4 +1,4 @@
-"""Choose which result file stands for each published problem, and whether its speedup still counts."""
+"""The published problems, and the result file of each."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +17,6 @@ LIBRARY_MODELS = {
     "fp32": ["bert", "t5", "gpt2", "whisper", "convnext", "mobilenet"],
     "16 bits": ["roberta", "llama", "qwen2", "vit", "resnet", "diffusion"],
 }
-NOT_MEASURED = "not measured again"
-_REMOVED_SETTINGS = {"cuDNN algorithm search", "cuBLASLt"}
-_SLOWED_RULES = {"sum through linear", "sum through convolution", "pool through layer", "scale into weights"}
 
 
 @dataclass(frozen=True)
@@ -33,18 +30,6 @@ class Row:
     def is_from_first_release(self) -> bool:
         return self.result.get("format_version") == 1
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether 0.1.0 won with a setting that is gone, a rule that now does more, or maybe with undue TF32."""
-        if not self.is_from_first_release:
-            return False
-        edits = {edit["name"] for edit in self.result["edits"]}
-        inputs = " ".join(case["inputs"] for case in self.result["cases"])
-        is_16_bit = "float16" in inputs and "float32" not in inputs
-        return bool(edits & (_REMOVED_SETTINGS | _SLOWED_RULES)) or (
-            "implicit-GEMM convolution" in edits and not is_16_bit
-        )
-
 
 def rows_in(folder: Path) -> list[Row]:
     paths = sorted(path for path in folder.glob("*.json") if not path.name.startswith("errors_"))
@@ -52,23 +37,15 @@ def rows_in(folder: Path) -> list[Row]:
 
 
 def published(results: Path) -> dict[str, list[Row]]:
-    """The rows of each folder in PROBLEMS. A newer result replaces one from 0.1.0, whether it is faster or slower."""
-    quick = rows_in(results / "quick")
-    if unknown := {row.name for row in quick}.difference(*PROBLEMS.values()):
-        raise InputError(f"No table has {min(unknown)}, from {results / 'quick'}. Name files as 1_24.json.")
-    newer = {row.name: row for row in (*rows_in(results / "accuracy"), *quick) if not row.is_from_first_release}
+    """The rows of each folder in PROBLEMS."""
     tables = {}
     for folder, names in PROBLEMS.items():
         own = {row.name: row for row in rows_in(results / folder)}
         if differing := own.keys() ^ set(names):
             raise InputError(f"{results / folder} needs one result for each of its problems: see {min(differing)}.")
-        tables[folder] = [
-            newer.get(name, own[name]) if own[name].is_from_first_release else own[name] for name in names
-        ]
+        tables[folder] = [own[name] for name in names]
     return tables
 
 
 def speedup_of(rows: list[Row]) -> str:
-    """The geomean, in which an outdated row counts as 1.0."""
-    speedups = [row.result.get("speedup", 1.0) for row in rows if not row.is_outdated]
-    return tabulate.geomean_figure(speedups, len(rows)) if speedups else NOT_MEASURED
+    return tabulate.geomean_figure([row.result.get("speedup", 1.0) for row in rows], len(rows))

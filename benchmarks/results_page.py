@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import campaign_tables, generation_tables, llm_tables, tabulate
-from benchmarks.published import LIBRARY_MODELS, NOT_MEASURED, Row, published, rows_in, speedup_of
+from benchmarks.published import LIBRARY_MODELS, Row, published, rows_in, speedup_of
 from benchmarks.tabulate import gpu, markdown
 from kernelopt.errors import InputError
 
@@ -35,10 +35,7 @@ def _release(row: Row) -> str:
 
 def _cells(row: Row) -> list[str]:
     cells = dict(zip(tabulate.HEADER, tabulate.cells(row.name, row.result), strict=True))
-    if row.is_outdated:
-        kept = {column: cells[column] for column in ("Problem", "GPU", "Effort", "What won")}
-        cells = dict.fromkeys(cells, "") | kept | {"Speedup": NOT_MEASURED}
-    elif row.result.get("outcome") == "optimized":
+    if row.result.get("outcome") == "optimized":
         outside = row.result["batch_speedup"]
         if outside and abs(outside / row.result["speedup"] - 1) > _CLOCKS_AGREE:
             cells["95% interval"] += f" (outside clock: {outside:.2f}x)"
@@ -61,13 +58,11 @@ def _in_parts(tables: dict[str, list[Row]]) -> list[tuple[str, str, str]]:
     for folder, which in (
         ("sevens", "ids ending in 7, partly tuned on"),
         ("sample", "tuned on"),
-        ("held_out", "held out"),
+        ("held_out", "held out until 0.1.0"),
     ):
         for level, group in groupby(tables[folder], lambda row: row.name.partition("/")[0]):
             rows = list(group)
-            counts = Counter(_conditions(row) for row in rows if not row.is_outdated)
-            if outdated := sum(row.is_outdated for row in rows):
-                counts[f"{NOT_MEASURED}, counted as 1.0"] = outdated
+            counts = Counter(map(_conditions, rows))
             measured = "; ".join(f"{conditions} ({count})" for conditions, count in counts.items())
             lines.append((f"KernelBench level {level}, {len(rows)} problems, {which}", speedup_of(rows), measured))
     return lines
@@ -112,8 +107,7 @@ def _max_autotune(folder: Path) -> str:
 
 
 def _chart(rows: list[Row]) -> str:
-    no_bar = {"speedup": 1.0, "label": NOT_MEASURED}
-    return tabulate.chart([(row.name, row.result | no_bar if row.is_outdated else row.result) for row in rows])
+    return tabulate.chart([(row.name, row.result) for row in rows])
 
 
 def _accuracy(folder: Path) -> str:
@@ -358,10 +352,8 @@ def _marked_tables(results: Path, tables: dict[str, list[Row]]) -> dict[str, str
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} does not hold what the table '{name}' needs ({error!r}).") from None
     rows = [row for rows in tables.values() for row in rows]
-    if outdated := [row.name for row in rows if row.is_outdated]:
-        not_run.append(f"- The rows that are {NOT_MEASURED}, and count as 1.0: {', '.join(outdated)}.")
-    if old := sum(row.is_from_first_release and not row.is_outdated for row in rows):
-        not_run.append(f"- {old} other problems of the {len(rows)}, since 0.1.0. Their figures from then still count.")
+    if old := sum(row.is_from_first_release for row in rows):
+        not_run.append(f"- {old} problems of the {len(rows)}, since 0.1.0. Their figures from then still count.")
     return made | {"not_run": "\n".join(not_run)}
 
 

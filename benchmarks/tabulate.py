@@ -101,7 +101,6 @@ def level_and_size(text: str) -> tuple[str, int]:
 
 
 def chart(results: list[Named]) -> str:
-    """A bar for each result. One with a `label` shows that in place of its speedup."""
     scale, bottom = axis(result.get("speedup") for _, result in results), _ROW * len(results) + 8
 
     def x(speedup: float) -> int:
@@ -115,8 +114,7 @@ def chart(results: list[Named]) -> str:
         speedup, y = result.get("speedup", 1.0), 8 + row * _ROW
         parts.append(f'<text x="{x(1) - 8}" y="{y + 13}" text-anchor="end">{escape(name)} ({gpu(result)})</text>')
         parts.append(f'<rect x="{x(1)}" y="{y}" width="{max(x(speedup) - x(1), 1)}" height="16" fill="#2563a8"/>')
-        label = result.get("label", f"{speedup:.2f}x")
-        parts.append(f'<text x="{x(speedup) + 6}" y="{y + 13}">{label}</text>')
+        parts.append(f'<text x="{x(speedup) + 6}" y="{y + 13}">{speedup:.2f}x</text>')
     caption = "Speedup over the fastest stock mode that was timed, on a log scale"
     parts.append(f'<text x="{_LEFT + _PLOT // 2}" y="{bottom + 36}" text-anchor="middle">{caption}</text>')
     return svg(_LEFT + _PLOT + _RIGHT, bottom + 46, parts)

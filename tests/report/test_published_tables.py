@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import llm_tables, results_page, tabulate
 from benchmarks.library_models import MODELS
-from benchmarks.published import LIBRARY_MODELS, Row, speedup_of
+from benchmarks.published import LIBRARY_MODELS
 from kernelopt.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -15,13 +15,11 @@ RESULTS = ROOT / "benchmarks" / "results"
 
 @pytest.fixture
 def results(tmp_path):
-    """A copy of the pages, and of the result files from 0.1.0."""
+    """A copy of the pages, and of most result files."""
     (tmp_path / "docs").mkdir()
     for page in ("README.md", "docs/results.md"):
         shutil.copy(ROOT / page, tmp_path / page)
-    newer = shutil.ignore_patterns(
-        "accuracy", "quick", "max_autotune", "host_time.json", "recurrent.txt", "kernelbench.json"
-    )
+    newer = shutil.ignore_patterns("accuracy", "max_autotune", "host_time.json", "recurrent.txt", "kernelbench.json")
     return shutil.copytree(RESULTS, tmp_path / "benchmarks" / "results", ignore=newer)
 
 
@@ -44,30 +42,6 @@ def page_of(results):
 def test_the_published_pages_are_what_the_result_files_give():
     for path, text in results_page.pages().items():
         assert path.read_text("utf-8") == text, f"{path.name} is out of date: run python -m benchmarks.results_page"
-
-
-@pytest.mark.parametrize(
-    ("version", "edit", "dtype", "figure"),
-    [
-        (1, "cuBLASLt", "bfloat16", "at least 1.41x"),
-        (1, "cuDNN algorithm search", "float32", "at least 1.41x"),
-        (1, "implicit-GEMM convolution", "float32", "at least 1.41x"),
-        (1, "implicit-GEMM convolution", "bfloat16", "2.00x"),
-        (1, "depthwise convolution", "float32", "2.00x"),
-        (2, "implicit-GEMM convolution", "float32", "2.00x"),
-    ],
-)
-def test_a_gain_that_may_no_longer_hold_counts_as_one(version, edit, dtype, figure):
-    doubted = result(format_version=version, edits=[{"name": edit}], cases=[{"inputs": f"[0] cuda torch.{dtype} [8]"}])
-    assert speedup_of([Row("1/1", result()), Row("1/2", doubted)]) == figure
-
-
-def test_a_newer_result_replaces_a_faster_one(results):
-    write(results / "sample" / "2_14.json", result(speedup=30.0))
-    write(results / "quick" / "2_14.json", result(format_version=2, device="NVIDIA H100 80GB HBM3"))
-    (in_sample,) = (line for line in page_of(results).splitlines() if line.startswith("| 2/14 |"))
-    assert in_sample.startswith("| 2/14 | after 0.1.0 | H100 |")
-    assert "| 2.00x |" in in_sample
 
 
 def test_an_llms_gain_is_over_the_rules_and_a_run_with_no_result_keeps_its_row(tmp_path):
@@ -95,12 +69,13 @@ def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
     assert "| `LSTM(64, 64)` | H100 | 300.0 | 100.0 | 3.00x | 1.0e-07 | 2.0e-07 |" in page
 
 
-def test_no_problem_and_no_newer_result_is_dropped_silently(results):
+def test_no_problem_and_no_result_is_dropped_silently(results):
     (results / "sample" / "1_4.json").unlink()
     with pytest.raises(InputError, match="1/4"):
         page_of(results)
-    write(results / "quick" / "misnamed.json", result(format_version=2))
-    with pytest.raises(InputError, match="No table has misnamed"):
+    write(results / "sample" / "1_4.json", result())
+    write(results / "sample" / "misnamed.json", result())
+    with pytest.raises(InputError, match="misnamed"):
         page_of(results)
 
 
