@@ -1,9 +1,12 @@
-"""Gate 1 rejects an edit whose kernel has Hopper's race of a dot with its loop, which its results seldom show."""
+"""Gate 1 rejects a candidate whose kernel has Hopper's race of a dot with its loop, which its results seldom show."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 
+from kernelopt.compiler import racing_dots
 from kernelopt.compiler.capture import describe, trace
 from kernelopt.config import resolve
 from kernelopt.ir.pattern import Site, patterns_of
@@ -15,7 +18,7 @@ from kernelopt.workload.source import read_workload
 
 HAS_RACE = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 HAS_RACE &= tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_RACE, reason="needs Hopper, and Triton before 3.9")]
+ON_HOPPER = pytest.mark.skipif(not HAS_RACE, reason="needs Hopper, and Triton before 3.9")
 
 RACING, ADVISED = "tl.dot(left + left, right, total)", "tl.fma(tl.dot(left + left, right), 1.0, total)"
 KERNEL = """
@@ -51,6 +54,8 @@ def objection(verify_on_gpu, path, recipe):
     return verdict.reason
 
 
+@pytest.mark.gpu
+@ON_HOPPER
 @pytest.mark.parametrize("step", [RACING, ADVISED])
 def test_a_racing_edit_is_rejected_and_the_advice_mends_it(verify_on_gpu, write, step):
     inputs = [torch.rand(shape, device="cuda").half() for shape in ((64, 512), (512, 64))]
@@ -61,8 +66,35 @@ def test_a_racing_edit_is_rejected_and_the_advice_mends_it(verify_on_gpu, write,
     assert reason.startswith("The kernel doubled has a race.") if step == RACING else reason == ""
 
 
+@pytest.mark.gpu
+@ON_HOPPER
 @pytest.mark.parametrize("given", [RACING, ADVISED])
 def test_a_kernel_file_may_race_only_if_it_did_as_given(verify_on_gpu, write, given):
     edit = KernelEdit("rewritten", "llm", KERNEL.format(step=RACING) + INPUTS, WHOLE_FILE)
     reason = objection(verify_on_gpu, write(KERNEL.format(step=given) + INPUTS), Recipe("eager", (edit,)))
     assert reason == "" if given == RACING else reason.startswith("The kernel doubled has a race.")
+
+
+LAUNCHING = """
+    from triton import JITFunction
+
+    @JITFunction
+    def racing():
+        pass
+
+    @JITFunction
+    def safe():
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("given", "offered", "is_rejected"),
+    [("safe", "racing", True), ("racing", "racing", False), ("racing", "safe", False)],
+)
+def test_a_race_is_rejected_if_the_reference_has_none(judge, pair, monkeypatch, given, offered, is_rejected):
+    """Launching only names the kernel, so this needs no GPU."""
+    monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, **_: SimpleNamespace(name=kernel.fn.__name__))
+    monkeypatch.setattr(racing_dots, "races", lambda compiled: compiled.name == "racing")
+    reason = judge(pair(*(f"{name}[1,]()\nreturn x.sin()" for name in (given, offered)), top=LAUNCHING)).reason
+    assert reason.startswith("The kernel racing has a race.") if is_rejected else reason == ""

@@ -1,6 +1,7 @@
 """Gate 1 in the worker: building the candidate, and making its first call."""
 
 import contextlib
+import importlib.util
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -75,23 +76,23 @@ def build(spec: CandidateSpec, judge: Judge, frozen: bool, tuned: Mapping[str, A
 
 @contextlib.contextmanager
 def _without_races(spec: CandidateSpec, judge: Judge) -> Iterator[None]:
-    """Rejects an edit that launches a racing kernel, unless it is of a kernel file that races as it was given."""
-    if not isinstance(spec, Edited) or judge.problem.device.type != "cuda":
+    """Rejects a candidate that launches a racing kernel. One that replaces all the code may, if the reference does."""
+    if isinstance(spec, Stock) or not importlib.util.find_spec("triton"):
         yield
         return
     with launched_kernels() as launched:
         yield
-    own = judge.problem.model
-    edited = [each for each in launched.values() if spec.recipe.file or each.module.startswith(MODULE_PREFIX)]
-    racing = [each.compiled.name for each in edited if racing_dots.races(each.compiled)]
-    if racing and isinstance(own, KernelModule):
+    model, is_whole = judge.problem.model, isinstance(spec, Foreign) or spec.recipe.file
+    own = (each.compiled for each in launched.values() if is_whole or each.module.startswith(MODULE_PREFIX))
+    racing = next(filter(racing_dots.races, own), None)
+    if racing and is_whole:
         with launched_kernels() as given:
             for case in range(len(judge.facts.signatures)):
-                _dry_run(Candidate(own.run, own), judge, case, 1)
+                _dry_run(Candidate(model, model), judge, case, 1)
         if any(racing_dots.races(each.compiled) for each in given.values()):
             return
     if racing:
-        raise Rejected(f"The kernel {racing[0]} has a race. {racing_dots.ADVICE}")
+        raise Rejected(f"The kernel {racing.name} has a race. {racing_dots.ADVICE}")
 
 
 def _kernel(spec: CandidateSpec, problem: Problem, own: KernelModule) -> Candidate:
