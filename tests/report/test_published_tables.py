@@ -80,12 +80,12 @@ def test_no_problem_and_no_result_is_dropped_silently(results):
 
 
 def test_a_mode_that_missed_its_deadline_is_named_in_its_row(tmp_path):
-    result = json.loads((RESULTS / "sample" / "3_24.json").read_text())
-    path = tmp_path / "3_24" / "result.json"
+    result = json.loads((RESULTS / "sample" / "3_44.json").read_text())
+    path = tmp_path / "3_44" / "result.json"
     path.parent.mkdir()
     path.write_text(json.dumps(result | {"missing_modes": {"max-autotune": "was still compiling"}}))
     row = tabulate.table(tabulate.read_all([path])).splitlines()[-1]
-    assert row.startswith("| 3/24 |")
+    assert row.startswith("| 3/44 |")
     assert "(not timed: max-autotune)" in row
 
 

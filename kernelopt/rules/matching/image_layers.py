@@ -81,7 +81,8 @@ class ImageLayer:
         """The block of the depth that would hold a line of taps, or 0 where the kernel cannot fold one."""
         line, pixel = self.windows[-1], -(-self.tensors["x"].tensor.shape[1] * terms // 8) * 8
         fits = self.is_narrow and self.phases == line.hop == 1 and pixel < line.taps * pixel <= _MOST_FOLDED
-        return 1 << (line.taps * pixel - 1).bit_length() if fits else 0
+        copied = math.prod(axis.size for axis in self.windows[:-1]) * (line.outputs * line.stride + line.taps) * pixel
+        return 1 << (line.taps * pixel - 1).bit_length() if fits and copied < _MOST_SPAN else 0
 
     @property
     def fills_blocks(self) -> bool:

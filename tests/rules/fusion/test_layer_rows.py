@@ -88,6 +88,13 @@ def test_a_lone_plain_layer_is_folded_only_where_that_may_win(shapes, tf32, is_f
     assert bool(proposed(fused_layers, module, ms=2.5, hardware=H100, tf32=tf32)) == is_folded
 
 
+@pytest.mark.parametrize(("side", "is_folded"), [(8192, True), (16384, False)])
+def test_an_image_whose_copy_would_outgrow_32_bit_offsets_is_not_folded(side, is_folded):
+    inputs = [torch.empty(shape, device="meta") for shape in ((1, 1, side, side), (2, 1, 3, 3))]
+    (proposal,) = proposed(fused_layers, trace(lambda x, w: F.conv2d(x, w).mean((2, 3)), inputs), ms=1e3)
+    assert (proposal.edit.patterns[0].constants["layers"][0]["kind"] == "folded") == is_folded
+
+
 @SHIFTED
 @pytest.mark.parametrize(
     ("function", "shapes"),
