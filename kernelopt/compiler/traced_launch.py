@@ -15,6 +15,7 @@ from torch._higher_order_ops.triton_kernel_wrap import (
 )
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelopt.compiler.configurations import ACTIVE, Configurations, watch_triton
 from kernelopt.compiler.flat_kernel import flat_launch
@@ -62,6 +63,13 @@ def _at_example(value: Any) -> Any:
     return example_of(value)
 
 
+def _descriptor_metadata(block: list[int]) -> Any:
+    """Torch 2.16 also wants to be told where the descriptor's class is."""
+    create: Any = create_tma_stable_metadata
+    names_class = "descriptor_class" in inspect.signature(create).parameters
+    return create(block, TensorDescriptor.__module__, TensorDescriptor.__name__) if names_class else create(block)
+
+
 def _trace_launch(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     if warmup:
         raise EditError("it looks at a compiled kernel before it launches it")
@@ -84,6 +92,6 @@ def _trace_launch(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, w
         kernel_idx=kernel_side_table.add_kernel(launch.kernel),
         constant_args_idx=kernel_side_table.add_constant_args({}),
         grid=[(*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]],
-        tma_descriptor_metadata={name: create_tma_stable_metadata(block) for name, block in launch.blocks.items()},
+        tma_descriptor_metadata={name: _descriptor_metadata(block) for name, block in launch.blocks.items()},
         kwargs=launch.arguments,
     )
