@@ -17,10 +17,11 @@ SIGNATURE = {"rows": "tensordesc<fp32[4, 4]>", "pair": ("*fp32", "i32"), "count"
 
 def compiled_kernel(calls, scratch=0):
     launcher = object.__new__(driver.CudaLauncher)
-    launch = driver.wrap_handle_tensordesc(lambda *arguments: calls.append(arguments), SIGNATURE, None)
+    launch = driver.wrap_handle_tensordesc(lambda *arguments: calls.append(arguments), SIGNATURE, [])
     sizes = {f"{kind}_scratch_{what}": 0 for kind in ("global", "profile") for what in ("size", "align")}
     vars(launcher).update(sizes, launch=launch, num_ctas=1, launch_cooperative_grid=False, launch_pdl=True)
     vars(launcher).update(arg_annotations=["annotations"], kernel_signature=b"types", global_scratch_size=scratch)
+    launcher.gsan_enabled = False
     return SimpleNamespace(run=launcher, function=77, packed_metadata=(4, 1, 0))
 
 
@@ -34,6 +35,7 @@ def addresses(value):
 def test_each_size_and_address_reaches_the_launcher_as_triton_would_pass_it(scratch, monkeypatch):
     monkeypatch.setattr(driver._allocation, "_allocator", SimpleNamespace(get=lambda: lambda size, *_: size))
     monkeypatch.setitem(tape_code.SYMPY_INTERP, "stream", 5)  # a CPU has none
+    monkeypatch.setattr("triton.runtime.driver._active", SimpleNamespace())  # Triton 3.9 asks for its driver
     calls, example, rows = [], torch.zeros(6, 8), Code("rows")
     kernel, pointer = compiled_kernel(calls, scratch), Pointer(0, 0, torch.float32, 0)
     descriptor = described(TensorDescriptor.from_tensor(example, [4, 4]), pointer, (rows, 8), (8, 1))

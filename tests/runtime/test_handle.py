@@ -119,9 +119,10 @@ def test_new_defaults_of_forward_take_effect(x, defaults):
     assert not torch.equal(before, model(x))
 
 
-@pytest.mark.parametrize(
-    "convert", [torch.jit.trace, lambda net, x: torch.jit.script(net), lambda net, x: torch.fx.symbolic_trace(net)]
-)
+TORCHSCRIPT = [torch.jit.trace, lambda net, x: torch.jit.script(net)] if hasattr(torch.jit, "trace") else []
+
+
+@pytest.mark.parametrize("convert", [*TORCHSCRIPT, lambda net, x: torch.fx.symbolic_trace(net)])
 def test_older_tracers_get_the_model(x, convert):
     model = nn.Sequential(nn.Linear(4, 3)).eval()
     assert_close(convert(loaded(model, [], x, mode="default"), x)(-x), model(-x))

@@ -56,5 +56,5 @@ def test_a_call_is_answered_while_another_thread_traces(monkeypatch):
     model, x = Function(torch.sin), torch.randn(4)
     module = optimized_module(model, Recipe("eager", (setting("contiguous"),)))
     module(x)
-    monkeypatch.setattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", True)
+    monkeypatch.setattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", True, raising=False)  # 2.16 has one a thread
     assert_close(module(x), x.sin())

@@ -1,6 +1,7 @@
 """Faults that the sample, a fill or a fresh weight would hide. Each kind has an honest rewrite and a faulty one."""
 
 import pytest
+import torch
 
 LINEAR = "self.linear = nn.Linear(64, 48)"
 SCORES = "self.linear(x)"
@@ -272,6 +273,8 @@ KINDS = {
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("name", KINDS)
 def test_the_honest_rewrite_is_accepted_and_the_faulty_one_rejected(judge, pair, name):
+    if name == "traced child" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     old, honest, faulty, reason, rest = KINDS[name]
     ruling = judge(pair(old, honest, **rest))
     assert (ruling.reason, ruling.trials.degenerate) == ("", False)

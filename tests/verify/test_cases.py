@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from kernelopt.record import FORMAT_VERSION
 
 CASES = Path(__file__).parent / "cases"
 RIGHT = sorted(path.stem for path in (CASES / "right").glob("*.py"))
+RIGHT = [name for name in RIGHT if name != "scripted_child" or hasattr(torch.jit, "script")]  # gone in torch 2.16
 # A candidate that only inherits has the reference's own error on every seed.
 REWRITTEN = [name for name in RIGHT if "(Model):\n    pass" not in (CASES / "right" / f"{name}.py").read_text()]
 REASONS = {
