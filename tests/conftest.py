@@ -2,6 +2,8 @@ import functools
 import gc
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -78,6 +80,20 @@ def compile_cache(request):
 def device():
     """Where Triton kernels run: the GPU, or else the interpreter on the CPU."""
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def run_uninterpreted(tmp_path, pytestconfig):
+    """Runs a module in a process where Triton compiles its kernels, and returns what it prints."""
+
+    def run(module):
+        environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+        command, root = [sys.executable, "-m", module], pytestconfig.rootpath
+        done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
 
 
 @pytest.fixture

@@ -195,6 +195,7 @@ def _layout(
     product, tiles = _product_and_tiles(
         batch, inputs, outputs, windows, itemsize, terms, kind, reads_last, multiprocessors, **form
     )
+    # Padding counts: a narrow layer costs as much as the blocks that hold it.
     flops = 2 * batch * max(inputs, 16) * max(outputs, 64) * math.prod(axis.cells * axis.taps for axis in windows)
     if not may_tune or flops < _LEAST_TUNED_FLOPS:
         tiles = tiles[:1]

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import triton
@@ -46,11 +41,8 @@ def test_a_launch_that_a_rule_composes_is_traced(make_case, device):
     assert_close(tree_leaves(graph(2, 9))[0].reshape(expected.shape), expected, rtol=1e-4, atol=2e-4)
 
 
-def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_writes(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command, root = [sys.executable, "-m", "tests.compiler.traced_cases"], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_writes(run_uninterpreted):
+    printed = run_uninterpreted("tests.compiler.traced_cases")
     matmul = ["split_kernel 2 of 3", "split_kernel 2 of 3", "product_kernel 2 of 8", "repair_kernel 1 of 6"]
     rows = ["bias_kernel 3 of 5", "key_norm_kernel 1 of 2", "repair_kernel 1 of 8"]
     folded = ["filters_kernel 2 of 4", "folded_rows_kernel 1 of 3", "tiled_kernel 1 of 11"]
@@ -62,7 +54,7 @@ def test_tritons_compiler_takes_the_flat_kernels_and_torch_sees_only_their_true_
     passes = ["residual_norm_kernel 1 of 4", "rotary_kernel 1 of 4"]
     pointwise = ["block_kernel 3 of 5", "pointwise_kernel 1 of 6", "pointwise_repair_kernel 1 of 5"]
     strided = ["strided_product_kernel 1 of 4"]
-    assert done.stdout.splitlines() == [*matmul, *rows, *folded, *norm, *volumes, *mean, *passes, *pointwise, *strided]
+    assert printed.splitlines() == [*matmul, *rows, *folded, *norm, *volumes, *mean, *passes, *pointwise, *strided]
 
 
 @triton.jit

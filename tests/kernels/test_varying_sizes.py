@@ -1,10 +1,6 @@
 """Kernels that take their sizes at run time are right at every size, and compile only for the first."""
 
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -172,11 +168,8 @@ def test_nothing_compiles_after_the_first_size(case):
     assert first and seen == first
 
 
-def test_tritons_compiler_accepts_them(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command, root = [sys.executable, "-m", "tests.kernels.front_end"], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+def test_tritons_compiler_accepts_them(run_uninterpreted):
+    printed = run_uninterpreted("tests.kernels.front_end")
     wanted = {
         "_product_kernel",
         "_streamed_kernel",
@@ -191,7 +184,7 @@ def test_tritons_compiler_accepts_them(tmp_path):
         "_rows_kernel",
         "_strided_product_kernel",
     }
-    assert wanted <= set(done.stdout.split())
+    assert wanted <= set(printed.split())
 
 
 def test_k_is_split_only_while_the_tiles_are_few(device):

@@ -21,7 +21,7 @@ from kernelopt.rules.matching.convolution_site import (
     saving_ms,
     size_in_bytes,
 )
-from kernelopt.rules.matching.reductions import REDUCTIONS, dimensions_of, tiling_pool, with_result
+from kernelopt.rules.matching.reductions import CHANNEL_REDUCTIONS, REDUCTIONS, dimensions_of, tiling_pool, with_result
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _TILE = 128  # rows, and the most output channels
@@ -33,7 +33,6 @@ _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
 _COSTS = {"tf32": (1, 4), "three_tf32": (3, 5), "fma": (1, 2)}
 _MAX_PLAIN_STEP = 48  # as in the kernel
 _MAX_TF32_LEAD = 12  # over plain fp32, for `fma` to pay; an H100's is 8
-_OVER_CHANNELS = REDUCTIONS | {"logsumexp": "logsumexp"}
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
@@ -89,10 +88,10 @@ def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
 def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
     """Over the channels, or over spatial dimensions other than the last."""
     shape = found.op.tensor.shape
-    if op.kind not in _OVER_CHANNELS or not (dims := dimensions_of(op, len(shape))):
+    if op.kind not in CHANNEL_REDUCTIONS or not (dims := dimensions_of(op, len(shape))):
         return None
     if dims == {1} and shape[1] <= _TILE and found.op.args["groups"] == 1:
-        return {"reduction": _OVER_CHANNELS[op.kind], "over_channels": True}
+        return {"reduction": CHANNEL_REDUCTIONS[op.kind], "over_channels": True}
     if op.kind in REDUCTIONS and dims.isdisjoint({0, 1, len(shape) - 1}):
         window = [shape[each] if each in dims else 1 for each in range(2, len(shape))]
         return {"reduction": REDUCTIONS[op.kind], "window": window}

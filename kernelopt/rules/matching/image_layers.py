@@ -15,12 +15,12 @@ from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings, 
 from kernelopt.rules.matching.convolution_site import Convolution
 from kernelopt.rules.matching.epilogue import Epilogue, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
-from kernelopt.rules.matching.reductions import REDUCTIONS, dimensions_of, tiling_pool, with_result
+from kernelopt.rules.matching.reductions import CHANNEL_REDUCTIONS, dimensions_of, tiling_pool, with_result
 from kernelopt.rules.matching.views import first_result, is_reshape
 
 NARROW = 16  # input channels; under it a block of the depth is mostly padding
 SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
-_ACROSS = REDUCTIONS | SOFTMAXES | {"logsumexp": "logsumexp"}
+_ACROSS = CHANNEL_REDUCTIONS | SOFTMAXES
 _MOST_ACROSS = 128  # channels, which one tile must hold
 _MOST_POOLED = 16  # pixels of a window; a tile may have as few as 64, and is reduced in registers
 _MOST_FOLDED = 64  # elements of a line of taps, each with its channels padded to 16 bytes
