@@ -1,10 +1,11 @@
 """The two-term matmul for an operand that meets few lines of the other, as a large weight meets a small batch.
 
 Splitting that operand beforehand would move its bytes three or four times. Here it is read once, as fp32, and split in
-registers. No pass has found its lines' peaks, so each block of K gets a scale of its own. The small operand is split
-beforehand, by `split_terms`, whose terms and notion of a lossy line are used here.
+registers. No pass has found its lines' peaks, so each line is scaled by a sample of it, with room for larger elements.
+One that overflows all the same makes its sums infinite. The small operand is split beforehand, by `split_terms`, whose
+terms and notion of a lossy line are used here.
 
-Artifacts get this file whole, after the one that it imports from.
+Artifacts get this file whole, after those that it imports from.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from kernelopt.kernels.split_matmul import _LOSS_IN_ROUNDOFFS, _check_operands, 
 from kernelopt.kernels.split_terms import (
     _ENERGY,
     _EXPONENT,
-    _FP16_MIN_NORMAL,
     _LO_GAIN,
     _LOSSY,
     _cdiv,
@@ -28,62 +28,98 @@ from kernelopt.kernels.split_terms import (
     _split,
 )
 
-_MOST_LIFT = tl.constexpr(100)  # of a block's exponent, so that its sums stay normal numbers once that is undone
+_HEADROOM = tl.constexpr(8)  # octaves from a sample's peak to that of a line which is split beforehand
+_RUNS, _RUN = tl.constexpr(4), tl.constexpr(32)  # of a sample, which are spread over K
+_SCANNED = tl.constexpr(1024)  # of K at a time, where a sample has only zeros
+_SAMPLED_LINES = 16
+_FP16_LIMIT = tl.constexpr(2.0**16)
 _SIDE = 32  # of a tile of the result. Small, since one that is computed again runs over all of K.
 
 
 @triton.jit
+def _peak_at(lines: tl.tensor, exists: tl.tensor, k: tl.tensor, DEPTH: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    """The bits of each line's largest magnitude at these places."""
+    values = tl.load(lines[:, None] + k.to(tl.int64)[None, :] * STRIDE, exists[:, None] & (k < DEPTH)[None, :], 0.0)
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+
+
+@triton.jit
+def _sample_kernel(
+    b: tl.tensor, scales: tl.tensor,
+    N: tl.constexpr, DEPTH: tl.constexpr, STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr, LINES: tl.constexpr,
+) -> None:  # fmt: skip
+    """A power of two for each column, or 0 for one of zeros."""
+    column = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
+    lines, exists, place = b + column * STRIDE_N, column < N, tl.arange(0, _RUNS * _RUN)
+    apart: tl.constexpr = (DEPTH + _RUNS * _RUN - 1) // (_RUNS * _RUN) * _RUN
+    peak, start = _peak_at(lines, exists, place // _RUN * apart + place % _RUN, DEPTH, STRIDE_K), 0
+    while (start < DEPTH) & (tl.min(tl.where(exists, peak, 1)) == 0):
+        peak = tl.maximum(peak, _peak_at(lines, exists, tl.arange(0, _SCANNED) + start, DEPTH, STRIDE_K))
+        start += _SCANNED
+    scale = _power_of_two(_scale_exponent((peak >> 23) + _HEADROOM))
+    tl.store(scales + column, tl.where(peak == 0, 0.0, scale), exists)
+
+
+@triton.jit
 def _streamed_kernel(
-    a_terms: tl.tensor, b: tl.tensor, sums: tl.tensor, ranges: tl.tensor, m: tl.tensor,
+    a_terms: tl.tensor, b: tl.tensor, scales: tl.tensor, sums: tl.tensor, m: tl.tensor,
     N: tl.constexpr, DEPTH: tl.constexpr, STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr, PART_STEPS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One part of K. `sums` keep the scale of `a`'s lines. `ranges` get each column's peak, and whether it is lossy.
+    """One part of K. `sums` keep the scales of both operands.
 
-    `b` is the left operand, the one that tensor cores can take from registers.
+    `b` is the left operand, the one that tensor cores can take from registers. Triton splits it there only if all
+    that goes into its terms is loaded, so the scales come from another kernel.
     """
     steps: tl.constexpr = (DEPTH + BLOCK_K - 1) // BLOCK_K
     tiles_m, part = tl.cdiv(m, BLOCK_M), tl.program_id(1)
     row = (tl.program_id(0) % tiles_m).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    column = (tl.program_id(0) // tiles_m).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    column = ((tl.program_id(0) // tiles_m).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     first, k = part * PART_STEPS, tl.arange(0, BLOCK_K)[None, :]
     # Rows past the edge repeat the last one, which spares the loop a mask.
     a_terms += (tl.minimum(row, m - 1)[:, None] * steps + first) * (2 * BLOCK_K) + k
-    b += column[:, None] * STRIDE_N + (first * BLOCK_K + k).to(tl.int64) * STRIDE_K
+    b += column * STRIDE_N + (first * BLOCK_K + k).to(tl.int64) * STRIDE_K
 
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    peak, lossy = tl.zeros((BLOCK_N,), tl.float32), tl.zeros((BLOCK_N,), tl.int32)
+    scale = tl.load(scales + column, column < N, 0.0)
+    leading, cross = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(first, tl.minimum(first + PART_STEPS, steps)):
         if N % BLOCK_N or DEPTH % BLOCK_K:
-            block = tl.load(b, (column[:, None] < N) & (step * BLOCK_K + k < DEPTH), 0.0)
+            block = tl.load(b, (column < N) & (step * BLOCK_K + k < DEPTH), 0.0)
         else:
             block = tl.load(b)
         a_hi, a_lo = tl.load(a_terms), tl.load(a_terms + BLOCK_K)
-        size = tl.abs(block)
-        largest = tl.max(size, 1)  # may drop a NaN, which the sums keep
-        lift = tl.minimum(_scale_exponent(largest.to(tl.int32, bitcast=True) >> 23), _MOST_LIFT)
-        scale = _power_of_two(lift)
-        scaled = block * scale[:, None]
+        scaled = block * scale
         hi = scaled.to(tl.float16)
         lo = ((scaled - hi.to(tl.float32)) * _LO_GAIN).to(tl.float16)
-        cross = tl.dot(hi, a_lo.T, tl.dot(lo, a_hi.T))
-        # Tensor cores truncate as they accumulate, so the blocks are summed outside.
-        total += tl.dot(hi, a_hi.T, cross * (1.0 / _LO_GAIN)) * _power_of_two(-lift)[:, None]
-        peak = tl.maximum(peak, largest)
-        lossy |= (tl.min(tl.where(size == 0, float("inf"), size), 1) * scale < _FP16_MIN_NORMAL).to(tl.int32)
+        cross = tl.dot(lo, a_hi.T, tl.dot(hi, a_lo.T, cross))
+        # Tensor cores truncate as they accumulate, so the leading products are summed outside.
+        leading = tl.fma(tl.dot(hi, a_hi.T), 1.0, leading)
         a_terms += 2 * BLOCK_K
         b += BLOCK_K * STRIDE_K
 
-    at = (part.to(tl.int64) * m + row[None, :]) * N + column[:, None]
-    tl.store(sums + at, total, (column[:, None] < N) & (row[None, :] < m))
-    if tl.program_id(0) % tiles_m == 0:
-        tl.store(ranges + 2 * part * N + column, peak, column < N)
-        tl.store(ranges + (2 * part + 1) * N + column, lossy.to(tl.float32), column < N)
+    at = (part.to(tl.int64) * m + row[None, :]) * N + column
+    tl.store(sums + at, leading + cross * (1.0 / _LO_GAIN), (column < N) & (row[None, :] < m))
+
+
+@triton.jit
+def _is_outweighed(
+    loss: tl.tensor, a_rows: tl.tensor, a_exists: tl.tensor, a_stride_k: tl.tensor, a_scale: tl.tensor,
+    b_columns: tl.tensor, b_exists: tl.tensor, b_scale: tl.tensor, DEPTH: tl.constexpr, STRIDE_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether each scaled `sum |a| |b|` is at least its loss. Where a sum only cancelled, a few terms show that."""
+    start = 0
+    while (start < DEPTH) & (tl.max(loss) > 0):
+        k = (start + tl.arange(0, 16)).to(tl.int64)
+        a = tl.load(a_rows + k[None, :] * a_stride_k, a_exists[:, None] & (k < DEPTH)[None, :], 0.0)
+        b = tl.load(b_columns + k[:, None] * STRIDE_K, (k < DEPTH)[:, None] & b_exists[None, :], 0.0)
+        loss -= tl.dot(tl.abs(a) * a_scale[:, None], tl.abs(b) * b_scale[None, :], input_precision="ieee")
+        start += 16
+    return tl.max(loss) <= 0
 
 
 @triton.jit
 def _total_kernel(
-    sums: tl.tensor, ranges: tl.tensor, a_statistics: tl.tensor, a_lines: tl.tensor,
+    sums: tl.tensor, scales: tl.tensor, a_statistics: tl.tensor, a_lines: tl.tensor,
     a: tl.tensor, a_stride_m: tl.tensor, a_stride_k: tl.tensor, b: tl.tensor,
     bias: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor, out: tl.tensor, m: tl.tensor,
     N: tl.constexpr, DEPTH: tl.constexpr, STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr, PARTS: tl.constexpr,
@@ -94,25 +130,30 @@ def _total_kernel(
     column = (tl.program_id(0) % tl.cdiv(N, SIDE)).to(tl.int64) * SIDE + tl.arange(0, SIDE)
     exists = (row < m)[:, None] & (column < N)[None, :]
     total = tl.zeros((SIDE, SIDE), tl.float32)
-    peak, b_lossy = tl.zeros((SIDE,), tl.float32), tl.zeros((SIDE,), tl.float32)
     for part in range(PARTS):
         total += tl.load(sums + (part * tl.cast(m, tl.int64) + row[:, None]) * N + column[None, :], exists, 0.0)
-        peak = tl.maximum(peak, tl.load(ranges + 2 * part * N + column, column < N, 0.0))
-        b_lossy = tl.maximum(b_lossy, tl.load(ranges + (2 * part + 1) * N + column, column < N, 0.0))
 
-    # As in `split_matmul`, a line's loss is weighed by the other line's norm. A column's is bounded by its peak.
+    # As in `split_matmul`, a line's loss is weighed by the other line's norm. Any column but one of zeros may be lossy.
     table, depth = a_statistics + row, tl.full((), DEPTH, tl.int32)
+    a_lift = _scale_exponent(_statistic(table, a_lines, row < m, _EXPONENT))
     a_lossy = _statistic(table, a_lines, row < m, _LOSSY).to(tl.float32)
     a_norm = tl.sqrt(_statistic(table, a_lines, row < m, _ENERGY).to(tl.float32) * _energy_unit(depth))
-    b_loss = b_lossy * tl.maximum(peak * _FP16_MIN_NORMAL, 2.0**-_MOST_LIFT)
-    loss = a_lossy[:, None] * (peak * DEPTH**0.5)[None, :] + a_norm[:, None] * b_loss[None, :]
-    is_sound = (tl.abs(total) >= loss * _LOSS_IN_ROUNDOFFS) & (tl.abs(total) < float("inf"))
-    if tl.min((is_sound | ~exists).to(tl.int32)) == 0:
-        a_rows, b_columns = a + row[:, None] * a_stride_m, b + column[None, :] * STRIDE_N
-        total = _plain_product(a_rows, row < m, a_stride_k, b_columns, column < N, STRIDE_K, depth, SIDE)
-    else:
-        undo = -_scale_exponent(_statistic(table, a_lines, row < m, _EXPONENT))[:, None]
+    b_scale = tl.load(scales + column, column < N, 0.0)
+    loss = ((a_norm + a_lossy * (_FP16_LIMIT * DEPTH**0.5)) * _LOSS_IN_ROUNDOFFS)[:, None] * (b_scale != 0)[None, :]
+    a_rows, b_columns = a + row[:, None] * a_stride_m, b + column[None, :] * STRIDE_N
+    is_sound = tl.min(((tl.abs(total) >= loss) & (tl.abs(total) < float("inf"))).to(tl.int32)) != 0
+    if not is_sound:  # noqa: SIM102 (Triton would work out both sides of an `and`)
+        if tl.sum(total * 0.0) == 0:
+            is_sound = _is_outweighed(
+                tl.where(tl.abs(total) < loss, loss, 0.0), a_rows, row < m, a_stride_k, _power_of_two(a_lift),
+                b_columns, column < N, b_scale, DEPTH, STRIDE_K,
+            )  # fmt: skip
+    if is_sound:
+        b_lift = tl.where(b_scale == 0, 0, (b_scale.to(tl.int32, bitcast=True) >> 23) - 127)
+        undo = -a_lift[:, None] - b_lift[None, :]
         total = total * _power_of_two(undo >> 1) * _power_of_two(undo - (undo >> 1))
+    else:
+        total = _plain_product(a_rows, row < m, a_stride_k, b_columns, column < N, STRIDE_K, depth, SIDE)
     if bias is not None:
         total += tl.load(bias + row[:, None] * bias_stride_m + column[None, :] * bias_stride_n, exists, 0.0)
     at = column[None, :] * m + row[:, None] if FLIPPED else row[:, None] * N + column[None, :]
@@ -147,15 +188,16 @@ def streamed_matmul(
     (m, depth), n = a.shape, b.shape[1]
     part_steps = _cdiv(_cdiv(depth, block_k), parts)
     parts = _cdiv(depth, part_steps * block_k)
-    sums, ranges, layout = a.new_empty((parts, m, n)), a.new_empty((parts, 2, n)), (n, depth, *b.stride())
+    sums, scales, layout = a.new_empty((parts, m, n)), a.new_empty(n), (n, depth, *b.stride())
     with torch.cuda.device_of(a):
+        _sample_kernel[(_cdiv(n, _SAMPLED_LINES),)](b, scales, *layout, _SAMPLED_LINES, num_warps=8)
         small = _split(a[None], block_k, varying, "a", "m")
         _serving(_streamed_kernel, varying)[(_cdiv(m, block_m) * _cdiv(n, block_n), parts)](
-            small.terms, b, sums, ranges, m, *layout, part_steps, block_m, block_n, block_k,
+            small.terms, b, scales, sums, m, *layout, part_steps, block_m, block_n, block_k,
             num_warps=num_warps, num_stages=num_stages,
         )  # fmt: skip
         _serving(_total_kernel, varying)[(_cdiv(m, _SIDE) * _cdiv(n, _SIDE),)](
-            sums, ranges, small.statistics, small.all_lines, a, *a.stride(), b,
+            sums, scales, small.statistics, small.all_lines, a, *a.stride(), b,
             bias, *((0, 0) if bias is None else bias.stride()), out, m, *layout, parts, streams == "a", _SIDE,
         )  # fmt: skip
     return out

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import torch
 
 from kernelopt.kernels.split_matmul import _plain_product
 from kernelopt.kernels.streamed_matmul import streamed_matmul
@@ -41,6 +42,28 @@ def test_only_tiles_in_doubt_take_the_safe_path(normal, repairs):  # noqa: F811
     b[9, 40] = math.inf
     assert_accurate(a, b)
     assert len(repairs) == 2
+
+
+def test_sums_that_only_cancel_and_lines_whose_sample_is_zero_need_no_safe_path(normal, repairs):  # noqa: F811
+    a, b = normal(M, 2200), normal(N, 2200).T
+    a[:, 1100:], b[1100:, :9] = a[:, :1100], -b[:1100, :9]
+    b[:, 20], b[2100, 20] = 0, 1e-9
+    assert_accurate(a, b)
+    assert not repairs
+
+
+@pytest.mark.parametrize(("outlier", "tiles"), [(400, 0), (1e5, 2)])
+def test_an_element_that_the_sample_missed_has_room_or_takes_the_safe_path(normal, repairs, outlier, tiles):  # noqa: F811
+    a, b = normal(M, K), normal(N, K).T
+    b[40, 70] = outlier
+    assert_accurate(a, b)
+    assert len(repairs) == tiles
+
+
+def test_a_sampled_outlier_does_not_cost_the_rest_of_its_line_their_accuracy(normal):  # noqa: F811
+    a, b = normal(M, K), normal(N, K).T
+    a[:, 3], b[3] = 0, 10.0 ** torch.linspace(0, 30, N, device=b.device)
+    assert_accurate(a, b)
 
 
 @either

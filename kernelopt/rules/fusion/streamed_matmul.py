@@ -20,9 +20,9 @@ _LEAST_LINES = 32  # of the other operand in a tile
 _STEP = 64  # of K
 _LEAST_PART_STEPS = 8
 # A step's time over that of a whole tile's three products: for its split, and for its products if the tile is whole.
-_SPLIT_SHARE, _PRODUCT_SHARE = 0.7, 0.9
-_MEMORY_SHARE = 0.85
-_LAUNCHES_MS = 0.025
+_SPLIT_SHARE, _PRODUCT_SHARE = 0.6, 0.83
+_MEMORY_SHARE = 0.95
+_LAUNCHES_MS = 0.028
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
