@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelopt.kernels.product_tiles import (
+    _GROUP_M,
     _as_lines,
     _block,
     _blocks,
@@ -48,6 +49,8 @@ _SIDE = tl.constexpr(64)  # of a block that is repaired
 _BLOCKS_A_PROGRAM = tl.constexpr(8)  # at most, in a column of such blocks
 _SPLIT_ELEMENTS = 4096  # that a program holds at a time, and so the longest line that can be normed
 _STRIDED_LINES = 16  # where K is the slow axis, a program needs neighbouring lines for its reads to coalesce
+# For a K of one block. A program takes one tile, and four share a multiprocessor.
+_SHALLOW_TILE = {"BLOCK_M": 64, "RESIDENT": 0, "num_warps": 4, "num_stages": 1, "maxnreg": 128}
 
 
 @triton.jit
@@ -200,12 +203,16 @@ def _multiply_part(
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     PITCH: tl.constexpr = 2 * PADDED
     FLAT: tl.constexpr = TMA and BLOCK_M == 64
+    SHALLOW: tl.constexpr = PADDED == BLOCK_K
+    # A shallow product is bound by its stores, which are fastest in long runs of a row.
+    GROUP_M: tl.constexpr = 1 if SHALLOW else _GROUP_M
+    STORED: tl.constexpr = 2 * _STORED_COLUMNS if SHALLOW else _STORED_COLUMNS
     tiles_m = tl.cdiv(m, BLOCK_M)
     first = _first_tile(earlier_tiles)
     # The epilogue counts tiles for itself, or the next tile's loads could not start before it ends.
     finished = first
     for tile in tl.range(first, tiles_m * TILES_N, tl.num_programs(0), flatten=FLAT):
-        tile_m, tile_n = _tile_place(tile, tiles_m, TILES_N)
+        tile_m, tile_n = _tile_place(tile, tiles_m, TILES_N, GROUP_M)
         top, line = tile_m * BLOCK_M, START + tile_n * _LINES_A_TILE
         leading = tl.zeros((BLOCK_M, _LINES_A_TILE), tl.float32)
         cross = tl.zeros((BLOCK_M, _LINES_A_TILE), tl.float32)
@@ -216,16 +223,19 @@ def _multiply_part(
             b_lo = _block(terms, line, k + BLOCK_K, START + LINES, PITCH, PITCH, _LINES_A_TILE, BLOCK_K, TMA)
             # As in `split_matmul`, the leading term is summed outside the tensor cores, which truncate.
             # The last dot runs on while it is added. In a flattened loop that would make ptxas wait after every wgmma.
-            if not FLAT:
+            if not (FLAT or SHALLOW):
                 partial = tl.dot(a_hi, b_hi.T)
             cross = tl.dot(a_lo, b_hi.T, cross)
             cross = tl.dot(a_hi, b_lo.T, cross)
-            if FLAT:
-                partial = tl.dot(a_hi, b_hi.T)
-            leading = tl.fma(partial, 1.0, leading)
-        product = leading + cross * (1.0 / _LO_GAIN)
+            if SHALLOW:  # one accumulator, which leaves registers for more programs
+                leading = tl.dot(a_hi, b_hi.T, cross * (1.0 / _LO_GAIN))
+            else:
+                if FLAT:
+                    partial = tl.dot(a_hi, b_hi.T)
+                leading = tl.fma(partial, 1.0, leading)
+        product = leading if SHALLOW else leading + cross * (1.0 / _LO_GAIN)
 
-        tile_m, tile_n = _tile_place(finished, tiles_m, TILES_N)
+        tile_m, tile_n = _tile_place(finished, tiles_m, TILES_N, GROUP_M)
         finished += tl.num_programs(0)
         row = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
         sizes = tl.abs(product)
@@ -237,9 +247,9 @@ def _multiply_part(
         z = y
         if GATED:
             y, z = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N, 2)))
-        ys, zs = _pieces(y, BLOCK_N // _STORED_COLUMNS), _pieces(z, BLOCK_N // _STORED_COLUMNS)
-        for piece in tl.static_range(BLOCK_N // _STORED_COLUMNS):
-            column = (tile_n * BLOCK_N + piece * _STORED_COLUMNS + tl.arange(0, _STORED_COLUMNS))[None, :]
+        ys, zs = _pieces(y, BLOCK_N // STORED), _pieces(z, BLOCK_N // STORED)
+        for piece in tl.static_range(BLOCK_N // STORED):
+            column = (tile_n * BLOCK_N + piece * STORED + tl.arange(0, STORED))[None, :]
             y_piece = ys[piece] * tl.load(table + START + column, mask=column < N)
             z_piece = zs[piece] * tl.load(table + N + column, mask=column < N) if GATED else y_piece
             result = epilogue(y_piece, z_piece, operands, (row[:, None], column, m, N))
@@ -397,7 +407,8 @@ def split_products(
     """`epilogue(x @ weight)` for up to three weights, or if `gated`, one result from two weights or one's halves.
 
     `tensors` are the weights, each [K, N] or if `transposed` [N, K], then the epilogues' operands, and then those of
-    the norm. `epilogues` names functions of this file. `tile` is one of `_split_tiles`, or None to time them all.
+    the norm. `epilogues` names functions of this file. `tile` is one of `_split_tiles`, None to time them all,
+    or "shallow".
 
     `norm` has `eps`, whether it is `centered`, which of "residual", "gain" and "shift" it `reads`, and which of
     "total" and "normed" it `gives` after the products' results.
@@ -429,12 +440,14 @@ def split_products(
     def described(matrix: torch.Tensor, height: int) -> Any:
         return TensorDescriptor.from_tensor(matrix, [height, block_k]) if tma else matrix
 
-    widths, chosen = widths[: len(epilogues)], _split_tiles(block_k)[tile] if tile else {}
+    widths = widths[: len(epilogues)]
+    chosen = (_split_tiles(block_k) | {"shallow": _SHALLOW_TILE})[tile] if tile else {}
     outs = tuple(x.new_empty((m, width)) for width in widths)
     smallest = tuple(x.new_empty((_blocks(width * (1 + gated), _LINES_A_TILE.value), m)) for width in widths)
     results = (outs, smallest, operands, m, *_filled([globals()[name] for name in epilogues]), starts)
     kernel = _multiply_kernel if tile else _tuned_multiply(block_k)
-    kernel[lambda meta: (multiprocessors * meta["RESIDENT"],)](
+    across = sum(each.shape[0] for each in smallest)
+    kernel[lambda meta: (multiprocessors * meta["RESIDENT"] or _blocks(m, meta["BLOCK_M"]) * across,)](
         *(described(x_terms, height) if chosen.get("BLOCK_M", height) == height else None for height in (64, 128)),
         x_table, described(terms, _LINES_A_TILE.value), table, *results, gated, padded, block_k, tma, **chosen,
     )  # fmt: skip

@@ -20,6 +20,7 @@ from kernelopt.rules.proposal import Proposal, RuleContext
 _LONGEST_NORM = 4096  # as in the kernel
 _SHARED_BYTES = 227 << 10  # that the tiles for TMA need
 _SHORT_K = 256  # up to here the epilogue takes about as long as the loop, and two programs should overlap them
+_SHALLOW_K = 64  # one step, so that there is nothing to pipeline
 _LAUNCHES_MS = 0.02  # what `lone_site` charges a product, and one that joins a group does not pay
 
 _Fusion = tuple[Group, RowNorm | None, float]  # with the milliseconds that it saves
@@ -96,6 +97,8 @@ def _site(context: RuleContext, group: Group, norm: RowNorm | None, epilogues: l
     if tma and context.has_range:  # with an autotuner, each new size would be launched from Python
         tile = "paired" if depth <= _SHORT_K else "tall"
     block_k = 64 if tma and (depth > _SHORT_K or -depth % 64 < 32) else 32
+    if depth <= _SHALLOW_K:
+        tile, tma, block_k = "shallow", False, 32 if depth <= 32 else 64
     site = group.site(epilogues, multiprocessors=hardware.multiprocessors, tma=tma, tile=tile, block_k=block_k)
     return _with_norm(group, site, norm) if norm else site
 

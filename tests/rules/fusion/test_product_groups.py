@@ -86,6 +86,14 @@ def test_a_block_becomes_three_calls(device, dtype, tile, left):
     assert check(block, block_shapes(3, 45, 80, 144, 16), dtype, device, tile) == (3, left)
 
 
+@pytest.mark.parametrize(("depth", "tile"), [(20, "shallow"), (64, "shallow"), (65, "paired")])
+def test_products_of_one_step_give_each_tile_a_program(device, depth, tile):
+    shapes = block_shapes(3, 45, depth, 144, 16)
+    patterns = proposed(two_term_groups, trace(block, signed(shapes, torch.float32, device)))[0].edit.patterns
+    assert sorted(each.constants["tile"] for each in patterns) == sorted([tile, tile, "paired"])
+    assert check(block, shapes, torch.float32, device) == (3, [])
+
+
 def tanh_gelu(x):
     return 0.5 * x * (1.0 + torch.tanh(0.7978845608028654 * (x + 0.044715 * torch.pow(x, 3.0))))
 
@@ -186,17 +194,20 @@ def test_under_autocast_a_group_casts_for_itself_and_other_weights_are_cast_toge
         assert_close(module(*inputs), under_autocast(*inputs), rtol=4e-3, atol=4e-3)
 
 
-@pytest.mark.parametrize("rule", [narrow_products, two_term_groups])
-def test_one_set_of_kernels_serves_a_range_and_new_sizes_come_from_a_tape(device, rule):
+@pytest.mark.parametrize(
+    ("rule", "depth", "tile"),
+    [(narrow_products, 32, "paired"), (two_term_groups, 80, "paired"), (two_term_groups, 32, None)],
+)
+def test_one_set_of_kernels_serves_a_range_and_new_sizes_come_from_a_tape(device, rule, depth, tile):
     def normed(x, q, k, bias, lone, lone_bias):
         x = F.layer_norm(x, lone_bias.shape, lone_bias)
         return F.linear(x, q, bias).relu(), F.linear(x, k), x
 
     function = under_autocast if rule is narrow_products else normed
-    shapes = autocast_shapes("batch", "length", 32, 48, 16)
+    shapes = autocast_shapes("batch", "length", depth, 48, 16)
     module = traced(function, shapes, device, batch=3, length=29)
     source = load_source(proposed(rule, module, SLOW)[0].edit.source)
-    edited(rule, module, "paired")
+    edited(rule, module, tile)
     with variants() as seen, mock.patch.object(source, "_shaped", wraps=source._shaped) as python:
         for batch, length in ((2, 3), (2, 3), (2, 8), (1, 1), (3, 23)):
             python.reset_mock()
