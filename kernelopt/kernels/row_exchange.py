@@ -37,23 +37,33 @@ def claim_chunk(workspace: tl.tensor, CHUNKS: tl.constexpr, EXCHANGES: tl.conste
 
 
 @triton.jit
-def _exchange(
-    first: tl.tensor, second: tl.tensor, board: tl.tensor, chunk: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr
-) -> tuple:
-    """Post two floats and return every chunk's, with zeros in the lanes past the last chunk.
+def _post(first: tl.tensor, second: tl.tensor, place: tl.tensor) -> None:
+    low = first.to(tl.uint32, bitcast=True).to(tl.int64)
+    word = (second.to(tl.uint32, bitcast=True).to(tl.int64) << 32) | low
+    tl.atomic_xchg(place, tl.where(word == EMPTY, word - 1, word), sem="relaxed")
+
+
+@triton.jit
+def _collect(board: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> tuple:
+    """Wait for every chunk's two floats and return them, with zeros in the lanes past the last chunk.
 
     LANES is at least the number of threads. A shorter tensor is replicated across warps, and a replica
     could leave the loop with a stale word on the strength of what another one saw.
     """
-    low = first.to(tl.uint32, bitcast=True).to(tl.int64)
-    word = (second.to(tl.uint32, bitcast=True).to(tl.int64) << 32) | low
-    tl.atomic_xchg(board + chunk, tl.where(word == EMPTY, word - 1, word), sem="relaxed")
     lane = tl.arange(0, LANES)
     words = tl.load(board + lane, lane < CHUNKS, other=0, volatile=True)
     while tl.max((words == EMPTY).to(tl.int32), 0) != 0:
         words = tl.load(board + lane, lane < CHUNKS, other=0, volatile=True)
     firsts = words.to(tl.int32).to(tl.float32, bitcast=True)
     return firsts, (words >> 32).to(tl.int32).to(tl.float32, bitcast=True), lane < CHUNKS
+
+
+@triton.jit
+def _exchange(
+    first: tl.tensor, second: tl.tensor, board: tl.tensor, chunk: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr
+) -> tuple:
+    _post(first, second, board + chunk)
+    return _collect(board, CHUNKS, LANES)
 
 
 @triton.jit
@@ -166,6 +176,23 @@ def row_softmax(
 
 
 @triton.jit
+def _post_moments(
+    values: tl.tensor, board: tl.tensor, chunk: tl.tensor, LENGTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    flat, inside = _flatten(values, chunk, LENGTH, BLOCK)
+    count = tl.minimum(LENGTH - chunk * BLOCK, BLOCK).to(tl.float32)
+    mean, m2 = _moments(tl.where(inside, flat, 0.0), 0.0, inside.to(tl.float32), count)
+    _post(mean, m2, board + chunk)
+
+
+@triton.jit
+def _collect_moments(board: tl.tensor, LENGTH: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr) -> tuple:
+    means, m2s, posted = _collect(board, (LENGTH + BLOCK - 1) // BLOCK, LANES)
+    counts = tl.where(posted, tl.minimum(LENGTH - tl.arange(0, LANES) * BLOCK, BLOCK), 0)
+    return _moments(means, m2s, counts.to(tl.float32), LENGTH * 1.0)
+
+
+@triton.jit
 def row_moments(
     values: tl.tensor,
     board: tl.tensor,
@@ -175,12 +202,8 @@ def row_moments(
     LANES: tl.constexpr,
 ) -> tuple:
     """The row's mean, sum of squared deviations and count, as Welford's method returns them."""
-    flat, inside = _flatten(values, chunk, LENGTH, BLOCK)
-    count = tl.minimum(LENGTH - chunk * BLOCK, BLOCK).to(tl.float32)
-    mean, m2 = _moments(tl.where(inside, flat, 0.0), 0.0, inside.to(tl.float32), count)
-    means, m2s, posted = _exchange(mean, m2, board, chunk, (LENGTH + BLOCK - 1) // BLOCK, LANES)
-    counts = tl.where(posted, tl.minimum(LENGTH - tl.arange(0, LANES) * BLOCK, BLOCK), 0)
-    mean, m2 = _moments(means, m2s, counts.to(tl.float32), LENGTH * 1.0)
+    _post_moments(values, board, chunk, LENGTH, BLOCK)
+    mean, m2 = _collect_moments(board, LENGTH, BLOCK, LANES)
     return _per_row(mean), _per_row(m2), _per_row(LENGTH * 1.0)
 
 

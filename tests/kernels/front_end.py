@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.autotuner import Autotuner
 
-from kernelopt.kernels import recurrent_steps
+from kernelopt.kernels import epilogue_ops, long_norm, recurrent_steps
 from kernelopt.kernels.mean_of_outputs import mean_of_outputs
 from tests.kernels import pointwise_cases, product_cases, step_cases, strided_cases
 from tests.kernels.test_varying_sizes import CASES, attention
@@ -48,6 +48,10 @@ if __name__ == "__main__":
         recurrent_steps.launch(
             torch.zeros(1, 2, 4), [], layer.all_weights, layer.mode, False, layer.bidirectional, True
         )
+    long_norm.unchanged, vector = epilogue_ops._epilogue, torch.zeros(1200)
+    for area, passes in ((1, 2), (256, 1), (300, 1), (30, 1)):
+        rows = {"length": 4 * area, "groups": 1, "area": area, "eps": 1e-5, "block": 256, "passes": passes}
+        long_norm.long_norm(torch.zeros(2, 4 * area), vector, reads=["gain"], epilogue="unchanged", **rows)
     offsets = [["add", 2, 1.0], ["mul", None, 0.5], ["add", 3, -1.0]]
     for steps in ([], offsets):
         with mock.patch.object(Autotuner, "_bench", lambda *_, **__: [0.0]):

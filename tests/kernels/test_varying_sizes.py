@@ -173,6 +173,7 @@ def test_tritons_compiler_accepts_them(run_uninterpreted):
     wanted = {
         "_product_kernel",
         "_streamed_kernel",
+        "_long_norm_kernel",
         "_cells_kernel",
         "_bias_kernel",
         "_depthwise_kernel",

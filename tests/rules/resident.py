@@ -18,8 +18,8 @@ class Resident:
 
     patience = 60  # seconds
 
-    def __init__(self, kernel):
-        self.kernel = kernel
+    def __init__(self, kernel, chunks=lambda args: args["CHUNKS"]):
+        self.kernel, self.chunks = kernel, chunks
 
     def __getitem__(self, grid):
         program, load = self.kernel.rewrite(), InterpreterBuilder.create_masked_load
@@ -40,7 +40,7 @@ class Resident:
         def run_all(**args):
             with (
                 mock.patch.object(InterpreterBuilder, "create_masked_load", load_in_turn),
-                ThreadPoolExecutor(int(args["CHUNKS"])) as pool,
+                ThreadPoolExecutor(int(self.chunks(args))) as pool,
             ):
                 for future in as_completed([pool.submit(run_one, args) for _ in range(grid[0])]):
                     future.result()

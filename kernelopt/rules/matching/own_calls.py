@@ -21,11 +21,12 @@ def is_contiguous(tensor: TensorType) -> bool:
     return True
 
 
-def own_ms(dispatch: DispatchMap, core: Op, region: Sequence[Op], sizes: set[int]) -> float | None:
+def own_ms(dispatch: DispatchMap, core: Op, region: Sequence[Op], sizes: set[int], count: int = 0) -> float | None:
     """The time of `core` and the rest of its region, or None if it shares a call with other work.
 
     Calls do not say which op they came from, only its kind. So they are told apart by the element counts
-    `sizes` of their tensors, and all that could be `core` must be free of other work.
+    `sizes` of their tensors, and all that could be `core` must be free of other work. They are one for each such op,
+    unless the `count` of those ops is given.
     """
     kinds = {op.kind for op in region}
     calls = [call for call in dispatch.calls if any(tensor.numel in sizes for tensor in _tensors(call))]
@@ -36,7 +37,7 @@ def own_ms(dispatch: DispatchMap, core: Op, region: Sequence[Op], sizes: set[int
     # Inductor may have chosen another layout than the graph's, which a replacement would have to undo.
     if not all(_is_row_major(tensor) for call in cores for tensor in _tensors(call)):
         return None
-    return sum(call.ms for call in own) / len(cores)
+    return sum(call.ms for call in own) / (count or len(cores))
 
 
 def _kinds(call: Call) -> set[str]:
