@@ -152,26 +152,21 @@ def _folds_finitely(
     """Whether no factor, and no weight times its factor, underflows, and no sum of them overflows."""
     weight, factors = tensors[1], [step for step in steps if step[0] != "add"]
     wide = torch.promote_types(weight.dtype, torch.float32)
-    (least, most), limit = _extent(weight, wide), torch.finfo(wide).max / 2**24
+    sizes, limit = weight.abs().to(wide), torch.finfo(wide).max / 2**24
+    # One reduction of booleans takes Inductor a quarter of the time of a minimum and a maximum.
     if not factors:
-        return [most <= limit, least > _LEAST_FOLDED]
+        return [((sizes <= limit) & ((sizes > _LEAST_FOLDED) | (sizes == 0))).all()]
     scale, exact = (
         _scale_and_shift([weight.new_ones(1, dtype=each), *tensors[1:]], factors, 1)[0]
         for each in (wide, torch.float64)
     )
-    lowest, highest = _extent(scale, wide)
+    lowest, highest = scale.abs().masked_fill(scale == 0, math.inf).amin(), scale.abs().amax()
+    gain = highest.clamp(min=1)
     return [
         ((scale - exact).abs() <= _ROUNDING * exact.abs()).all(),
         highest <= min(limit, most_factor),
-        highest.clamp(min=1) * most <= limit,
-        lowest / highest.clamp(min=1) * least > _LEAST_FOLDED,
+        ((gain * sizes <= limit) & ((lowest / gain * sizes > _LEAST_FOLDED) | (sizes == 0))).all(),
     ]
-
-
-def _extent(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The least magnitude other than zero, and the largest."""
-    sizes = values.abs()
-    return sizes.masked_fill(sizes == 0, math.inf).amin().to(dtype), sizes.amax().to(dtype)
 
 
 summed_convolution_holds = pooled_layer_holds = _folds_finitely
@@ -270,11 +265,10 @@ def _tap_sums(
     # The longest core goes first, since that pass reads the most. Ties go to the outer one, whose rows stay aligned.
     for dim in sorted(set(dims) - set(whole), key=lambda dim: (cores[dim][0] - cores[dim][1], dim)):
         (start, stop, period), length = cores[dim], x.shape[dim]
-        places = torch.arange(length, device=x.device)
+        places, pieces = torch.arange(length, device=x.device), [(x, 0)]  # each with the first place that it stands for
         if stop - start > period:
             core = x.narrow(dim, start, stop - start).unflatten(dim, (-1, period)).sum(dim, dtype=torch.float64)
-            x = torch.cat([x.narrow(dim, 0, start), core, x.narrow(dim, stop, length - stop)], dim)
-            places = torch.cat([places[: start + period], places[stop:]])
+            pieces = [(x.narrow(dim, 0, start), 0), (core, start), (x.narrow(dim, stop, length - stop), stop)]
         stride, padding, dilation = (geometry[name][dim - 2] for name in ("stride", "padding", "dilation"))
         taps = torch.arange(kernel[dim], device=x.device) * dilation - padding
         if geometry["transposed"]:
@@ -283,7 +277,10 @@ def _tap_sums(
         else:
             targets = places[:, None] - taps
             reads = (targets >= 0) & (targets < sizes[dim] * stride) & (targets % stride == 0)
-        x = _gather_sums(x.double(), dim, reads)
+        sums = (
+            _gather_sums(part.double(), dim, reads[at : at + part.shape[dim]]) for part, at in pieces if part.shape[dim]
+        )
+        x = functools.reduce(torch.add, sums)
     return x
 
 
