@@ -221,11 +221,16 @@ def _aten_softplus(x: tl.tensor, beta: tl.constexpr, threshold: tl.constexpr) ->
 
 
 @triton.jit
-def _aten_mish(x: tl.tensor) -> tl.tensor:
+def _tanh_of_softplus(x: tl.tensor) -> tl.tensor:
     # tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2). It is 1 in fp32 from x = 20, where n is still finite.
-    e = tl.exp2(tl.minimum(x, 20.0) * 1.4426950408889634)
+    e = tl.exp2(_aten_minimum(x, 20.0) * 1.4426950408889634)
     n = e * (e + 2)
-    return x * (n * _reciprocal(n + 2))
+    return n * _reciprocal(n + 2)
+
+
+@triton.jit
+def _aten_mish(x: tl.tensor) -> tl.tensor:
+    return x * _tanh_of_softplus(x)
 
 
 @triton.jit

@@ -11,11 +11,10 @@ from kernelopt.ir.graph import Op
 from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.canonical import CanonicalGraph
 from kernelopt.rules.matching.savings import offer
-from kernelopt.rules.matching.views import is_real
+from kernelopt.rules.matching.views import is_plain_softplus, is_real
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _FLOPS_SAVED = 70  # for each element: log1p and tanh take some 35 instructions more than the division
-_SOFTPLUS_THRESHOLD = 20  # from here on, tanh(softplus(x)) and tanh(x) both round to 1
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
@@ -43,9 +42,7 @@ def _site(canonical: CanonicalGraph, op: Op) -> Site | None:
     for x, factor in permutations(op.operands, 2):
         tanh = _computed_by(canonical, factor, "tanh")
         softplus = tanh and _computed_by(canonical, tanh[0].operands[0], "softplus")
-        if not softplus or softplus[0].operands != [x]:
-            continue
-        if softplus[0].args["beta"] == 1 and softplus[0].args["threshold"] >= _SOFTPLUS_THRESHOLD:
+        if softplus and softplus[0].operands == [x] and is_plain_softplus(softplus[0]):
             names = tuple(link.name for link in (*softplus, *tanh, op))
             return Site(canonical.graph.fingerprint, names, (x,), (op.name,))
     return None

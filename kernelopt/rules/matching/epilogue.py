@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.ir.sizes import varies
-from kernelopt.rules.matching.views import first_result
+from kernelopt.rules.matching.views import first_result, is_plain_softplus
 from kernelopt.rules.proposal import kernel_source, whole_source
 
 _MAX_STEPS = 16
@@ -122,6 +122,8 @@ def _extended(graph: Graph, epilogue: Epilogue, values: dict[str, str], op: Op, 
     call = call_of(op, [f"_aten_{kind}"], values, load)
     if call is None:
         return None
+    if kind == "tanh" and is_plain_softplus(inner := graph.by_name[op.operands[0]]) and inner.operands[0] in values:
+        call = ast.Call(ast.Name("_tanh_of_softplus"), [ast.Name(values[inner.operands[0]])], [])
     step = ast.Assign([ast.Name(f"y{len(epilogue.body) + 1}")], call)
     return Epilogue((*epilogue.ops, op, *[result] * is_norm), tuple(operands), (*epilogue.body, step))
 

@@ -18,6 +18,11 @@ def is_one(size: int) -> bool:
     return size == 1 and not varies(size)
 
 
+def is_plain_softplus(op: Op) -> bool:
+    """Whether its tanh is that of `log(1 + exp(x))`. From 20 on, that and `tanh(x)` both round to 1."""
+    return op.kind == "softplus" and op.args["beta"] == 1 and op.args["threshold"] >= 20
+
+
 def is_rearrangement(graph: Graph, op: Op) -> bool:
     """Whether the op gives each of its operand's elements once, unchanged: a reshape, a transpose or a copy."""
     source = graph.operand(op, "self") if op.kind in (*RESHAPES, "t", "transpose", "permute", "_to_copy") else None

@@ -55,6 +55,10 @@ POINTWISE = [
     lambda y: F.gelu(y.clamp(-1e4, 1e4)),  # torch's own answers for infinities differ between its code paths
     lambda y: F.gelu(y.clamp(min=-1e4), approximate="tanh"),
     lambda y: F.softplus(y, beta=-2, threshold=5),
+    lambda y: F.softplus(y).tanh(),
+    lambda y: F.softplus(y, beta=2).tanh(),
+    lambda y: F.softplus(y, threshold=0.1).tanh(),
+    lambda y: (z := F.softplus(-y)).tanh() + z,
     lambda y: y.clamp_max(9).exp(),
     lambda y: (1 - y).clamp_min(-torch.inf).sub(2, alpha=3) / 7,
     lambda y: torch.maximum(y, y * 0.5).clone(),
