@@ -158,13 +158,14 @@ def _folded_rows_kernel(
     S: tl.constexpr, P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """To 16-bit [image, line, pixel, term, channel]. A line has just the pixels that are read, its padding too."""
-    wide: tl.constexpr = (W.cells - 1) * W.stride + W.taps
+    wide: tl.constexpr = (W.cells - 1) * W.stride + P.run
+    slots: tl.constexpr = 4 if P.folded % 8 else 8
     area: tl.constexpr = D.size * H.size * wide
     tiles: tl.constexpr = (area + BLOCK - 1) // BLOCK
     half: tl.constexpr = P.folded // P.terms
     image = (tl.program_id(0) // tiles).to(tl.int64)
     pixel = (tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK))[:, None]
-    slot = tl.program_id(1) * 8 + tl.arange(0, 8)[None, :]
+    slot = tl.program_id(1) * slots + tl.arange(0, slots)[None, :]
     line, w = pixel // wide, pixel % wide + W.table[0][0]
     at = line // H.size * S[2] + line % H.size * S[3] + w * S[4] + slot % half * S[1]
     value = tl.load(x + image * S[0] + at, (pixel < area) & (w >= 0) & (w < W.size) & (slot % half < P.inputs), 0.0)

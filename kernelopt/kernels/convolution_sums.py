@@ -176,7 +176,7 @@ def _folded(
     lines: tl.tensor, packed: tl.tensor, place: tl.tuple, live: tl.tensor, channel: tl.tensor,
     P: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    pitch: tl.constexpr = ((W.cells - 1) * W.stride + W.taps) * P.folded
+    pitch: tl.constexpr = ((W.cells - 1) * W.stride + P.run) * P.folded
     d, h = place[1] * D.stride + D.table[0][_SHIFT], place[2] * H.stride + H.table[0][_SHIFT]
     k = tl.arange(0, P.block_k)[None, :]
     within = (d * H.size + h) * pitch + place[3] * (W.stride * P.folded)
@@ -189,7 +189,7 @@ def _folded(
             inside &= (d + deeper).to(tl.uint32) < D.size
         if H.masked:
             inside &= (h + down).to(tl.uint32) < H.size
-        rows = tl.load(lines + (deeper * H.size + down) * pitch, inside[:, None] & (k < W.taps * P.folded), 0.0)
+        rows = tl.load(lines + (deeper * H.size + down) * pitch, inside[:, None] & (k < P.run * P.folded), 0.0)
         filters = tl.load(packed + line * P.block_k)
         if P.terms == 1:
             total = _times(rows, filters, total, P)

@@ -48,6 +48,7 @@ class _Product(NamedTuple):
     terms: int  # of each operand
     shifted: bool
     folded: int  # where one block holds a line's taps, the elements of a pixel: its channels, of each term, padded
+    run: int  # the pixels of a folded row: a line's taps, and one more where that makes whole loads of 16 bytes
     depth: int  # of a packed filter, for one term
     scaled: bool  # 16-bit rows that were fp32
     flipped: bool  # the filters are the left operand, so a thread has few channels to load and to reduce for
@@ -59,6 +60,7 @@ class _Product(NamedTuple):
     pooling: str
     across: str
     statistic: str
+    line_eps: float | None  # of a layer norm along the last axis, for which a box has whole lines
     # Where a shifted tile is a run of cells that goes on from line to line: the lines and pixels of the padded copy.
     high: int = 0
     wide: int = 0
@@ -103,6 +105,7 @@ def _count(size: int, block: int) -> int:
 def _product_and_tiles(
     batch: int, inputs: int, outputs: int, windows: Sequence[Window], itemsize: int, terms: int, kind: str,
     reads_last: bool, multiprocessors: int, *, parts: int, pooling: str, across: str, statistic: str,
+    line_eps: float | None,
 ) -> tuple[_Product, list[_Tile]]:  # fmt: skip
     """The form of the product, and its likeliest tiles first."""
     taps, phases = math.prod(axis.taps for axis in windows), math.prod(axis.phases for axis in windows)
@@ -118,18 +121,25 @@ def _product_and_tiles(
     elif 2 * _count(rows, 64) * _count(outputs, block_n) <= multiprocessors:  # half of them would idle
         block_n = min(block_n, 64)
     depths = (64, 32, 16) if shifted or itemsize == 2 else (32, 16)
-    block_k = next(k for k in depths if _padded(inputs, k) <= 1.125 * _padded(inputs, 16))
-    pitch, folded = _padded(inputs, block_k), _padded(inputs * terms, 8) if folds else 0
+    if shifted:  # each step costs as much as 24 more channels
+        block_k = min(depths, key=lambda k: _count(inputs, k) * (k + 24))
+    else:
+        block_k = next(k for k in depths if _padded(inputs, k) <= 1.125 * _padded(inputs, 16))
+    pitch, folded, run = _padded(inputs, block_k), 0, 0
     if folds:
-        block_k = max(16, triton.next_power_of_2(windows[-1].taps * folded))
+        # Rows start on 16 bytes. An infinity in a pixel too many would meet a zero, which only scaled rows repair.
+        folded = _padded(inputs * terms, 4 if itemsize == 4 and windows[-1].stride % 2 == 0 else 8)
+        run = _padded(windows[-1].taps, 2 if folded % 8 else 1)
+        block_k = max(16, triton.next_power_of_2(run * folded))
     depth = taps // windows[-1].taps * block_k if folds else taps * pitch
     is_shallow, volume = taps == terms == 1 and inputs <= _MOST_SHALLOW and reads_last, len(windows) == 3
     product = _Product(
-        inputs, outputs, pitch, block_n, block_k, terms, shifted, folded, depth, scaled=copied and itemsize == 4,
+        inputs, outputs, pitch, block_n, block_k, terms, shifted, folded, run, depth,
+        scaled=copied and itemsize == 4,
         flipped=block_n >= 64 and (copied or itemsize == 2 or is_shallow) and not across,
         packed=copied or taps > 1 or (itemsize == 4 and not is_shallow), volume=volume,
-        boxed=shifted or volume or phases > 1 or bool(pooling), pair=pair, parts=parts,
-        pooling=pooling, across=across, statistic=statistic,
+        boxed=shifted or volume or phases > 1 or bool(pooling) or line_eps is not None, pair=pair, parts=parts,
+        pooling=pooling, across=across, statistic=statistic, line_eps=line_eps,
     )  # fmt: skip
     return product, _candidate_tiles(product, is_small or parts > 1)
 
@@ -144,8 +154,11 @@ def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:
         return [_Tile(128, 4, 3, 128), _Tile(256, 4, 3), _Tile(256, 8, 3, 128)]
     if product.folded and product.terms == 2:  # under the limit, a long epilogue spills
         return [_Tile(128, 8, 3, 128), _Tile(128, 8, 3), _Tile(64, 4, 3)]
+    if product.folded:
+        return [_Tile(256, 8, 3), _Tile(128, 8, 3, 128)]
     if not product.shifted:
-        return [_Tile(128, 8, 3, 128) if product.block_n * product.terms >= 128 else _Tile(128, 4, 3)]
+        is_wide = product.block_n * product.terms >= 128
+        return [_Tile(128, 8, 3, 128), _Tile(128, 8, 2, 128)] if is_wide else [_Tile(128, 4, 3)]
     if product.terms == 2:
         return [_Tile(128, 8, 3), _Tile(64, 4, 3)] if product.block_n > 64 else [_Tile(128, 4, 2), _Tile(128, 8, 4)]
     if product.block_n > 64:
@@ -174,11 +187,12 @@ def _box_cost(box: tuple[int, ...], images: int, windows: Sequence[Window], run:
     return covered * _store_cost(box[-1], windows[2], run)
 
 
-def _box(rows: int, images: int, windows: Sequence[Window], run: float) -> tuple[int, ...]:
+def _box(product: _Product, rows: int, images: int, windows: Sequence[Window], run: float) -> tuple[int, ...]:
     """The images and cells, in whole windows of the pool, that waste the fewest rows and store the longest runs."""
     pools = (1, *(axis.pool for axis in windows))
     sides = ([1 << power for power in range(rows.bit_length()) if 1 << power >= pool] for pool in pools)
     boxes = (box for box in itertools.product(*sides) if math.prod(box) == rows)
+    boxes = (box for box in boxes if product.line_eps is None or box[-1] == windows[2].cells)
     return min(boxes, key=lambda box: (_box_cost(box, images, windows, run), box[0], -box[-1], box[1]))
 
 
@@ -189,14 +203,15 @@ def _pitch(axis: Window) -> int:
 
 
 def _with_runs(product: _Product, rows: int, images: int, windows: Sequence[Window], run: float) -> _Product:
-    """Runs take the place of boxes where those fit the lines badly. They need a copy, and cannot hold a pool."""
-    if not (product.scaled and product.shifted and run) or product.pooling or product.parts > 1:
+    """Runs take the place of boxes where those fit the lines badly. They need a copy, and hold no pool or norm."""
+    needs_boxes = product.pooling or product.parts > 1 or product.line_eps is not None
+    if needs_boxes or not (product.scaled and product.shifted and run):
         return product
     lined = product._replace(high=_pitch(windows[1]) if product.volume else windows[1].size, wide=_pitch(windows[2]))
     cost = (
         images * _padded(_run_length(lined, windows), rows) * _store_cost(min(rows, windows[2].cells), windows[2], run)
     )
-    return lined if cost < _box_cost(_box(rows, images, windows, run), images, windows, run) else product
+    return lined if cost < _box_cost(_box(product, rows, images, windows, run), images, windows, run) else product
 
 
 def _run_length(product: _Product, windows: Sequence[Window]) -> int:

@@ -78,9 +78,10 @@ def _run(
         x, weight.transpose(0, 1) if layer["transposed"] else weight, bias,
         None if reductions["statistic"] == "mean" else _in_2d(out), windows,
         {name: steps(name) for name in ("epilogue", "last", "pooled")}
-        | {"normalized": steps("normalized" if reductions["across"] else "")},
+        | {"normalized": steps("" if reductions["statistic"] else "normalized")},
         residual=_in_2d(given("residual")), exact=layer["exact"], kind=kind, **reductions,
         parts=layer.get("parts", 1), multiprocessors=multiprocessors, typical=typical,
+        line_norm=(vector("gain"), vector("shift"), layer["line_eps"]) if "line_eps" in layer else (None, None, None),
     )  # fmt: skip
     if reductions["statistic"] == "mean":
         average(moments, out, math.prod(axis.outputs // axis.pool for axis in windows))

@@ -1,4 +1,4 @@
-"""Pools, and reductions and softmaxes across the channels, of a tile of [pixels, channels] that is in registers.
+"""Pools, norms of lines, and reductions and softmaxes across the channels, of a tile of [pixels, channels].
 
 This file is copied whole into artifacts, so it imports only Triton.
 """
@@ -31,6 +31,20 @@ def _merged(y: tl.tensor, STEP: tl.constexpr, COUNT: tl.constexpr, POOLING: tl.c
         if COUNT >> level:
             y = _halved(y, STEP, POOLING)
     return y
+
+
+@triton.jit
+def _normed_lines(y: tl.tensor, gain: tl.tensor, shift: tl.tensor, WIDE: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    """A layer norm of each channel of each `WIDE` rows."""
+    lines, pixel = y.reshape(y.shape[0] // WIDE, WIDE, y.shape[1]), tl.arange(0, WIDE)[None, :, None]
+    for _ in tl.static_range(2):  # the second takes off the first mean's rounding, which a small EPS magnifies
+        lines -= tl.sum(lines, 1, keep_dims=True) / WIDE
+    lines *= tl.rsqrt(tl.sum(lines * lines, 1, keep_dims=True) / WIDE + EPS)
+    if gain is not None:
+        lines *= tl.load(gain + pixel).to(tl.float32)
+    if shift is not None:
+        lines += tl.load(shift + pixel).to(tl.float32)
+    return lines.reshape(y.shape)
 
 
 @triton.jit

@@ -32,7 +32,7 @@ from kernelopt.kernels.convolution_tiles import (
     window,
 )
 from kernelopt.kernels.implicit_gemm import _in_3d
-from kernelopt.kernels.tile_reductions import _across_channels, _merged
+from kernelopt.kernels.tile_reductions import _across_channels, _merged, _normed_lines
 
 _LEAST_TUNED_FLOPS = 2.5e10  # about 50 microseconds, which a better tile cannot shorten by much
 _FOLDED_BLOCK = 256  # pixels
@@ -73,11 +73,18 @@ def _at_pixels(pointer: tl.tensor, place: tl.tuple, column: tl.tensor, T: tl.con
     return pointer + pixels[:, None] + column[None, :] * T[1]
 
 
+@triton.jit
+def _biased(y: tl.tensor, bias: tl.tensor, channel: tl.tensor, epilogue: tl.constexpr, operands: tl.tuple) -> tl.tensor:
+    if bias is not None:
+        y += tl.load(bias + channel).to(tl.float32)[None, :]
+    return epilogue(y, channel[None, :], operands)
+
+
 @triton.jit(do_not_specialize=["batch"])
 def _tiled_kernel(
     x: tl.tensor, weight: tl.tensor, packed: tl.tensor, boxes: tl.tensor, large_boxes: tl.tensor,
     scales: tl.tensor, parts: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    moments: tl.tensor, counts: tl.tensor, batch: tl.tensor,
+    gain: tl.tensor, shift: tl.tensor, moments: tl.tensor, counts: tl.tensor, batch: tl.tensor,
     epilogue: tl.constexpr, operands: tl.tuple, last: tl.constexpr, last_operands: tl.tuple,
     pooled: tl.constexpr, pooled_operands: tl.tuple, normalized: tl.constexpr, normalized_operands: tl.tuple,
     S: tl.constexpr, F: tl.constexpr, R: tl.constexpr, T: tl.constexpr,
@@ -138,9 +145,16 @@ def _tiled_kernel(
         tl.store(_at_part(parts, tl.program_id(1), part, P), part)
         return
     y = _sums(x, weight, packed, rows, scales, parts, corner, place, phase, live, first, channel, S, F, P, D, H, W)
+    # Once two phases are interleaved, a pixel's channels are spread over many threads.
+    across_kind: tl.constexpr = P.across
+    by_phase: tl.constexpr = P.pair == 2 and P.across != "" and residual is None
+    if by_phase:
+        y = _across_channels(_biased(y, bias, channel, epilogue, operands), exists[None, :], across_kind, P.outputs)
     if P.pair == 2:
         odd = (phase[0], phase[1], 1)
         z = _sums(x, weight, packed, rows, scales, None, corner, place, odd, live, first, channel, S, F, P, D, H, W)
+        if by_phase:
+            z = _across_channels(_biased(z, bias, channel, epilogue, operands), exists[None, :], across_kind, P.outputs)
         y = tl.interleave(y.T, z.T).T
     if D.phases * H.phases * W.phases > 1:
         if P.wide:
@@ -152,9 +166,8 @@ def _tiled_kernel(
         live = _is_within(place, batch, D.outputs, H.outputs, W.outputs)
         count = tl.sum(live.to(tl.int32))
 
-    if bias is not None:
-        y += tl.load(bias + channel).to(tl.float32)[None, :]
-    y = epilogue(y, channel[None, :], operands)
+    if not by_phase:
+        y = _biased(y, bias, channel, epilogue, operands)
     if residual is not None:
         y += tl.load(_at_pixels(residual, place, column, R), live[:, None] & exists[None, :]).to(tl.float32)
         y = last(y, channel[None, :], last_operands)
@@ -167,12 +180,16 @@ def _tiled_kernel(
         live = _is_within(place, batch, D.outputs // D.pool, H.outputs // H.pool, W.outputs // W.pool)
         count //= D.pool * H.pool * W.pool
     if P.across != "":  # the tile then has all the channels
-        y = _across_channels(y, exists[None, :], tl.constexpr(P.across), P.outputs)
+        if not by_phase:
+            y = _across_channels(y, exists[None, :], across_kind, P.outputs)
         if y.shape[1] == 1:
             column = tl.arange(0, 1)
             exists = column < 1
         else:
             y = normalized(y, channel[None, :], normalized_operands)
+    if P.line_eps is not None:
+        y = _normed_lines(y, gain, shift, tl.constexpr(W.outputs), tl.constexpr(P.line_eps))
+        y = normalized(y, channel[None, :], normalized_operands)
     if P.statistic != "mean":
         if not P.boxed and T[3] == W.outputs * T[4]:  # so Triton sees runs that go on into the next line
             place = (place[0], place[1], place[1], pixel % area)
@@ -204,7 +221,7 @@ def _layout(
     run, axes = 0 if writes_last else product.pair / windows[-1].pool, (_FLAT, *windows)[-3:]
     sizes = [pick(tile.rows for tile in tiles) for pick in (min, max)]
     product = _with_runs(product, tiles[0].rows, batch, axes, run)
-    boxes = tuple((1, 1, 1, rows) if product.wide else _box(rows, batch, axes, run) for rows in sizes)
+    boxes = tuple((1, 1, 1, rows) if product.wide else _box(product, rows, batch, axes, run) for rows in sizes)
     configs = [triton.Config({"ROWS": tile.rows}, **tile.options) for tile in tiles]
     key = ["epilogue", "last", "pooled", "normalized", "S", "R", "T"]
     return product, boxes, tiles, triton.autotune(configs, key=key)(_tiled_kernel) if tiles[1:] else None
@@ -237,9 +254,9 @@ def _prepared(
         )
     sources: list[Any] = [packed, None, None, scales]
     if product.folded:
-        area = axes[0].size * axes[1].size * ((axes[2].cells - 1) * axes[2].stride + axes[2].taps)
+        area = axes[0].size * axes[1].size * ((axes[2].cells - 1) * axes[2].stride + product.run)
         sources[1] = sources[2] = lines = x.new_empty((x.shape[0], area, product.folded), dtype=narrow)
-        grid = x.shape[0] * _count(area, _FOLDED_BLOCK), product.folded // 8
+        grid = x.shape[0] * _count(area, _FOLDED_BLOCK), product.folded // math.gcd(product.folded, 8)
         _folded_rows_kernel[grid](x, lines, scales, strides, product, *axes, _FOLDED_BLOCK, num_warps=4)
     elif product.shifted:
         rows = x.movedim(1, -1)
@@ -259,14 +276,15 @@ def tiled_convolution(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
     windows: tuple[Window, ...], steps: Mapping[str, Steps], *, residual: torch.Tensor | None, exact: bool,
     kind: str, parts: int, pooling: str, across: str, statistic: str, multiprocessors: int,
-    typical: int | None,
+    typical: int | None, line_norm: tuple[Any, Any, float | None] = (None, None, None),
 ) -> tuple[Any, Any]:  # fmt: skip
     """Writes `x * weight + bias` to `out`, after these stages, each with the pointwise `steps` that it names:
 
     1. Always "epilogue".
     2. Adding a `residual`, and "last".
     3. A `pooling`, "max" or "mean", over the windows' pools, and "pooled".
-    4. A reduction `across` at most 128 channels, or a softmax and "normalized".
+    4. A reduction `across` at most 128 channels, or a softmax and "normalized". Or else a `line_norm`, with its
+       gain, shift and eps, of lines whose cells are a power of two up to 64, and "normalized".
 
     Its rows are of the `kind` "gathered", "shifted" or "folded". Shifted rows need a stride of 1. Folded ones need no
     phases, and a line's taps to be neighbours.
@@ -283,7 +301,7 @@ def tiled_convolution(
         typical or batch, inputs, outputs, windows, x.element_size(), 1 + (exact and x.dtype == torch.float32),
         kind, x.stride(1) == 1, out is None or (out.stride(1) == 1 and out.shape[1] == outputs),
         multiprocessors, x.is_cuda and not typical, parts=parts, pooling=pooling, across=across,
-        statistic=statistic,
+        statistic=statistic, line_eps=line_norm[2],
     )  # fmt: skip
     sources, filter_strides = _prepared(x, weight, product, axes, boxes)
 
@@ -310,7 +328,7 @@ def tiled_convolution(
     strides = (_in_3d(x.stride()), filter_strides, _broadcast_strides(residual), written)
     for count in dict.fromkeys((parts, 1)):
         (tuner or _tiled_kernel)[lambda meta, count=count: (row_tiles(batch, meta["ROWS"]) * blocks, count)](
-            x, weight, *sources, partial, bias, residual, out, moments, counts, batch,
+            x, weight, *sources, partial, bias, residual, out, *line_norm[:2], moments, counts, batch,
             *steps["epilogue"], *steps["last"], *steps["pooled"], *steps["normalized"],
             *strides, product, *axes, boxes, count > 1, **fixed,
         )  # fmt: skip

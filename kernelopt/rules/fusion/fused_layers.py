@@ -146,9 +146,9 @@ class _Network:
         folded_ms = self._folded_ms(layer) if layer.folded_depth(1 + self._is_exact(layer)) else math.inf
         if (found := layer.convolution) and _is_narrow(layer):
             own_ms = kernel_ms(self.context, found, found.op, 1)
-            # Alone, the implicit GEMM is a candidate anyway, so timing can decide between the two.
-            is_rival = len(self.blocks) == len(block.layers) == 1 and folded_ms < own_ms * _CLOSE
-            return (folded_ms, "folded") if is_rival else (own_ms, "narrow")
+            # Alone, the implicit GEMM is a candidate anyway, so timing can decide. Otherwise it is the safer.
+            leeway = _CLOSE if len(self.blocks) == len(block.layers) == 1 else 1 / _CLOSE
+            return (folded_ms, "folded") if folded_ms < own_ms * leeway else (own_ms, "narrow")
         if folded_ms < math.inf:
             return folded_ms, "folded"
         hardware = self.context.hardware
@@ -167,7 +167,7 @@ class _Network:
         columns, blocks = min(128, max(16, 1 << (out.shape[1] - 1).bit_length())), math.ceil(out.shape[1] / 128)
         loaded = pixels * blocks * lines * 2 * depth * (_FOLDED_ROWS + terms * columns / 128)
         statistic, stored = layer.settings.get("statistic"), size_in_bytes(layer.ops[-1].tensor)
-        copy = 2 * x.numel // x.shape[1] * -(-x.shape[1] * terms // 8) * 8
+        copy = 2 * x.numel // x.shape[1] * layer.folded_pixel(terms)
         apart = size_in_bytes(x) + copy + (2 * stored if statistic == "variance" else 0)
         moved = copy + stored + (size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0)
         flops = 2 * terms * pixels * blocks * lines * depth * columns

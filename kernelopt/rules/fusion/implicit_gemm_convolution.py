@@ -31,6 +31,7 @@ _STEP_MS = 0.0005  # the latency of one program for each 32 of depth, which boun
 _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
 # For each arithmetic: its products, and a gathered element's passes through the L1 cache, fitted to an H100's times.
 _COSTS = {"tf32": (1, 4), "three_tf32": (3, 5), "fma": (1, 2)}
+_WIDE_STEM = 10  # times those passes, for a few channels at a stride and the widest tile; fitted to an H200's
 _MAX_PLAIN_STEP = 48  # as in the kernel
 _MAX_TF32_LEAD = 12  # over plain fp32, for `fma` to pay; an H100's is 8
 
@@ -109,6 +110,8 @@ def kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int
         *strides, last = found.setting("stride")
         depth /= math.prod(strides) * (2 if last == 2 else 1)
         held += last == 2 and members == 1
+    elif inputs < 16 and outputs > _TILE // 2 and found.setting("stride")[-1] > 1:
+        passes *= _WIDE_STEM
     widest = _TILE // _power_of_two(held)
     blocks = -(-outputs // widest)
     columns = blocks * min(widest, max(4 if arithmetic == "fma" else 16, _power_of_two(outputs)))

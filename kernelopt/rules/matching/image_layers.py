@@ -1,7 +1,8 @@
 """Convolutions and 2D max pools, each with what its kernel can take in, and concatenations of them.
 
 A convolution takes in its pointwise ops, a residual, a pool, and then one of these: a softmax or a reduction across
-the channels, a global average pool, or a group or instance norm. Pointwise ops may follow each but the reductions.
+the channels, a layer norm of each line, a global average pool, or a group or instance norm. Pointwise ops may follow
+each but the reductions.
 """
 
 import math
@@ -22,8 +23,9 @@ NARROW = 16  # input channels; under it a block of the depth is mostly padding
 SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
 _ACROSS = CHANNEL_REDUCTIONS | SOFTMAXES
 _MOST_ACROSS = 128  # channels, which one tile must hold
+_LINE_CELLS = (8, 16, 32, 64)  # which one tile must hold, for a norm
 _MOST_POOLED = 16  # pixels of a window; a tile may have as few as 64, and is reduced in registers
-_MOST_FOLDED = 64  # elements of a line of taps, each with its channels padded to 16 bytes
+_MOST_FOLDED = 64  # elements of a line of taps, with its pixels padded
 _MOST_PHASES = 8  # along one axis; the kernel selects each one's taps in turn
 _MOST_WINDOW_TAPS = 31  # along one axis; a thread keeps a line of the filter in registers
 _MOST_WINDOW_STRIDE = 2
@@ -77,12 +79,17 @@ class ImageLayer:
     def is_narrow(self) -> bool:
         return self.tensors["x"].tensor.shape[1] < NARROW
 
+    def folded_pixel(self, terms: int) -> int:
+        """The elements of a pixel in folded rows, as the kernel pads them."""
+        unit = 4 if self.core.dtype == "float32" and self.windows[-1].stride % 2 == 0 else 8
+        return -(-self.tensors["x"].tensor.shape[1] * terms // unit) * unit
+
     def folded_depth(self, terms: int = 1) -> int:
         """The block of the depth that would hold a line of taps, or 0 where the kernel cannot fold one."""
-        line, pixel = self.windows[-1], -(-self.tensors["x"].tensor.shape[1] * terms // 8) * 8
+        line, pixel = self.windows[-1], self.folded_pixel(terms)
         fits = self.is_narrow and self.phases == line.hop == 1 and pixel < line.taps * pixel <= _MOST_FOLDED
         copied = math.prod(axis.size for axis in self.windows[:-1]) * (line.outputs * line.stride + line.taps) * pixel
-        return 1 << (line.taps * pixel - 1).bit_length() if fits and copied < _MOST_SPAN else 0
+        return max(1 << (line.taps * pixel - 1).bit_length(), 16) if fits and copied < _MOST_SPAN else 0
 
     @property
     def fills_blocks(self) -> bool:
@@ -117,7 +124,7 @@ def blocks(graph: Graph, convolutions: Sequence[Convolution]) -> list[Block]:
     for layer in (*filter(None, map(_convolution, convolutions)), *_pools(graph)):
         if layer.is_dense:
             layer = _with_pool(graph, _with_residual(graph, layer, taken))
-            layer = _across_channels(graph, layer) or _with_statistic(graph, layer)
+            layer = _across_channels(graph, layer) or _with_line_norm(graph, layer) or _with_statistic(graph, layer)
         elif layer.ops[0].name in taken:
             continue
         taken |= {op.name for op in layer.ops}
@@ -238,6 +245,31 @@ def _across_channels(graph: Graph, layer: ImageLayer) -> ImageLayer | None:
     return replace(layer, ops=(*layer.ops, *after.ops), epilogues=epilogues, settings=settings)
 
 
+def _with_line_norm(graph: Graph, layer: ImageLayer) -> ImageLayer | None:
+    first, line = graph.sole_user(layer.ops[-1]), layer.windows[-1]
+    copy, op = _after_copy(graph, first) if first else ([], None)
+    if not (op and op.kind == "native_layer_norm" and graph.operand(op, "input") in (layer.ops[-1], *copy)):
+        return None
+    fits = layer.fills_blocks and layer.pooled == 1 and line.phases <= 2 and line.outputs / line.phases in _LINE_CELLS
+    if not (fits and len(op.args["normalized_shape"]) == 1 and (values := first_result(graph, op))):
+        return None
+    return _normed(graph, layer, [*copy, op], op, values, {"line_eps": op.args["eps"]})
+
+
+def _normed(
+    graph: Graph, layer: ImageLayer, ops: Sequence[Op], norm: Op, values: Op, settings: dict[str, Any]
+) -> ImageLayer:
+    after = epilogue_of(graph, values, channel_dim=1)
+    affine = {"gain": graph.operand(norm, "weight"), "shift": graph.operand(norm, "bias")}
+    return replace(
+        layer,
+        ops=(*layer.ops, *ops, *after.ops),
+        tensors=layer.tensors | {name: each for name, each in affine.items() if each},
+        epilogues=layer.epilogues | {"normalized": after},
+        settings=layer.settings | settings,
+    )
+
+
 def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
     op, like = graph.sole_user(layer.ops[-1]), layer.ops[-1].tensor
     if not op or math.prod(like.shape[2:]) < _LEAST_AREA:
@@ -247,17 +279,9 @@ def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
     if not (ops := _group_norm(graph, op, layer.ops[-1]) or _instance_norm(graph, op, like)):
         return layer
     norm = next(each for each in ops if "norm" in each.kind)
-    after = epilogue_of(graph, ops[-1], channel_dim=1)
-    affine = {"gain": graph.operand(norm, "weight"), "shift": graph.operand(norm, "bias")}
     eps, groups = norm.args.get("eps", norm.args.get("epsilon")), norm.args.get("group")
     own = {"groups": groups or like.shape[1], "eps": eps, "own_gains": not groups}
-    return replace(
-        layer,
-        ops=(*layer.ops, *ops[:-1], *after.ops),
-        tensors=layer.tensors | {name: each for name, each in affine.items() if each},
-        epilogues=layer.epilogues | {"normalized": after},
-        settings=layer.settings | {"statistic": "variance", "norm": own},
-    )
+    return _normed(graph, layer, ops[:-1], norm, ops[-1], {"statistic": "variance", "norm": own})
 
 
 def _after_copy(graph: Graph, op: Op) -> tuple[list[Op], Op | None]:

@@ -60,7 +60,7 @@ def normal(device, *shapes, dtype=torch.float32):
 
 
 def inverted_residual(x, first, wide, deep, narrow, gain):
-    x = F.max_pool2d(F.conv2d(x, first, padding=1).relu(), 3, 2, 1)
+    x = F.max_pool2d(F.conv2d(x, first, padding=2, dilation=2).relu(), 3, 2, 1)
     y = F.relu6(F.conv2d(F.conv2d(x, wide).tanh(), deep, padding=1, groups=24))
     return (x + F.batch_norm(F.conv2d(y, narrow), gain, gain * gain + 1, gain, gain)).relu()
 

@@ -140,6 +140,42 @@ def test_a_statistic_counts_each_result_once(function, shapes, device):
     assert left == []
 
 
+LINES = {
+    "plain": (lambda x, w: F.conv2d(x, w, padding=1), [(2, 16, 5, 16), (5, 16, 3, 3)]),
+    "one long line": (F.conv1d, [(3, 16, 64), (5, 16, 1)]),
+    "a few channels": (lambda x, w: F.conv2d(x, w, stride=2), [(2, 3, 7, 17), (5, 3, 3, 3)]),
+    "phases": (lambda x, w: F.conv_transpose3d(x, w, None, 2, 1).relu(), [(1, 16, 2, 3, 8), (16, 5, 3, 2, 4)]),
+}
+
+
+@BOTH
+@pytest.mark.parametrize("name", LINES)
+def test_a_layer_norm_of_each_line_is_taken_in(name, hardware, device):
+    layer, shapes = LINES[name]
+    x, weight = normal(device, *shapes)
+    width = layer(x, weight).shape[-1]
+
+    def function(x, weight, gain, shift):
+        affine = (None, None) if name == "plain" else (gain, shift)
+        return F.gelu(F.layer_norm(layer(x, weight) + 3, [width], *affine)) * 2
+
+    sites, left = check(function, [x, weight, *normal(device, (width,), (width,))], hardware=hardware, ms=1e3)
+    assert (layer_of(sites)["line_eps"], left) == (1e-5, [])
+
+
+@pytest.mark.parametrize(
+    ("tail", "width"),
+    [
+        (lambda y: F.layer_norm(y, y.shape[-1:]), 24),
+        (lambda y: F.layer_norm(y, y.shape[-1:]), 128),
+        (lambda y: F.layer_norm(y, y.shape[-2:]), 16),
+        (lambda y: F.layer_norm(F.max_pool2d(y, 2), [16]), 32),
+    ],
+)
+def test_other_layer_norms_stay(tail, width):
+    assert "native_layer_norm" in left_after(lambda x, w: tail(F.conv2d(x, w)), [(2, 16, 4, width), (16, 16, 1, 1)])
+
+
 def test_a_decoder_hands_its_layers_over_in_3d(device):
     def function(x, down, up, head):
         skip = F.conv3d(x, down).relu()

@@ -60,6 +60,37 @@ def test_folded_rows_keep_an_infinity_or_nan_to_its_own_windows(name, device):
     assert_close(module(x, weight, c).cpu(), expected, equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "taps", "stride", "tf32"), [(3, 11, 4, True), (4, 7, 2, True), (1, 3, 2, False), (5, 3, 2, False)]
+)
+def test_at_an_even_stride_pixels_are_narrower_and_an_infinity_beside_a_window_stays_out(
+    inputs, taps, stride, tf32, device
+):
+    def function(x, weight, other):
+        return F.conv2d(x, weight, stride=stride, padding=(0, 1)) + other
+
+    x, weight = normal(device, (2, inputs, 9, 30), (5, inputs, 2, taps))
+    x[1, 0, 0, taps - 1] = math.inf
+    expected = function(x.double().cpu(), weight.double().cpu(), 0)
+    arguments = [x, weight, x.new_zeros(expected.shape)]
+    sites, _ = edited(module := trace(function, arguments), ms=1e3, tf32=["convolution"] * tf32)
+    with variants() as launched:
+        assert_close(module(*arguments).double().cpu(), expected, rtol=0, atol=3e-2 if tf32 else 1e-5)
+    assert layer_of(sites)["kind"] == "folded"
+    assert expected[1, :, 0, 0].isfinite().all()
+    assert any(f"folded={4 if inputs < 5 else 12}, run={taps + 1}," in constants for _, constants, _ in launched)
+
+
+@pytest.mark.parametrize(("outputs", "kind"), [(96, "folded"), (64, "narrow")])
+def test_a_networks_strided_stem_is_folded_only_if_it_is_wide(outputs, kind):
+    inputs = [
+        torch.empty(shape, device="meta") for shape in ((48, 3, 400, 400), (outputs, 3, 7, 7), (16, outputs, 1, 1))
+    ]
+    module = trace(lambda x, first, second: F.conv2d(F.conv2d(x, first, stride=2).relu(), second), inputs)
+    (proposal,) = proposed(fused_layers, module, ms=5.0, hardware=H100, tf32=["convolution", "convolution_1"])
+    assert kind in [pattern.constants["layers"][0]["kind"] for pattern in proposal.edit.patterns]
+
+
 @pytest.mark.parametrize(("inputs", "kind"), [(3, "folded"), pytest.param(16, "shifted", marks=SHIFTED)])
 @pytest.mark.parametrize("faint", ["image", "pixels"])
 def test_what_is_too_faint_for_fp16_keeps_its_accuracy(inputs, kind, faint, device):
