@@ -74,6 +74,18 @@ def test_image_convolutions_are_offered_the_format_that_they_do_not_have(kind, m
     assert settings(memory_format, convolution(kind, mode=mode)) == expected
 
 
+@pytest.mark.parametrize(
+    ("groups", "tf32", "expected"),
+    [(1, ["convolution"], []), (4, ["convolution"], ["contiguous"]), (1, [], ["contiguous"])],
+)
+def test_a_layer_that_runs_on_tensor_cores_is_not_offered_channels_first_data(groups, tf32, expected):
+    x = torch.empty(8, 32, 20, 20, device="meta").to(memory_format=torch.channels_last)
+    weight = torch.empty(32, 32 // groups, 3, 3, device="meta")
+    graph = on_gpu(describe(trace(lambda x, weight: torch.conv2d(x, weight, groups=groups), [x, weight])))
+    measured = call("convolution", 1.0, arguments=tuple(op.type for op in graph.ops[:2]))
+    assert settings(memory_format, context([graph], [measured], tf32=tf32)) == expected
+
+
 def test_convolutions_that_run_in_plain_fp32_are_not_moved_to_channels_last():
     assert settings(memory_format, convolution(FIRST, tf32=())) == []
     assert settings(memory_format, convolution(FIRST, tf32=(), precision="tf32")) == ["channels_last"]

@@ -82,7 +82,7 @@ def convolutions(context: RuleContext) -> Iterator[Convolution]:
             if not (x and weight and op.type and x.type and weight.type and op.type.numel and x.type.numel):
                 continue
             usable = op.type.device == "cuda" and op.type.dtype == x.type.dtype == weight.type.dtype in FLOAT_SIZES
-            calls = [call for call in context.dispatch.calls if _computes(call, x.type, weight.type)]
+            calls = [call for call in context.dispatch.calls if computes(call, x.type, weight.type)]
             if usable and calls and len(x.type.shape) in (3, 4, 5) and _serves_all_sizes(graph, op, x, weight):
                 epilogue = epilogue_of(graph, op, channel_dim=1)
                 times = min(_measured_ms(context, call, epilogue) for call in calls)
@@ -116,7 +116,7 @@ def _site(replacement: Replacement, epilogue: str) -> Site:
     return Site(found.graph.fingerprint, tuple(op.name for op in ops), inputs, (ops[-1].name,), constants)
 
 
-def _computes(call: Call, x: TensorType, weight: TensorType) -> bool:
+def computes(call: Call, x: TensorType, weight: TensorType) -> bool:
     """Inductor may give a 1D convolution a dimension of size one."""
     shapes = [argument.shape for argument in call.arguments[:2] if isinstance(argument, TensorType)]
     return is_convolution(call) and list(map(_squeezed, shapes)) == [_squeezed(x.shape), _squeezed(weight.shape)]
