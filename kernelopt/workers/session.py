@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from kernelopt.autotune import kernel_file
-from kernelopt.compiler import compile_pool, early_stop, flags, phases
+from kernelopt.compiler import compile_pool, early_stop, flags, phases, shared_timings
 from kernelopt.compiler.backend import Program
 from kernelopt.compiler.internals import on_cuda_init
 from kernelopt.errors import InputError, describe
@@ -366,10 +366,12 @@ def serve(connection: socket.socket) -> None:
     link = Link(connection)
     session = Session(link)
     early_stop.install(session.eager_ms)  # first, so that its launch is inside the lease
+    benchmarking = functools.partial(link.lease, "exclusive", "autotune")
     phases.install(
         compiling=functools.partial(link.lease, "none", "compile"),
         running=functools.partial(link.lease, "shared", "compile"),
-        benchmarking=functools.partial(link.lease, "exclusive", "autotune"),
+        benchmarking=benchmarking,
     )
+    shared_timings.install(benchmarking)
     while command := link.receive():
         link.send(session.answer(command))
