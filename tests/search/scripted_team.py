@@ -39,6 +39,7 @@ class Idea:
     noise: float = 1.0  # the factor by which its rounds differ
     is_graph_edit: bool = False
     predicted: float = 10.0
+    removes_kernel: bool = False  # the model's only one, "hash"
 
     @property
     def edit(self):
@@ -134,7 +135,8 @@ class ScriptedTeam:
     async def profile(self, setup, recipe, counters):
         await self._serve(f"profile {recipe.label}")
         call = Call(0, *self.call, (), (), (), (), 10.0, 1, 0)
-        return Profile(DispatchMap(self.graphs, (call,), {"hash": ""} if call.kind == "triton" else {}), None, 1.0)
+        is_gone = call.kind != "triton" or any(idea.removes_kernel for idea in self.ideas if idea.edit in recipe.edits)
+        return Profile(DispatchMap(self.graphs, (call,), {} if is_gone else {"hash": ""}), None, 1.0)
 
     async def analyze(self, setup, profile, ms):
         await self._serve()

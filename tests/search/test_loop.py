@@ -47,6 +47,27 @@ def test_a_variant_that_promises_far_less_is_tried_only_if_the_other_disappoints
     assert (steps_of(team, "search"), result.speedup) == (tried, pytest.approx(max(gain, 2.0)))
 
 
+@pytest.mark.parametrize(
+    ("directions", "tried"),
+    [(("tiling", "algebra"), ["a", "b"]), (("algebra", "tiling"), ["a"]), (("algebra", "algebra"), ["a"])],
+)
+def test_algebra_is_tried_even_if_a_kernel_for_the_same_layer_promises_far_more(search, directions, tried):
+    ideas = [
+        Idea(name, gain, direction=direction, kernel="k", predicted=gain)
+        for name, gain, direction in zip("ab", (5.0, 2.0), directions, strict=True)
+    ]
+    search(team := ScriptedTeam(ideas), iterations=1)
+    assert steps_of(team, "search") == tried
+
+
+@pytest.mark.parametrize(("removes_kernel", "label"), [(True, "default + a + c"), (False, "default + a + c + b")])
+def test_a_kernel_edit_is_not_joined_with_an_edit_that_does_away_with_its_kernel(search, removes_kernel, label):
+    fusing = Idea("a", 3.0, is_graph_edit=True, removes_kernel=removes_kernel)
+    team = ScriptedTeam([fusing, Idea("b", 1.5, kernel="hash"), Idea("c", 2.0, is_graph_edit=True)])
+    assert search(team, plans=16, beam=8).recipe.label == label
+    assert any({"a", "b"} <= set(step.split("+")) for step in steps_of(team, "search")) != removes_kernel
+
+
 def only_on_roots(plan):
     async def limited(context):
         return () if context.recipe.edits else await plan(context)
