@@ -123,14 +123,16 @@ def pooled_layer(
     weight, bias, gain = _folded(tensors, steps, geometry, shrinks=True)
     weight = _nan_for_infinity(weight)
     padded = any(geometry["padding"] + geometry["output_padding"])
-    if padded or set(weight.shape[3:]) | set(geometry["stride"]) != {1}:
-        total = _smeared_convolution(x, weight, geometry, sizes, windows, ieee)
-    else:
+    if not padded and set(weight.shape[3:]) | set(geometry["stride"]) == {1}:
         shares = x.to(weight.dtype) / math.prod(size for size, _ in windows[2:])  # first, or the sum could overflow
         for dim in range(2, len(sizes)):
             shares = shares.unfold(dim, *windows[dim])
         means = shares.sum(list(range(len(sizes), shares.ndim))).to(x.dtype)
         total = _convolve(means, weight.to(x.dtype), None, geometry, ieee)
+    elif geometry["transposed"]:
+        total = _smeared_convolution(x, weight, geometry, sizes, windows, ieee)
+    else:
+        total = _convolution_of_means(x, weight, geometry, windows[2:], ieee)
     total = total * gain
     return _arranged(total if bias is None else total + bias.view(-1, *[1] * (total.ndim - 2)), view)
 
@@ -206,6 +208,19 @@ def _nan_for_infinity(values: torch.Tensor) -> torch.Tensor:
     return values - (values - values)
 
 
+def _convolution_of_means(
+    x: torch.Tensor, weight: torch.Tensor, geometry: Geometry, windows: list[list[int]], ieee: bool
+) -> torch.Tensor:
+    """The mean of each window of a plain convolution: its own filter, on the means of what each tap reads in one."""
+    margins = [side for padding in geometry["padding"][::-1] for side in (padding, padding)]
+    means, strides = F.pad(x.to(weight.dtype) / math.prod(size for size, _ in windows), margins), []
+    for dim, ((size, step), stride) in enumerate(zip(windows, geometry["stride"], strict=True), start=2):
+        length = means.shape[dim] - (size - 1) * stride
+        means = functools.reduce(torch.add, [means.narrow(dim, place * stride, length) for place in range(size)])
+        strides.append(step * stride)
+    return _convolve(means.to(x.dtype), weight.to(x.dtype), None, geometry | {"stride": strides, "padding": [0]}, ieee)
+
+
 def _smeared_convolution(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -214,25 +229,18 @@ def _smeared_convolution(
     windows: list[list[int]],
     ieee: bool,
 ) -> torch.Tensor:
-    """The mean of each window of the convolution, as one plain convolution."""
+    """The mean of each window of a transposed convolution, as one plain convolution."""
     strides, margins, reached = [], [], {}
     for dim in range(2, x.ndim):
         stride, padding, dilation = (geometry[name][dim - 2] for name in ("stride", "padding", "dilation"))
         (window, step), size = windows[dim], weight.shape[dim + 1]
         taps = torch.arange(size, device=x.device)[:, None] * dilation
-        if geometry["transposed"]:
-            # Output j gets input j * step / stride + t - margin through tap t.
-            margin = ((size - 1) * dilation - padding) // stride
-            count = max(margin + (padding + window - 1) // stride + 1, 1)
-            offsets = taps + (torch.arange(count, device=x.device) - margin) * stride - padding
-            reaches = (offsets >= 0) & (offsets < window)
-            strides.append(step // stride)
-        else:
-            margin, count = padding, (size - 1) * dilation + (window - 1) * stride + 1
-            offsets = torch.arange(count, device=x.device) - taps
-            reaches = (offsets >= 0) & (offsets < window * stride) & (offsets % stride == 0)
-            strides.append(step * stride)
-        reached[dim] = reaches
+        # Output j gets input j * step / stride + t - margin through tap t.
+        margin = ((size - 1) * dilation - padding) // stride
+        count = max(margin + (padding + window - 1) // stride + 1, 1)
+        offsets = taps + (torch.arange(count, device=x.device) - margin) * stride - padding
+        reached[dim] = (offsets >= 0) & (offsets < window)
+        strides.append(step // stride)
         margins.append((margin, (sizes[dim] - 1) * strides[-1] + count - margin - x.shape[dim]))
     paddings = [before for before, _ in margins]
     if any(before < max(after, 0) for before, after in margins):  # a convolution pads both sides alike

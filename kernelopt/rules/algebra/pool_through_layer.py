@@ -1,12 +1,13 @@
-"""avg_pool(layer(x, W)) = layer'(x, pooled W), for a linear layer, a convolution or a transposed one.
+"""avg_pool(layer(x, W)) = layer'(x, pooled W) or layer'(pooled x, W), for a linear layer or a convolution.
 
-A linear layer's columns are averaged. A convolution's taps are smeared over the window, and its stride grows;
-a 1x1 convolution has its input pooled instead. A transposed convolution becomes a plain one, where the pool's
-stride is a multiple of its own. Windows must be whole and unpadded. Scales and shifts of whole channels may
-stand before and between the pools. A smeared filter may have no gaps, since a zero weight would let in a NaN that
-the model never reads. Pooled weights have a twin, which keeps infinities as the model's, and doubles the new layer.
+A linear layer's columns are averaged. A plain convolution keeps its filter, and reads means of its input at a larger
+stride. A transposed one becomes a plain one with its taps smeared over the window, where the pool's stride is a
+multiple of its own. Windows must be whole and unpadded. Scales and shifts of whole channels may stand before and
+between the pools. A smeared filter may have no gaps, since a zero weight would let in a NaN that the model never
+reads. Pooled weights have a twin, which keeps infinities as the model's, and doubles the new layer.
 """
 
+import math
 from collections.abc import Iterator
 
 from kernelopt.rules.matching.affine_chain import NO_WINDOW, Chain, Window
@@ -23,6 +24,8 @@ from kernelopt.rules.matching.savings import (
 )
 from kernelopt.rules.proposal import Proposal, RuleContext
 
+_WIDEST = 64  # of a window over a plain convolution, each of whose places is an op
+
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
     chains = (chain for canonical in context.canonical for chain in canonical.chains)
@@ -38,17 +41,18 @@ def _match(context: RuleContext, chain: Chain) -> Match | None:
         return None
     if (taps := _taps(layer, windows)) is None:
         return None
+    is_pointwise = _is_pointwise(layer)
+    pools_input = is_pointwise or not (layer.product or layer.geometry["transposed"])
     # Scaled or averaged weights would underflow fp16, at sizes that real checkpoints have.
-    if layer.op.tensor.dtype == "float16" and not (
-        _is_pointwise(layer) and all(step.kind == "add" for step in chain.steps)
-    ):
+    if layer.op.tensor.dtype == "float16" and not (pools_input and all(step.kind == "add" for step in chain.steps)):
         return None
-    count = chain.result.tensor.numel * (1 if _is_pointwise(layer) else 2)
+    count = chain.result.tensor.numel * (1 if pools_input else 2)
     left, old_ms = count / layer.op.tensor.numel, layer_ms(context, layer)
     arithmetic = arithmetic_ms(context, layer.op, 2 * count * layer.depth * taps)
     floor = max(arithmetic, pass_ms(context, layer.x) + left * pass_ms(context, layer.op))
     # The smaller layer is taken to stay as far from its floor as the original is.
     after = floor * old_ms / floor_ms(context, layer) + pass_ms(context, layer.weight) + KERNEL_MS
+    after += 2 * pass_ms(context, layer.x) * (pools_input and not is_pointwise)
     before = old_ms + (1 - left) * pass_ms(context, layer.op)
     ieee = not layer.product and context.forbids_tf32(chain.graph, layer.op)
     return chain.site(sizes=chain.reduced_sizes, windows=list(map(list, windows)), ieee=ieee), before - after
@@ -64,20 +68,18 @@ def _taps(layer: Layer, windows: list[Window]) -> int | None:
     geometry, kernel = layer.geometry, layer.weight.tensor.shape[2:]
     if layer.product or _is_pointwise(layer):
         return 1
+    if not geometry["transposed"]:
+        return math.prod(kernel) if all(window <= _WIDEST for window, _ in windows) else None
     taps = 1
     for size, stride, padding, dilation, (window, step) in zip(
         kernel, geometry["stride"], geometry["padding"], geometry["dilation"], windows[2:], strict=True
     ):
+        if step % stride:
+            return None
         # The inputs that the first window reads, and those that the new filter would span.
         pairs = [(place, tap * dilation - padding) for place in range(window) for tap in range(size)]
-        if not geometry["transposed"]:
-            read = {place * stride + shift for place, shift in pairs}
-            span = max(read) - min(read) + 1
-        elif step % stride:
-            return None
-        else:
-            read = {(place - shift) // stride for place, shift in pairs if (place - shift) % stride == 0}
-            span = max(((size - 1) * dilation - padding) // stride + (padding + window - 1) // stride + 1, 1)
+        read = {(place - shift) // stride for place, shift in pairs if (place - shift) % stride == 0}
+        span = max(((size - 1) * dilation - padding) // stride + (padding + window - 1) // stride + 1, 1)
         if len(read) < span:
             return None
         taps *= span

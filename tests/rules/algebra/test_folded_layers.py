@@ -79,7 +79,7 @@ def test_random_sums_match_float64(draw):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_pools_after_a_convolution_match_float64(draw):
-    for _ in range(20):  # many draws would leave gaps in the filter, and the rule declines those
+    for _ in range(20):  # the rule declines gaps in a smeared filter, and what would not pay
         layer, shapes, unit = random_convolution(draw, pointwise=draw.random() < 0.1)
         size, stride = [draw.randint(1, 3) for _ in unit], [step * draw.randint(2, 3) for step in unit]
         pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(unit) - 1]
@@ -182,9 +182,13 @@ def test_half_precision_averages_do_not_overflow(rule, last, filters):
     assert_close(result, torch.full_like(result, 18000))
 
 
-@pytest.mark.parametrize(("taps", "factor"), [(3, 1), (1, 0.01)])
+@pytest.mark.parametrize(
+    ("convolve", "taps", "factor", "keeps_weights"),
+    [(F.conv_transpose2d, 3, 1, False), (F.conv2d, 1, 0.01, False), (F.conv2d, 3, 0.01, False), (F.conv2d, 3, 1, True)],
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_nothing_is_folded_into_weights_that_could_underflow(dtype, taps, factor):
-    inputs = [torch.ones(1, 2, 18, 18, dtype=dtype), torch.ones(8, 2, taps, taps, dtype=dtype)]
-    found = proposed(pool_through_layer, lambda x, weight: F.avg_pool2d(F.conv2d(x, weight) * factor, 8), inputs)
-    assert len(found) == (dtype == torch.bfloat16)
+def test_nothing_is_folded_into_weights_that_could_underflow(dtype, convolve, taps, factor, keeps_weights):
+    channels = (8, 2) if convolve is F.conv2d else (2, 8)
+    inputs = [torch.ones(1, 2, 18, 18, dtype=dtype), torch.ones(*channels, taps, taps, dtype=dtype)]
+    found = proposed(pool_through_layer, lambda x, weight: F.avg_pool2d(convolve(x, weight) * factor, 8), inputs)
+    assert len(found) == (dtype == torch.bfloat16 or keeps_weights)

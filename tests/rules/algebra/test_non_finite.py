@@ -25,16 +25,20 @@ def layer(transposed, stride, padding, dilation):
     return lambda x, weight: torch.convolution(x, weight, None, [stride], [padding], [dilation], transposed, [0], 1)
 
 
-@pytest.mark.parametrize("geometry", [(False, 1, 1, 1), (False, 2, 0, 1), (False, 1, 0, 2), (True, 2, 3, 1)])
-def test_pools_leave_out_remainders_and_cropped_borders(geometry):
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(
+    "geometry",
+    [(False, 1, 1, 1), (False, 2, 0, 1), (False, 1, 0, 2), (False, 3, 0, 1), (False, 1, 0, 5), (True, 2, 3, 1)],
+)
+def test_pools_leave_out_remainders_gaps_and_cropped_borders(geometry, value):
     def model(x, weight):
         return F.avg_pool1d(layer(*geometry)(x, weight), 4)
 
-    inputs = signed((8, 2, 23), (2, 2, 2))
-    assert_spoils_alike(rewritten([pool_through_layer], model, inputs), model, *inputs)
+    inputs = signed((8, 2, 23), (2, 24, 2) if geometry[0] else (24, 2, 2))
+    assert_spoils_alike(rewritten([pool_through_layer], model, inputs), model, *inputs, value=value)
 
 
-@pytest.mark.parametrize("geometry", [(False, 3, 0, 1), (False, 1, 0, 3), (True, 1, 0, 3), (True, 2, 0, 5)])
+@pytest.mark.parametrize("geometry", [(True, 1, 0, 3), (True, 2, 0, 5)])
 def test_a_pool_is_not_folded_into_a_filter_with_gaps(geometry):
     def model(x, weight):
         return F.avg_pool1d(layer(*geometry)(x, weight), 2)
