@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.kernels.row_exchange import EMPTY, FIRST_BOARD, _collect_moments, _post_moments, claim_chunk
+from kernelopt.kernels.row_exchange import FIRST_BOARD, _collect_moments, _post_moments, claim_chunk
 
 
 @triton.jit
@@ -82,7 +82,7 @@ def long_norm(
     rows, chunks = x.numel() // length, triton.cdiv(length, block)
     if x.is_cuda and chunks > torch.cuda.get_device_properties(x.device).multi_processor_count:
         passes = 2  # on a smaller GPU than it was made for, a row's programs could wait for ever
-    workspace = x.new_full((FIRST_BOARD.value + rows * chunks,), EMPTY.value, dtype=torch.int64)
+    workspace = x.new_zeros(FIRST_BOARD.value + rows * chunks, dtype=torch.int64)
     with torch.cuda.device_of(x):
         for steps in [(True, True)] if passes == 1 else [(True, False), (False, True)]:
             _long_norm_kernel[(rows * chunks,)](

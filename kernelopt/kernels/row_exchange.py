@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 # As two floats this is a pair of NaNs, so a partial that collides with it can become another NaN.
+# Words are stored inverted, so that a workspace starts as zeros.
 EMPTY = tl.constexpr(-1)
 # In words. Keeps the ticket counter off the cache lines that are polled.
 FIRST_BOARD = tl.constexpr(16)
@@ -30,7 +31,7 @@ def claim_chunk(workspace: tl.tensor, CHUNKS: tl.constexpr, EXCHANGES: tl.conste
     CUDA does not promise to start programs in the order of their ids. With tickets only the newest row
     can lack programs, and every older row finishes and makes room for them.
     """
-    ticket = (tl.atomic_add(workspace, 1, sem="relaxed") - EMPTY).to(tl.int32)
+    ticket = tl.atomic_add(workspace, 1, sem="relaxed").to(tl.int32)
     # With a 64-bit row, a thread's addresses are constant offsets from one register pair.
     row = (ticket // CHUNKS).to(tl.int64)
     return row, ticket % CHUNKS, workspace + FIRST_BOARD + row * (EXCHANGES * CHUNKS)
@@ -40,7 +41,7 @@ def claim_chunk(workspace: tl.tensor, CHUNKS: tl.constexpr, EXCHANGES: tl.conste
 def _post(first: tl.tensor, second: tl.tensor, place: tl.tensor) -> None:
     low = first.to(tl.uint32, bitcast=True).to(tl.int64)
     word = (second.to(tl.uint32, bitcast=True).to(tl.int64) << 32) | low
-    tl.atomic_xchg(place, tl.where(word == EMPTY, word - 1, word), sem="relaxed")
+    tl.atomic_xchg(place, ~tl.where(word == EMPTY, word - 1, word), sem="relaxed")
 
 
 @triton.jit
@@ -51,9 +52,9 @@ def _collect(board: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> tup
     could leave the loop with a stale word on the strength of what another one saw.
     """
     lane = tl.arange(0, LANES)
-    words = tl.load(board + lane, lane < CHUNKS, other=0, volatile=True)
+    words = ~tl.load(board + lane, lane < CHUNKS, other=-1, volatile=True)
     while tl.max((words == EMPTY).to(tl.int32), 0) != 0:
-        words = tl.load(board + lane, lane < CHUNKS, other=0, volatile=True)
+        words = ~tl.load(board + lane, lane < CHUNKS, other=-1, volatile=True)
     firsts = words.to(tl.int32).to(tl.float32, bitcast=True)
     return firsts, (words >> 32).to(tl.int32).to(tl.float32, bitcast=True), lane < CHUNKS
 
@@ -232,7 +233,7 @@ def launch_chunks(
     if device.type == "cuda" and chunks > torch.cuda.get_device_properties(device).multi_processor_count:
         raise ValueError(f"{chunks} chunks a row could deadlock on this GPU: choose a block above {block}")
     words = FIRST_BOARD.value + rows * exchanges * chunks
-    workspace = torch.full((words,), EMPTY.value, dtype=torch.int64, device=device)
+    workspace = torch.zeros(words, dtype=torch.int64, device=device)
     options: dict[str, Any] = {
         "XBLOCK": 1,
         "R0_BLOCK": block,

@@ -45,6 +45,7 @@ _MOST_REPAIR_PROGRAMS = 1024
 _VERDICTS = tl.constexpr(128)
 # Elements. Triton vectorises loads only where it sees that sizes and strides are multiples of this.
 _PART_ALIGNMENT = 16
+_ADDED = 256  # elements of a program that adds up parts; few, since K is split only where the result is small
 
 
 @triton.jit
@@ -239,6 +240,21 @@ def _repair_kernel(
             )  # fmt: skip
 
 
+@triton.jit
+def _parts_kernel(
+    sums: tl.tensor, bias: tl.tensor, bias_stride_m: tl.tensor, bias_stride_n: tl.tensor, out: tl.tensor,
+    m: tl.tensor, n: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds up the parts of a split K. With a torch op in its place, the edit could not run from a launch tape."""
+    at, count = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.cast(m, tl.int64) * n
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.range(PARTS, loop_unroll_factor=4):
+        total += tl.load(sums + count * part + at, at < count)
+    if bias is not None:
+        total += tl.load(bias + at // n * bias_stride_m + at % n * bias_stride_n, at < count)
+    tl.store(out + at, total, at < count)
+
+
 def _check_operands(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> None:
     if a.ndim not in (2, 3) or b.ndim != a.ndim or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"expected [M, K] @ [K, N] or [B, M, K] @ [B, K, N], got {list(a.shape)} @ {list(b.shape)}")
@@ -267,10 +283,15 @@ def _by_parts(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, parts
     length = a.shape[1] // (parts * _PART_ALIGNMENT) * _PART_ALIGNMENT
     end = parts * length
     left, right = a[:, :end].unflatten(1, (parts, length)), b[:end].unflatten(0, (parts, length))
-    out = matmul(left.transpose(0, 1), right, **tiles).sum(0)
+    sums, out = matmul(left.transpose(0, 1), right, **tiles), a.new_empty((a.shape[0], b.shape[1]))
     if end < a.shape[1]:
         bias = matmul(a[:, end:], b[end:], bias, **tiles)
-    return out if bias is None else out.add_(bias.detach())
+    strides = (0, 0) if bias is None else bias.expand(out.shape).stride()
+    with torch.cuda.device_of(a):
+        _serving(_parts_kernel, tiles["varying"])[(_cdiv(out.numel(), _ADDED),)](
+            sums, bias, *strides, out, *out.shape, parts, _ADDED
+        )
+    return out
 
 
 def matmul(

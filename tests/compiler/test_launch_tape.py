@@ -15,6 +15,7 @@ from kernelopt.kernels import depthwise, implicit_gemm
 from kernelopt.kernels.pooling import pool
 from kernelopt.kernels.scan import scan
 from kernelopt.kernels.split_matmul import matmul
+from kernelopt.rules.matching.epilogue import with_bodies
 from tests.compiler.replay import Function, graphs_of, loaded, pattern_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("interpreted_loop_bounds")]
@@ -58,6 +59,12 @@ def difference(a, b):
     return out
 
 
+def normed_rows(x, gain):
+    source, (epilogue,) = with_bodies("long_norm", "_epilogue", [[]])
+    rows = {"length": 100, "groups": 1, "area": 1, "eps": 1e-5, "block": 32, "passes": 2}
+    return load_source(source).long_norm(x, gain, reads=["gain"], epilogue=epilogue, **rows)
+
+
 def watched(function):
     """The function on tape, and a count of the calls that still reach it."""
     reached = mock.Mock()
@@ -85,6 +92,8 @@ KERNELS = {
     "a view as another type": (lambda a, b: difference(a.view(torch.int32), b.view(torch.int32)), [(8,), (8,)]),
     "linear": (lambda x, w, b: matmul(x, w.T, b, shape=[5, 1, 7]), [(5, 20), (7, 20), (7,)]),
     "long strided lines": (matmul, [(3, 520), (520, 2)]),
+    "a split K with a rest": (lambda a, b, c: matmul(a, b, c, split_k=2), [(5, 70), (70, 7), (7,)]),
+    "a norm of long rows": (normed_rows, [(3, 100), (100,)]),
     "matmul with TMA": (lambda a, b: matmul(a, b, tma=True), [(5, 20), (20, 7)]),
     "convolution with an epilogue": (
         lambda x, w, s: implicit_gemm.convolution(x, w, epilogue=_scaled, operands=[s], channels_last=True, **PLAIN),
