@@ -320,7 +320,9 @@ class Session:
                 candidates.compile_range(Candidate(call, module), self.judge)
             # In a range, each graph is measured at the size that it was compiled at, which is the one that rules see.
             cases = [samples.inputs(_AS_GIVEN, case, 0) for case in samples.compiled_at] or self._cases()
-            run_model()
+            # A model that keeps state may be compiled anew after a call.
+            for _ in range(candidates.WARM_CALLS if self.judge.facts.changed_state else 1):
+                run_model()
             yield module.forward.backend.programs, run_model, functools.partial(self.link.lease, "exclusive", "profile")
 
     def answer(self, command: p.Command) -> p.Reply:

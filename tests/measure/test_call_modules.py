@@ -122,3 +122,21 @@ def test_triton_kernels_and_a_kernel_edit_name_their_modules():
     edit = KernelEdit("nothing", "llm", "def launch(*arguments): ...", (kernels[0].kernel,))
     edited = [call.modules for call in calls_of(model, x, edit) if call.kind == "edit"]
     assert edited == [call.modules for call in kernels]
+
+
+class Recurrent(nn.Module):
+    """Its state has another shape after the first call, which Dynamo compiles anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense, self.hidden = nn.Linear(8, 8), torch.zeros(1, 8)
+
+    def forward(self, x):
+        self.hidden = self.dense(x + self.hidden).tanh()
+        return self.hidden * 2
+
+
+def test_a_model_whose_first_call_is_unlike_the_rest_is_mapped_by_the_rest(tmp_path):
+    problem = LiveProblem(Recurrent().eval(), [(torch.randn(4, 8),)], tmp_path)
+    calls = problem.session.answer(MapDispatch(Recipe("default"))).dispatch.calls
+    assert [call.program for call in calls if call.kind == "vendor"] == [1]
