@@ -29,14 +29,17 @@ demo: install
 	$(BIN)/kernelopt optimize examples/pooled_scorer.py --effort quick
 
 # Levels 1 to 3 whole, then the ids that end in 4 against max-autotune, then twenty artifacts from outside.
-# Each step goes on from where it stopped.
+# Each step goes on from where it stopped, on the code that the campaign began with.
 bench: install
 	@test -n "$(KERNELBENCH)" || { echo "Name a KernelBench checkout: make bench KERNELBENCH=PATH"; exit 2; }
+	@mkdir -p runs; test -d runs/whole -o -d runs/standard || git rev-parse --short HEAD > runs/commit
+	@git diff --quiet "$$(cat runs/commit)" -- kernelopt actors cluster || { echo "The code differs from the campaign's \
+		commit, in runs/commit. Check that out, or commit your changes and delete runs/whole and runs/standard."; exit 2; }
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select 1,2,3 --effort quick --memory off --out runs/whole --resume
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --memory off --out runs/standard --resume
 	-$(BIN)/python -m benchmarks.sampled_artifacts "$(KERNELBENCH)" runs/whole
 	$(BIN)/python -m benchmarks.whole_campaign runs/whole --standard runs/standard --out runs/kernelbench.json \
-		--commit "$$(git describe --always --dirty)"
+		--commit "$$(cat runs/commit)"
 	@$(BIN)/python -m benchmarks.campaign_tables runs/kernelbench.json
 
 # One thread for each of the two runners: where OpenMP teams share cores, CPU timings mean nothing.
