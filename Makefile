@@ -33,8 +33,8 @@ demo: install
 bench: install
 	@test -n "$(KERNELBENCH)" || { echo "Name a KernelBench checkout: make bench KERNELBENCH=PATH"; exit 2; }
 	@mkdir -p runs; test -d runs/whole -o -d runs/standard || git rev-parse --short HEAD > runs/commit
-	@git diff --quiet "$$(cat runs/commit)" -- kernelopt actors cluster || { echo "The code differs from the campaign's \
-		commit, in runs/commit. Check that out, or commit your changes and delete runs/whole and runs/standard."; exit 2; }
+	@git diff --quiet "$$(cat runs/commit)" -- kernelopt actors cluster || { \
+		echo "The code is not that of runs/commit. Check that out, or commit and delete runs/whole and runs/standard."; exit 2; }
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select 1,2,3 --effort quick --memory off --out runs/whole --resume
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --memory off --out runs/standard --resume
 	-$(BIN)/python -m benchmarks.sampled_artifacts "$(KERNELBENCH)" runs/whole

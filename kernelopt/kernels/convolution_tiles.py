@@ -155,7 +155,7 @@ def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:
     if product.folded and product.terms == 2:  # under the limit, a long epilogue spills
         return [_Tile(128, 8, 3, 128), _Tile(128, 8, 3), _Tile(64, 4, 3)]
     if product.folded:
-        return [_Tile(256, 8, 3), _Tile(128, 8, 3, 128)]
+        return [_Tile(128, 8, 3, 128), _Tile(256, 8, 3)]  # the second is often faster, but does not fit every GPU
     if not product.shifted:
         is_wide = product.block_n * product.terms >= 128
         return [_Tile(128, 8, 3, 128), _Tile(128, 8, 2, 128)] if is_wide else [_Tile(128, 4, 3)]

@@ -87,9 +87,10 @@ class ImageLayer:
     def folded_depth(self, terms: int = 1) -> int:
         """The block of the depth that would hold a line of taps, or 0 where the kernel cannot fold one."""
         line, pixel = self.windows[-1], self.folded_pixel(terms)
-        fits = self.is_narrow and self.phases == line.hop == 1 and pixel < line.taps * pixel <= _MOST_FOLDED
+        run = (line.taps + bool(line.taps * pixel % 8)) * pixel  # whole loads of 16 bytes
+        fits = self.is_narrow and self.phases == line.hop == 1 < line.taps and run <= _MOST_FOLDED
         copied = math.prod(axis.size for axis in self.windows[:-1]) * (line.outputs * line.stride + line.taps) * pixel
-        return max(1 << (line.taps * pixel - 1).bit_length(), 16) if fits and copied < _MOST_SPAN else 0
+        return max(1 << (run - 1).bit_length(), 16) if fits and copied < _MOST_SPAN else 0
 
     @property
     def fills_blocks(self) -> bool:

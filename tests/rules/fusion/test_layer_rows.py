@@ -81,6 +81,16 @@ def test_at_an_even_stride_pixels_are_narrower_and_an_infinity_beside_a_window_s
     assert any(f"folded={4 if inputs < 5 else 12}, run={taps + 1}," in constants for _, constants, _ in launched)
 
 
+@pytest.mark.parametrize(("inputs", "taps", "is_folded"), [(4, 15, True), (12, 4, True), (12, 5, False)])
+def test_the_pixel_that_fills_a_load_counts_towards_a_block(inputs, taps, is_folded):
+    shapes = (8, inputs, 200, 200), (128, inputs, 3, taps)
+    module = trace(
+        lambda x, w: F.conv2d(x, w, stride=2).mean((2, 3)), [torch.empty(each, device="meta") for each in shapes]
+    )
+    (proposal,) = proposed(fused_layers, module, ms=1e3, tf32=["convolution"])
+    assert (proposal.edit.patterns[0].constants["layers"][0]["kind"] == "folded") == is_folded
+
+
 @pytest.mark.parametrize(("outputs", "kind"), [(96, "folded"), (64, "narrow")])
 def test_a_networks_strided_stem_is_folded_only_if_it_is_wide(outputs, kind):
     inputs = [
