@@ -52,9 +52,15 @@ def test_threads_that_start_together_each_get_their_own_answer(device):
 
 
 @torch.no_grad()
-def test_a_call_is_answered_while_another_thread_traces(monkeypatch):
+def test_a_call_is_answered_while_another_thread_traces():
     model, x = Function(torch.sin), torch.randn(4)
     module = optimized_module(model, Recipe("eager", (setting("contiguous"),)))
-    module(x)
-    monkeypatch.setattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", True, raising=False)  # 2.16 has one a thread
-    assert_close(module(x), x.sin())
+    answers = [module(x)]
+
+    def call_meanwhile(y):
+        with ThreadPoolExecutor(1) as pool:
+            answers.append(pool.submit(torch.no_grad()(module.__call__), x).result())
+        return y
+
+    make_fx(call_meanwhile)(x)
+    assert_close(answers, [x.sin()] * 2)
