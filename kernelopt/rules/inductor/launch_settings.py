@@ -10,10 +10,11 @@ from kernelopt.rules.inductor.kernel_syntax import NotUnderstood, callee, requir
 from kernelopt.rules.matching.own_calls import LAUNCH_MS
 from kernelopt.rules.proposal import Proposal, RuleContext, kernel_source
 
-_WELL_ABOVE = 1.3  # times the memory floor
+_WELL_ABOVE = 1.2  # times the memory floor
 _SHORTEST_MS = 0.05  # a launch; below it, the slower launcher costs more than a setting can gain
-# Of the time above the floor. These are guesses, and max-autotune has searched already.
-_RECOVERED, _RECOVERED_AFTER_AUTOTUNE = 0.2, 0.05
+# Of the time above the floor. On an H200 reductions mostly recovered over half, and pointwise kernels under a tenth.
+_RECOVERED_BY_REDUCTION, _RECOVERED_BY_POINTWISE = 0.6, 0.1
+_LEFT_BY_AUTOTUNE = 0.25  # of that; a guess, as max-autotune has searched already
 _MAX_Y_GRID = 65535
 _MAX_PERSISTENT_TILE = 16384  # elements: 32 a thread at 16 warps
 
@@ -28,6 +29,7 @@ _SETTINGS: dict[tuple[str, ...], tuple[tuple[int, ...], ...]] = {
         (8, 256, 8),
         (32, 64, 8),
         (128, 8, 4),
+        (256, 16, 8),
     ),
     ("persistent_reduction", "XBLOCK"): (),  # these depend on the length of a row
 }
@@ -37,12 +39,13 @@ _SIZES = {"XBLOCK": ("xnumel", "xmask"), "YBLOCK": ("ynumel", "ymask"), "R0_BLOC
 def propose(context: RuleContext) -> Iterator[Proposal]:
     if context.has_range:  # the edit holds the grids
         return
-    share = _RECOVERED_AFTER_AUTOTUNE if context.recipe.mode.startswith("max-autotune") else _RECOVERED
+    left = _LEFT_BY_AUTOTUNE if context.recipe.mode.startswith("max-autotune") else 1
     for kernel, source in context.dispatch.kernel_sources.items():
         calls = [call for call in context.dispatch.calls if call.kernel == kernel]
         ms = sum(call.ms for call in calls)
         floor = sum(context.hardware.memory_ms(call.bytes) for call in calls)
-        saving = (ms - floor) * share - LAUNCH_MS * len(calls)
+        share = _RECOVERED_BY_POINTWISE if calls[0].name.startswith("triton_poi") else _RECOVERED_BY_REDUCTION
+        saving = (ms - floor) * share * left - LAUNCH_MS * len(calls)
         if ms > max(floor * _WELL_ABOVE, _SHORTEST_MS * len(calls)) and saving > 0 and (tuned := retuned(source)):
             evidence = f"{calls[0].name} takes {ms:.3g} ms, where its memory traffic needs {floor:.3g} ms"
             edit = KernelEdit(f"tune the launch of {calls[0].name}", "rule", tuned, (kernel,))

@@ -21,10 +21,8 @@ ROW_SUM, MUTATING = ((RECORDED / "kernels" / f"{name}.txt").read_text() for name
 TRANSPOSE = WRAPPED["triton_poi_fused_convolution_1"]
 
 
-def view(source, ms=2.0, moved=3 * 10**9, **options):
-    return context(
-        calls=[call("kernel", ms, "triton", moved=moved, kernel="hash")], kernels={"hash": source}, **options
-    )
+def view(source, ms=2.0, moved=3 * 10**9, name="kernel", **options):
+    return context(calls=[call(name, ms, "triton", moved=moved, kernel="hash")], kernels={"hash": source}, **options)
 
 
 def normal(device, *shape):
@@ -33,8 +31,9 @@ def normal(device, *shape):
 
 @pytest.mark.parametrize("name", WRAPPED)
 def test_each_recorded_kernel_above_its_floor_gets_an_edit(name):
-    (proposal,) = propose(view(WRAPPED[name]))
-    assert proposal.edit.kernels == ("hash",) and 0 < proposal.saving_ms < 0.5
+    (proposal,) = propose(view(WRAPPED[name], name=name))
+    assert proposal.edit.kernels == ("hash",)
+    assert proposal.saving_ms == pytest.approx(0.09 if "_poi_" in name else 0.59)
     assert objection(proposal.edit, "keep") is None
     assert "triton_heuristics" not in proposal.edit.source
 
