@@ -24,6 +24,7 @@ from kernelopt.search.log import Entry, SearchLog
 from kernelopt.search.outcome import Findings, conclude
 from kernelopt.search.plan_execution import Try, execute_plan, kept
 from kernelopt.search.remembered_edits import RememberedEdits
+from kernelopt.search.removed_kernels import RemovedKernels
 from kernelopt.search.rivalry import FAR_BEHIND, combined, joint_promise, varied
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget
@@ -48,12 +49,12 @@ class Coordinator:
         self.learning = Learning(steps)
         self.remembered = RememberedEdits(steps, self.tree)
         self.gating = Gating(steps, self.tree)
+        self.removed = RemovedKernels(steps, self.tree)
         self.contracts: dict[str, str] = {}
         self.plans: dict[Node, Plan] = {}
         self.studies: dict[Node, tuple[Profile, Analysis]] = {}
         self.directions: list[Direction] = []
         self.refused: set[object] = set()  # recipes and targets; what a model refused is not put to it again
-        self.removed_kernels: dict[str, set[str]] = {}  # by the id of the edit after which they no longer ran
         self.out_of_money = False
         self.trusting = not self.settings.llm.is_on  # that the edits will pass gate 3
 
@@ -238,16 +239,15 @@ class Coordinator:
             recipe.effect: (node, plan)
             for node, plan in promising
             if plan.edit
-            if not self.tree.equal_to(recipe := node.recipe.extended(plan.edit)) and not self._lacks_kernel(recipe)
+            if not self.tree.equal_to(recipe := node.recipe.extended(plan.edit)) and not self.removed.spoil(recipe)
             # On top of an edit that changed nothing, one that was tried elsewhere would measure the same again.
             if not node.parent or node.score > MARGIN * node.parent.score or (plan.name, plan.target) not in tried
         }
 
         def are_variants(first: tuple[Node, Plan], second: tuple[Node, Plan]) -> bool:
             graphs, edits = contexts[first[0]].profile.dispatch.graphs, (first[1].edit, second[1].edit)
-            if (
-                first[1].direction != second[1].direction == "algebra"
-            ):  # a kernel may then take the layer that it leaves
+            # A kernel can still take the layer that algebra leaves.
+            if first[1].direction != second[1].direction == "algebra":
                 return False
             return bool(edits[0] and edits[1] and not combined(Recipe("default", (edits[0],)), edits[1], graphs))
 
@@ -311,7 +311,8 @@ class Coordinator:
             for node, plan, own in executions:
                 if plan.origin == "rule" and own and (recipe := own[-1].recipe):
                     await self.gating.replay_if_host_bound(self.tree.nodes[recipe.id], contexts[node].profile.dispatch)
-            await self._note_removed_kernels()
+            studied = {node: self.studies.get(node.parent or node) for node in self.plans}
+            await self.removed.note({node: study[0].dispatch for node, study in studied.items() if study})
             if self.trusting and all(node.recipe.is_by_rules for node in self.tree.viable()):
                 await self.gating.combine(self._makes_sense)
             else:
@@ -351,26 +352,7 @@ class Coordinator:
 
     def _makes_sense(self, recipe: Recipe) -> bool:
         stock_profile, _ = next(iter(self.studies.values()))
-        return not has_idle_setting(recipe, stock_profile.dispatch.graphs) and not self._lacks_kernel(recipe)
-
-    async def _note_removed_kernels(self) -> None:
-        """With rules alone, a recipe that gained has left its calls, so this measures nothing."""
-        viable = list(self.tree.viable())
-        if self.settings.llm.is_on or not any(_edited_kernels(node.recipe) for node in viable):
-            return
-        for node in viable:
-            is_mapped = node.score > 1 and node.recipe.mode != "eager" and not _edited_kernels(node.recipe)
-            if is_mapped and node.parent in self.studies and (calls := await self.steps.calls_of(node.recipe)).calls:
-                before = self.studies[node.parent][0].dispatch.kernel_sources.keys()
-                self.removed_kernels[node.edit.id] = before - calls.kernel_sources.keys()
-
-    def _lacks_kernel(self, recipe: Recipe) -> bool:
-        """Whether one of its edits is known to do away with a kernel that another changes. It would fail gate 1."""
-        return any(_edited_kernels(recipe) & self.removed_kernels.get(edit.id, set()) for edit in recipe.edits)
-
-
-def _edited_kernels(recipe: Recipe) -> set[str]:
-    return {kernel for edit in recipe.edits if isinstance(edit, KernelEdit) for kernel in edit.kernels}
+        return not has_idle_setting(recipe, stock_profile.dispatch.graphs) and not self.removed.spoil(recipe)
 
 
 def _worth_trying(node: Node, offers: Offers) -> tuple[Plan, ...]:
