@@ -58,7 +58,7 @@ def bench(
         settings = on_same_device(list(runs.values()), request.settings)
         work_by_listing = {listing: _pending_work(listing, run, settings) for listing, run in runs.items()}
         pending = {}
-        for listing, work in sorted(work_by_listing.items(), key=lambda item: -_length(item[1])):
+        for listing, work in sorted(work_by_listing.items(), key=lambda item: _place(*item)):
             run = runs[listing]
             if isinstance(work, Failure):
                 run.write_failure(work)
@@ -95,9 +95,13 @@ def bench(
     return result
 
 
-def _length(work: Workload | Failure | None) -> int:
-    """A long file tends to hold a deep model, whose compiles should overlap the other problems, and not follow them."""
-    return sum(map(len, work.source.texts.values())) if isinstance(work, FileWorkload) else 0
+def _place(listing: Listing, work: Workload | Failure | None) -> tuple[int, int]:
+    """In the order of starting: by level, so that a campaign which is cut short has whole ones, and then by length.
+
+    A long file tends to hold a deep model, whose compiles should overlap the other problems, and not follow them.
+    """
+    length = sum(map(len, work.source.texts.values())) if isinstance(work, FileWorkload) else 0
+    return int(listing.level or 0), -length
 
 
 def _may_go_further(result: Result, settings: Settings) -> bool:

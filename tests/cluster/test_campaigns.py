@@ -44,6 +44,13 @@ def test_a_mended_file_stays_queued_until_it_has_run(queued, tmp_path):
     assert queued() == ["net"]
 
 
+def test_problems_start_by_level_and_then_longest_first(queued, tmp_path):
+    for name, padding in {"level10/1_a": 900, "level2/1_a": 0, "level2/2_a": 500, "level1/1_a": 0}.items():
+        Behaviour().write(model := tmp_path / f"models/{name}.py")
+        model.write_text(model.read_text() + "\n" + "#" * padding)
+    assert queued() == ["1/1", "2/2", "2/1", "10/1"]
+
+
 def test_a_failed_problem_is_tried_again(queued, tmp_path):
     Behaviour().write(tmp_path / "models/net.py")
     queued()
