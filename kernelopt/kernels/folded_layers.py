@@ -86,7 +86,7 @@ def summed_convolution(
         return terms.sum(alike, keepdim=True) if alike else terms
 
     has_twin = bool(alike) or 1 in dims
-    weight = _with_twin(weight, add_up) if has_twin else weight
+    weight = torch.cat(_sums_and_twin(weight, add_up), 1) if has_twin else weight
     # The taps of the summed dimensions become input channels.
     sums = sums.permute(0, 1, *summed, *kept).flatten(1, 1 + len(summed))
     weight = weight.permute(0, 1, 2, *(dim + 1 for dim in (*summed, *kept))).flatten(2, 2 + len(summed))
@@ -96,7 +96,7 @@ def summed_convolution(
     else:
         # A matmul could round to TF32, an error that the original averages away and this form does not.
         total = (sums.unflatten(1, (weight.shape[0], 1, -1)) * weight).sum(-1).flatten(1)
-    total = _without_twin(total, 1, len(weight)) if has_twin else total
+    total = _without_twin(total, len(weight)) if has_twin else total
     scale, shift = (value.view(-1, *[1] * len(kept)) for value in (scale, shift))
     return _arranged((total * scale + shift).to(x.dtype), view)
 
@@ -117,8 +117,8 @@ def pooled_layer(
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
         scale, gain = _shrinking(scale, steps)
         rows = (weight * _nan_for_infinity(scale)).mT
-        rows = _with_twin(rows, lambda terms: (terms / windows[2][0]).unfold(-2, *windows[2]).sum(-1), -2).to(x.dtype)
-        total = _without_twin(x @ rows.mT, -1) * gain
+        rows, twin = _sums_and_twin(rows, lambda terms: (terms / windows[2][0]).unfold(-2, *windows[2]).sum(-1))
+        total = torch.where(_gives_nan(x, twin.mT), math.nan, x @ rows.to(x.dtype).mT) * gain
         return _arranged(total + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
     weight, bias, gain = _folded(tensors, steps, geometry, shrinks=True)
     weight = _nan_for_infinity(weight)
@@ -189,18 +189,22 @@ def _arranged(result: torch.Tensor, view: View) -> torch.Tensor:
     return result.reshape(view["shape"])
 
 
-def _with_twin(weight: torch.Tensor, add_up: Callable[[torch.Tensor], torch.Tensor], dim: int = 1) -> torch.Tensor:
-    """The sums that `add_up` takes of the weight, and then their twin, as further outputs along `dim`."""
+def _sums_and_twin(weight: torch.Tensor, add_up: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
     total = add_up(weight)
     below, above = (add_up(side.to(weight.dtype)) > 0 for side in (weight <= 0, weight >= 0))
-    return torch.cat([total, torch.where(below & above, 0, total)], dim)
+    return [total, torch.where(below & above, 0, total)]
 
 
-def _without_twin(both: torch.Tensor, dim: int, groups: int = 1) -> torch.Tensor:
-    """The outputs of the sums themselves, with NaN where their twin's has one."""
-    dim %= both.ndim
-    total, twin = both.unflatten(dim, (groups, 2, -1)).unbind(dim + 1)
-    return torch.where(twin.isnan(), twin, total).flatten(dim, dim + 1)
+def _without_twin(both: torch.Tensor, groups: int) -> torch.Tensor:
+    """Each group's first half of the channels, with NaN where the second half, which is the twin's, has one."""
+    total, twin = both.unflatten(1, (groups, 2, -1)).unbind(2)
+    return torch.where(twin.isnan(), twin, total).flatten(1, 2)
+
+
+def _gives_nan(x: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
+    """Where the infinities and NaN of `x` make `x @ twin` NaN. Only signs matter, which fp16 holds exactly."""
+    dtype = torch.float16 if x.is_cuda else x.dtype
+    return (torch.where(x.isfinite(), 0, x).to(dtype) @ twin.sign().to(dtype)).isnan()
 
 
 def _nan_for_infinity(values: torch.Tensor) -> torch.Tensor:
@@ -253,7 +257,8 @@ def _smeared_convolution(
             terms = _gather_sums(terms, dim + 1, chosen) / windows[dim][0]
         return terms
 
-    total = _without_twin(_convolve(x, _with_twin(weight, smear).to(x.dtype), None, plain, ieee), 1, len(weight))
+    both = torch.cat(_sums_and_twin(weight, smear), 1).to(x.dtype)
+    total = _without_twin(_convolve(x, both, None, plain, ieee), len(weight))
     return total[tuple(slice(size) for size in sizes)]
 
 

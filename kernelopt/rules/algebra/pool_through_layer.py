@@ -4,7 +4,8 @@ A linear layer's columns are averaged. A plain convolution keeps its filter, and
 stride. A transposed one becomes a plain one with its taps smeared over the window, where the pool's stride is a
 multiple of its own. Windows must be whole and unpadded. Scales and shifts of whole channels may stand before and
 between the pools. A smeared filter may have no gaps, since a zero weight would let in a NaN that the model never
-reads. Pooled weights have a twin, which keeps infinities as the model's, and doubles the new layer.
+reads. Pooled weights have a twin, which keeps infinities as the model's. It doubles the new layer's arithmetic, though
+a linear layer's runs in fp16 on a GPU.
 """
 
 import math
