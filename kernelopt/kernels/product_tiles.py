@@ -86,8 +86,9 @@ def _filled(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _as_lines(weights: Sequence[torch.Tensor], transposed: Sequence[bool]) -> list[torch.Tensor]:
-    """Each weight as an [N, K] view."""
-    return [weight if flag else weight.T for weight, flag in zip(weights, transposed, strict=True)]
+    """Each weight, which may be a batch of one, as an [N, K] view."""
+    matrices = (weight.flatten(0, -2) for weight in weights)
+    return [matrix if flag else matrix.T for matrix, flag in zip(matrices, transposed, strict=True)]
 
 
 def _row_major(operands: Sequence[torch.Tensor], orders: Sequence[Sequence[int]]) -> tuple[torch.Tensor, ...] | None:

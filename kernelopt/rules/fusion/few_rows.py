@@ -60,7 +60,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
 
 def _is_wanted(device: str, product: Product) -> bool:
     a, b = product.a.tensor, product.b.tensor
-    is_few = not varies(*a.shape) and a.shape[0] <= _MOST_ROWS and a.shape[-1] in _DEPTHS
+    is_few = not varies(*a.shape) and a.shape[-2] <= _MOST_ROWS and a.shape[-1] in _DEPTHS
     return is_few and b.shape[-1] >= _FEWEST_COLUMNS and b.device == device and b.dtype in FLOAT_SIZES
 
 
@@ -70,7 +70,7 @@ def _norm_before(group: Group) -> tuple[RowNorm | None, list[Op]]:
     while is_reshape(graph, path[-1]) and is_contiguous((source := graph.by_name[path[-1].operands[0]]).tensor):
         path.append(source)
     norm = norm_through_casts(graph, path[-1])
-    if not norm or norm.x.tensor.shape[-1] != group.members[0].product.a.tensor.shape[1]:
+    if not norm or norm.x.tensor.shape[-1] != group.members[0].product.a.tensor.shape[-1]:
         return None, []
     inside = {op.name for op in (*group.ops, *path)}
     is_private = all(user.name in inside for op in path for user in graph.users(op))

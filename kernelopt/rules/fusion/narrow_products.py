@@ -50,7 +50,7 @@ def propose(context: RuleContext) -> Iterator[Proposal]:
 def _is_wanted(product: Product) -> bool:
     """Sizes that are multiples of 16 keep rows aligned for TMA and wide loads, in the halves of a gate too."""
     b = product.b.tensor
-    return b.device == "cuda" and b.dtype in SIXTEEN_BITS and all(size % 16 == 0 for size in b.shape)
+    return b.device == "cuda" and b.dtype in SIXTEEN_BITS and all(size % 16 == 0 for size in b.shape[-2:])
 
 
 def _site(context: RuleContext, group: Group, epilogues: list[str]) -> Site:
@@ -78,7 +78,7 @@ def _saving(context: RuleContext, group: Group) -> float:
         for part in fused
     )
 
-    rows, depth = products[0].a.tensor.shape
+    rows, depth = products[0].a.tensor.shape[-2:]
     tiles = -(-rows // _TILE) * sum(-(-member.width // _TILE) for member in members)
     idle = max(context.hardware.multiprocessors - tiles, 0)  # cuBLAS would take smaller tiles, or split K
     flops = _SLOWDOWN * sum(product.flops for product in products) + idle * _TILE * _TILE * depth

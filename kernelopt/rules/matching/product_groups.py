@@ -34,7 +34,7 @@ class Member:
 
     @property
     def width(self) -> int:
-        return self.product.op.tensor.shape[1]
+        return self.product.op.tensor.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,12 @@ def groups_of(
     """
     graph, sharing = canonical.graph, defaultdict[Any, list[Member]](list)
     for product in canonical.products:
-        is_tall = product.a.tensor.shape[0] >= _FEWEST_ROWS
+        is_tall = product.a.tensor.shape[-2] >= _FEWEST_ROWS
         if is_tall != few_rows and (member := _member(graph, product)) and is_wanted(product):
             # A weight that is computed late may depend on another member's result.
             is_early = all(_is_given(graph, op) for op in (member.weight, member.bias) if op)
-            key = member.rows[-1].name, product.a.tensor.shape, product.a.tensor.dtype, product.b.tensor.strides[0] == 1
+            a, b = product.a.tensor, product.b.tensor
+            key = member.rows[-1].name, a.shape, a.dtype, b.strides[-2] == 1
             sharing[key if is_early else product.op.name].append(member)
     for members in sharing.values():
         plain = list(members)
@@ -141,12 +142,14 @@ def weight_of(graph: Graph, product: Product) -> tuple[Op, bool, list[Op]]:
 
 
 def _member(graph: Graph, product: Product) -> Member | None:
+    """A batch of one, as `einsum` makes, counts as a matrix."""
     a, b = product.a.tensor, product.b.tensor
-    if not product.is_plain or len(a.shape) != 2 or varies(*b.shape):
+    *batch, depth, width = b.shape
+    if not product.is_plain or varies(*b.shape) or batch not in ([], [1]):
         return None
-    if not is_contiguous(a) or b.strides not in ((b.shape[1], 1), (1, b.shape[0])) or product.a is product.b:
+    if not is_contiguous(a) or b.strides[-2:] not in ((width, 1), (1, depth)) or product.a is product.b:
         return None
-    if product.bias and product.bias.tensor.shape != b.shape[1:]:
+    if product.bias and product.bias.tensor.shape != (width,):
         return None
     weight, transposed, ops = weight_of(graph, product)
     bias, cast = before_cast(graph, product.bias) if product.bias else (None, [])
@@ -175,12 +178,12 @@ def _group(graph: Graph, parts: Sequence[Part]) -> Group:
 
 
 def _views(graph: Graph, op: Op) -> list[Op]:
-    """The op, and the reshapes that alone read it and keep its columns."""
+    """The op, and the reshapes that alone read it, up to the last that has its columns."""
     path = [op]
     while (user := graph.sole_user(path[-1])) and is_reshape(graph, user) and is_contiguous(user.tensor):
-        if not always_equal(user.tensor.shape[-1:], op.tensor.shape[-1:]):
-            break
         path.append(user)
+    while not always_equal(path[-1].tensor.shape[-1:], op.tensor.shape[-1:]):
+        path.pop()
     return path
 
 

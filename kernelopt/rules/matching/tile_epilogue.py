@@ -8,7 +8,7 @@ from kernelopt.ir.graph import Graph, Op, TensorType
 from kernelopt.rules.fusion.size_range import always_equal
 from kernelopt.rules.matching.epilogue import call_of
 from kernelopt.rules.matching.own_calls import is_contiguous
-from kernelopt.rules.matching.views import RESHAPES, permutation
+from kernelopt.rules.matching.views import RESHAPES, first_result, permutation
 
 _MAX_STEPS = 24
 _MOVES = frozenset({*RESHAPES, "t", "transpose", "permute"})
@@ -75,13 +75,15 @@ def tile_epilogue(
     start, inside = len(grown.body), [source.op for source in sources]
     while len(grown.body) < _MAX_STEPS:
         readers = [user for op in inside for user in graph.users(op) if user not in inside]
-        op = min(readers, key=lambda reader: graph.places[reader.name], default=None)
-        if not (op and op.type and op.type.dtype in (dtype, "float32")):
+        step = min(readers, key=lambda reader: graph.places[reader.name], default=None)
+        op = first_result(graph, step) if step and "batch_norm" in step.kind else step
+        if not (step and op and op.type and op.type.dtype in (dtype, "float32")):
             break
-        if not (_moved(grown, op, len(readers)) or _computed(graph, grown, op, dtype, before)):
+        if not (_moved(grown, op, len(readers)) or _computed(graph, grown, step, op, dtype, before)):
             break
-        inside.append(op)
-        grown.ops.append(op)
+        taken = [op] if op is step else [step, op]
+        inside += taken
+        grown.ops += taken
         grown.result = op
         is_whole = all(user in inside for inner in inside[:-1] for user in graph.users(inner))
         is_storable = op.type.dtype == dtype and _is_row_major(op.type, grown.order) and op.kind not in _MOVES
@@ -102,9 +104,9 @@ def must_be_stored(graph: Graph, op: Op) -> bool:
 
 
 def _moved(epilogue: TileEpilogue, op: Op, readers: int) -> bool:
-    """Takes in a copy or a cast, or a transpose of the one value that is still to be read."""
+    """Takes in an alias, a copy or a cast, or a transpose of the one value that is still to be read."""
     dims = permutation(op)
-    if op.kind in ("clone", "_to_copy"):
+    if op.kind in ("alias", "detach", "clone", "_to_copy"):
         fits = op.tensor.device == epilogue.result.tensor.device and _is_row_major(op.tensor, epilogue.order)
     elif fits := dims is not None and readers == 1 and op.operands == [epilogue.result.name]:
         places = [dim % len(epilogue.order) for dim in dims or ()]
@@ -114,9 +116,9 @@ def _moved(epilogue: TileEpilogue, op: Op, readers: int) -> bool:
     return fits
 
 
-def _computed(graph: Graph, epilogue: TileEpilogue, op: Op, dtype: str, before: int | None) -> bool:
-    """Takes in a pointwise op."""
-    like, order = epilogue.result.tensor, epilogue.order
+def _computed(graph: Graph, epilogue: TileEpilogue, op: Op, result: Op, dtype: str, before: int | None) -> bool:
+    """Takes in a pointwise op, or a BatchNorm of the columns in eval mode, whose first `result` is another op."""
+    like, order, is_norm = epilogue.result.tensor, epilogue.order, result is not op
 
     def load(name: str) -> ast.expr | None:
         operand = graph.by_name[name]
@@ -126,7 +128,8 @@ def _computed(graph: Graph, epilogue: TileEpilogue, op: Op, dtype: str, before: 
             return None
         if always_equal(own.shape, [1] * len(own.shape)):
             return epilogue.load(operand, "_shared", _identity(operand))
-        aligned = (1,) * (len(like.shape) - len(own.shape)) + own.shape
+        missing = (1,) * (len(like.shape) - len(own.shape))
+        aligned = (1, *own.shape, *missing[1:]) if is_norm else missing + own.shape
         if always_equal(aligned, [size if dim == order[-1] else 1 for dim, size in enumerate(like.shape)]):
             return epilogue.load(operand, "_by_column", _identity(operand), 0)
         if always_equal(own.shape, like.shape) and _is_row_major(own, order):
@@ -134,11 +137,11 @@ def _computed(graph: Graph, epilogue: TileEpilogue, op: Op, dtype: str, before: 
         return None
 
     is_power = op.kind == "pow"
-    if not always_equal(op.tensor.shape, like.shape) or (is_power and op.args.get("exponent") not in (2, 3)):
+    if not always_equal(result.tensor.shape, like.shape) or (is_power and op.args.get("exponent") not in (2, 3)):
         return False
-    names = [] if op.kind in ("clone", "batch_norm") else [f"_tile_{op.kind}", f"_aten_{op.kind}"]
-    if call := call_of(op, names, epilogue.values, load):
-        epilogue.assign(op, call)
+    kind = "batch_norm" if is_norm else op.kind
+    if call := call_of(op, [] if kind == "clone" else [f"_tile_{kind}", f"_aten_{kind}"], epilogue.values, load):
+        epilogue.assign(result, call)
     return call is not None
 
 

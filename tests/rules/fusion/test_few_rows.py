@@ -57,11 +57,11 @@ NORMS = [
 @pytest.mark.parametrize("seed", range(len(GATES)))
 def test_a_norm_and_a_gate_in_any_spelling_become_one_call(device, seed):
     draw = random.Random(seed)
-    depth, width, leading = draw.randint(16, 70), draw.randint(16, 30), [(1,), (2, 1), (1, 1), (1,), (2, 8)][seed]
+    depth, width, leading = draw.randint(16, 70), draw.randint(16, 30), [(1,), (2, 1), (1, 1), (1,), (2, 8), (3,)][seed]
 
     def function(x, gain, w, b):
-        gate, up = GATES[seed](NORMS[seed](x, gain), w, b)
-        return ACTIVATIONS[seed](gate) * up
+        gate, up = GATES[seed](NORMS[seed % 5](x, gain), w, b)
+        return ACTIVATIONS[seed % 5](gate) * up
 
     inputs = signed([(*leading, depth), (depth,), (2, width, depth), (2, width)], torch.float32, device)
     sites, left = check(function, inputs)

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.
 RULES = {torch.float16: narrow_products, torch.bfloat16: narrow_products, torch.float32: two_term_groups}
 both_rules = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"])
 HAS_TMA = not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
-MOVES = ("t", "view", "expand", "_unsafe_view", "permute", "clone", "transpose")
+MOVES = ("t", "view", "expand", "_unsafe_view", "permute", "clone", "transpose", "unsqueeze")
 
 
 def proposed(rule, module, hardware=AMPERE):
@@ -105,6 +105,7 @@ GATES = [
     lambda x, w, b: F.linear(x, w.flatten(0, 1), b.flatten()).chunk(2, -1)[::-1],
     lambda x, w, b: (x @ w.view(w.shape[2], -1)).split([len(w[0])] * 2, -1),
     lambda x, w, b: ((y := F.linear(x, w.flatten(0, 1), b.flatten()))[..., : len(w[0])], y[..., len(w[0]) :]),
+    lambda x, w, b: [torch.einsum("...d,fd->...f", x, w[0]) + b[0], torch.einsum("...d,fd->...f", x, w[1])],
 ]
 
 
@@ -114,7 +115,7 @@ def test_a_gate_in_any_spelling_becomes_one_call(device, dtype, seed):
     draw = random.Random(seed)
     unit = 16 if dtype == torch.float16 else 1
     depth, width = (unit * draw.randint(1, 80 // unit) for _ in range(2))
-    leading, activation = draw.choice([(67,), (2, 33), (2, 5, 7)]), draw.sample(ACTIVATIONS, 5)[seed]
+    leading, activation = draw.choice([(67,), (2, 33), (2, 5, 7)]), draw.sample(ACTIVATIONS, 5)[seed % 5]
 
     def function(x, w, b):
         gate, up = GATES[seed](x, w / 4, b) if seed == 3 else GATES[seed](x, w, b)
@@ -131,6 +132,56 @@ def test_a_residual_is_added_through_a_permute(device, dtype):
         return image.permute(0, 3, 1, 2) + (gain * (x @ w.T + b)).permute(0, 3, 1, 2)
 
     assert check(function, [(2, 6, 6, 32), (16, 32), (16,), (16,), (2, 6, 6, 16)], dtype, device) == (1, [])
+
+
+@both_rules
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bijl,lk->bijk", [(2, 5, 7, 32), (32, 48)]),
+        ("bsd,fd->bsf", [(3, 23, 32), (48, 32)]),
+        ("bsd,dhk->bshk", [(3, 23, 32), (32, 3, 16)]),
+        ("bshk,hkd->bsd", [(3, 23, 2, 16), (2, 16, 48)]),
+    ],
+)
+def test_einsum_with_one_weight_is_a_product_like_any_other(device, dtype, equation, shapes):
+    def function(x, w, other):
+        return torch.einsum(equation, x, w), torch.einsum(equation, x, other)
+
+    assert check(function, [*shapes, shapes[1]], dtype, device) == (1, [])
+
+
+def test_a_batch_with_a_weight_each_is_no_group():
+    assert not proposed(two_term_groups, trace(torch.bmm, [torch.empty(2, 70, 32), torch.empty(2, 32, 32)]))
+
+
+@both_rules
+@pytest.mark.parametrize(
+    ("rows", "turned", "is_fused"),
+    [((70,), False, True), ((2, 6, 6), True, True), ((3, 32), False, False)],
+    ids=["matrix", "image", "of the places, as many as the columns"],
+)
+def test_a_batch_norm_of_the_columns_joins_the_epilogue(device, dtype, rows, turned, is_fused):
+    def function(x, w, mean, variance, gain):
+        y = F.linear(x, w)
+        return F.batch_norm(y.permute(0, 3, 1, 2) if turned else y, mean, variance, gain, mean).relu(), x @ w
+
+    inputs = signed([(*rows, 32), (32, 32), (32,), (32,), (32,)], dtype, device)
+    inputs[3] = inputs[3].abs() + 0.5
+    module = trace(function, inputs)
+    if proposed(RULES[dtype], module):
+        edited(RULES[dtype], module)
+    assert any("batch_norm" in op.kind for op in describe(module).ops) != is_fused
+    assert_as_accurate(module, function, inputs)
+
+
+@both_rules
+def test_a_detached_copy_does_not_end_the_epilogue(device, dtype):
+    def function(x, w):
+        y = F.linear(x, w)
+        return y.clone().detach() + y * 0.5
+
+    assert check(function, [(70, 32), (16, 32)], dtype, device) == (1, [])
 
 
 def rms(x, gain):
