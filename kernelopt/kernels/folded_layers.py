@@ -22,6 +22,7 @@ Steps = list[list[Any]]
 Geometry = dict[str, Any]
 View = dict[str, list[int]]
 _ROUNDING = 2.0**-16  # of a product of factors; more is lost only where a step overflows or underflows
+_MOST_ADDED = 16  # places of a window
 _LEAST_FOLDED = 2.0**-110  # its share of a mean is still a normal number
 
 
@@ -117,7 +118,7 @@ def pooled_layer(
         scale, shift = _scale_and_shift(tensors, steps, weight.shape[-1])
         scale, gain = _shrinking(scale, steps)
         rows = (weight * _nan_for_infinity(scale)).mT
-        rows, twin = _sums_and_twin(rows, lambda terms: (terms / windows[2][0]).unfold(-2, *windows[2]).sum(-1))
+        rows, twin = _sums_and_twin(rows, lambda terms: _window_sums(terms / windows[2][0], -2, *windows[2]))
         total = torch.where(_gives_nan(x, twin.mT), math.nan, x @ rows.to(x.dtype).mT) * gain
         return _arranged(total + shift.unfold(0, *windows[2]).mean(-1).to(x.dtype), view)
     weight, bias, gain = _folded(tensors, steps, geometry, shrinks=True)
@@ -212,17 +213,42 @@ def _nan_for_infinity(values: torch.Tensor) -> torch.Tensor:
     return values - (values - values)
 
 
+def _window_sums(values: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:
+    """A short window across rows is added place by place, since Inductor's reduction takes several times as long."""
+    windows = values.unfold(dim, size, step)
+    is_added = size <= _MOST_ADDED and values.stride(dim) != 1
+    return functools.reduce(torch.add, windows.unbind(-1)) if is_added else windows.sum(-1)
+
+
 def _convolution_of_means(
     x: torch.Tensor, weight: torch.Tensor, geometry: Geometry, windows: list[list[int]], ieee: bool
 ) -> torch.Tensor:
-    """The mean of each window of a plain convolution: its own filter, on the means of what each tap reads in one."""
+    """The mean of each window of a plain convolution: its own filter, on the means of what each tap reads in one.
+
+    Where the taps fit between two windows, only their means are taken, as the patches of a matrix product.
+    """
     margins = [side for padding in geometry["padding"][::-1] for side in (padding, padding)]
-    means, strides = F.pad(x.to(weight.dtype) / math.prod(size for size, _ in windows), margins), []
-    for dim, ((size, step), stride) in enumerate(zip(windows, geometry["stride"], strict=True), start=2):
+    means, taps = F.pad(x.to(weight.dtype) / math.prod(size for size, _ in windows), margins), weight.shape[3:]
+    strides = [step * stride for (_, step), stride in zip(windows, geometry["stride"], strict=True)]
+    has_patches = all(count <= stride for count, stride in zip(taps, strides, strict=True))
+    for axis, ((size, _), stride) in enumerate(zip(windows, geometry["stride"], strict=True)):
+        dim, dilation = axis - len(taps), geometry["dilation"][axis]
         length = means.shape[dim] - (size - 1) * stride
         means = functools.reduce(torch.add, [means.narrow(dim, place * stride, length) for place in range(size)])
-        strides.append(step * stride)
-    return _convolve(means.to(x.dtype), weight.to(x.dtype), None, geometry | {"stride": strides, "padding": [0]}, ieee)
+        if has_patches:
+            means = means.unfold(dim, (taps[axis] - 1) * dilation + 1, strides[axis])[..., ::dilation]
+            means = _stored(means.movedim(-1, 2 + axis))
+    means, weight = means.to(x.dtype), weight.to(x.dtype)
+    if not has_patches:
+        return _convolve(means, weight, None, geometry | {"stride": strides, "padding": [0]}, ieee)
+    patches = means.flatten(-len(taps)).flatten(1, -2).unflatten(1, (len(weight), -1))
+    return (weight.flatten(2) @ patches).flatten(1, 2).unflatten(2, means.shape[-len(taps) :])
+
+
+def _stored(values: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and in memory: Inductor would otherwise compute the values again for each of their readers."""
+    values = values.contiguous()
+    return values.as_strided(values.shape, values.stride())
 
 
 def _smeared_convolution(

@@ -26,6 +26,7 @@ from kernelopt.rules.matching.savings import (
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _WIDEST = 64  # of a window over a plain convolution, each of whose places is an op
+_FURTHEST = 3  # times its floor; up to there, the smaller layer is taken to stay as far from it as the original is
 
 
 def propose(context: RuleContext) -> Iterator[Proposal]:
@@ -51,8 +52,7 @@ def _match(context: RuleContext, chain: Chain) -> Match | None:
     left, old_ms = count / layer.op.tensor.numel, layer_ms(context, layer)
     arithmetic = arithmetic_ms(context, layer.op, 2 * count * layer.depth * taps)
     floor = max(arithmetic, pass_ms(context, layer.x) + left * pass_ms(context, layer.op))
-    # The smaller layer is taken to stay as far from its floor as the original is.
-    after = floor * old_ms / floor_ms(context, layer) + pass_ms(context, layer.weight) + KERNEL_MS
+    after = floor * min(old_ms / floor_ms(context, layer), _FURTHEST) + pass_ms(context, layer.weight) + KERNEL_MS
     after += 2 * pass_ms(context, layer.x) * (pools_input and not is_pointwise)
     before = old_ms + (1 - left) * pass_ms(context, layer.op)
     ieee = not layer.product and context.forbids_tf32(chain.graph, layer.op)
