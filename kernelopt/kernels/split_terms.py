@@ -193,6 +193,8 @@ def _split(source: torch.Tensor, block_k: int, varying: tuple[str, ...], name: s
         whole_lines = chunk * fewest_whole <= _MAX_SPLIT_TILE
         chunk = chunk if whole_lines else max(block_k, 4096 // fewest_cut)
     tile_lines = max(fewest_whole if whole_lines else fewest_cut, 4096 // chunk)
+    if whole_lines and not k_major:  # two sectors where they fit, which are read a quarter faster
+        tile_lines = max(tile_lines, min(2 * fewest_whole, _MAX_SPLIT_TILE // chunk))
     grid = (batches * _cdiv(lines, tile_lines) * _cdiv(depth, chunk),)
     warps = tile_lines * chunk // 1024
 
