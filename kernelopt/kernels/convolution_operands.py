@@ -159,7 +159,7 @@ def _folded_rows_kernel(
 ) -> None:  # fmt: skip
     """To 16-bit [image, line, pixel, term, channel]. A line has just the pixels that are read, its padding too."""
     wide: tl.constexpr = (W.cells - 1) * W.stride + P.run
-    slots: tl.constexpr = 4 if P.folded % 8 else 8
+    slots: tl.constexpr = P.folded & -P.folded  # a whole pixel where it can be, or the stores would cut sectors
     area: tl.constexpr = D.size * H.size * wide
     tiles: tl.constexpr = (area + BLOCK - 1) // BLOCK
     half: tl.constexpr = P.folded // P.terms

@@ -153,7 +153,7 @@ def _candidate_tiles(product: _Product, is_small: bool) -> list[_Tile]:
     if product.folded and product.block_n * product.terms <= 64:
         return [_Tile(128, 4, 3, 128), _Tile(256, 4, 3), _Tile(256, 8, 3, 128)]
     if product.folded and product.terms == 2:  # under the limit, a long epilogue spills
-        return [_Tile(128, 8, 3, 128), _Tile(128, 8, 3), _Tile(64, 4, 3)]
+        return [_Tile(128, 4, 3), _Tile(128, 8, 3, 128), _Tile(128, 8, 3)]
     if product.folded:
         return [_Tile(128, 8, 3, 128), _Tile(256, 8, 3)]  # the second is often faster, but does not fit every GPU
     if not product.shifted:

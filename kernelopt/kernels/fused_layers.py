@@ -30,17 +30,19 @@ def fused_layers(
     The result is channels-first unless `layout` is "channels_last". With a `typical` batch, any batch is served.
     """
     x = tensors[layers[0]["x"]]
-    if layout == "channels_last":
-        result = x.new_empty((x.shape[0], *shape[1:], shape[0])).movedim(-1, 1)
-    else:
-        result = x.new_empty((x.shape[0], *shape))
-    first = 0
+    result, first = _new_images(x, shape, layout == "channels_last"), 0
     with torch.cuda.device_of(x):
         for layer in layers:
             own = result.narrow(1, first, layer["channels"]) if layers[1:] else result
             _run(layer, tensors, own, multiprocessors, typical)
             first += layer["channels"]
     return result
+
+
+def _new_images(x: torch.Tensor, shape: Sequence[int], channels_last: bool) -> torch.Tensor:
+    if channels_last:
+        return x.new_empty((x.shape[0], *shape[1:], shape[0])).movedim(-1, 1)
+    return x.new_empty((x.shape[0], *shape))
 
 
 def _in_2d(tensor: Any) -> Any:
@@ -74,9 +76,12 @@ def _run(
     reductions = {name: layer.get(name, "") for name in ("pooling", "across", "statistic")}
     if reductions["across"] and out.ndim < given("x").ndim:
         out = out.unsqueeze(1)
+    values = out
+    if "pooling" in layer.get("norm", ()):  # whole pixels are the fastest to store, and to read again
+        values = _new_images(x, [out.shape[1], *(axis.outputs // axis.pool for axis in windows)], channels_last=True)
     moments, counts = tiled_convolution(
         x, weight.transpose(0, 1) if layer["transposed"] else weight, bias,
-        None if reductions["statistic"] == "mean" else _in_2d(out), windows,
+        None if reductions["statistic"] == "mean" else _in_2d(values), windows,
         {name: steps(name) for name in ("epilogue", "last", "pooled")}
         | {"normalized": steps("" if reductions["statistic"] else "normalized")},
         residual=_in_2d(given("residual")), exact=layer["exact"], kind=kind, **reductions,
@@ -86,4 +91,5 @@ def _run(
     if reductions["statistic"] == "mean":
         average(moments, out, math.prod(axis.outputs // axis.pool for axis in windows))
     elif reductions["statistic"]:
-        normalize(out, moments, counts, vector("gain"), vector("shift"), *steps("normalized"), **layer["norm"])
+        affine, later = (vector("gain"), vector("shift")), (steps("normalized"), steps("pooled_norm"))
+        normalize(values, out, moments, counts, *affine, *later, **layer["norm"])

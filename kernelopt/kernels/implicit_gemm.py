@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from kernelopt.kernels.implicit_gemm_tiles import _MAX_CHAINED, _Axis, _Layer, _layer_and_tiles
+from kernelopt.kernels.implicit_gemm_tiles import _MAX_CHAINED, _MAX_PLAIN_STEP, _Axis, _Layer, _layer_and_tiles
 from kernelopt.kernels.tile_reductions import _across_channels
 
 _LEAST_TUNED = 2**16  # elements of input; under it the launch is most of the time
@@ -181,7 +181,8 @@ def _product(
     x += start[2].to(tl.int64) * (S[4] * (W.spread == 1))
     if L.arithmetic == "fma":
         deep, high = _of_phase(D, _COUNT, member[0]), _of_phase(H, _COUNT, member[1])
-        inner: tl.constexpr = W.taps if W.phases == 1 else 1  # taps of a line that one step takes
+        takes_line: tl.constexpr = W.phases == 1 and L.inputs * W.taps <= _MAX_PLAIN_STEP
+        inner: tl.constexpr = W.taps if takes_line else 1  # taps that one step takes
         wide = _of_phase(W, _COUNT, member[2]) // inner
         for step in range(deep * high * wide):
             h, d = step // wide % high, step // wide // high
@@ -302,7 +303,7 @@ def _convolution_kernel(
     n = line // (H.cells * D.cells)
     live = (n < images) & (d < D.outputs) & (h < H.outputs) & (w < W.outputs)
     out += n.to(tl.int64) * T[0] + d.to(tl.int64) * T[2] + h.to(tl.int64) * T[3] + w.to(tl.int64) * T[4]
-    if not L.over_channels:
+    if not L.over_channels or y.shape[1] > 1:
         out += (group * L.outputs + column[None, :]).to(tl.int64) * T[1]
         live &= column[None, :] < L.outputs
     # A store of the gathers' shape would lend them its layout, in which their offsets are not constants.
@@ -329,8 +330,9 @@ def convolution(
     arithmetic: Arithmetic = "three_tf32", typical: Sequence[int | None] = (), out: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """`epilogue(y, channel, operands)` maps fp32 results. Then the `reduction` (sum, mean, max or min) is taken
-    over each whole `window`, or over the channels, where it may be a logsumexp too. With a `typical` batch, followed
-    by None for each other dimension, one compiled kernel serves every batch. A given `out` may have any strides."""
+    over each whole `window`, or over the channels, where it may be a logsumexp, softmax or log_softmax too. With a
+    `typical` batch, followed by None for each other dimension, one compiled kernel serves every batch. A given `out`
+    may have any strides."""
     if any(typical[1:]):
         raise ValueError("Only the batch may vary.")
     batch, shape = x.shape[0], (typical[0] or x.shape[0], *x.shape[1:]) if typical else x.shape
@@ -341,7 +343,8 @@ def convolution(
         shape, weight.shape, settings, transposed, groups, reduction, over_channels, x.element_size(), arithmetic,
         tuned=tuned,
     )  # fmt: skip
-    channels, sizes = 1 if over_channels else groups * layer.outputs, [axis.outputs for axis in axes[-rank:]]
+    channels = 1 if over_channels and "softmax" not in reduction else groups * layer.outputs
+    sizes = [axis.outputs for axis in axes[-rank:]]
     if out is None and channels_last:
         out = x.new_empty((batch, *sizes, channels)).movedim(-1, 1)
     elif out is None:

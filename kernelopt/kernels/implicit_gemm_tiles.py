@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 _MAX_UNROLLED = 16384  # elements of weights that an unrolled tile may keep in shared memory
-_MAX_PLAIN_STEP = 48  # channels times a line's taps, whose multiplications `fma` unrolls
+_MAX_PLAIN_STEP = tl.constexpr(48)  # channels times a line's taps, whose multiplications `fma` unrolls
 _OTHER_REGISTERS = 32  # the least that a thread needs beside its accumulators
 # Tensor cores truncate as they accumulate. Over more of the depth than this, that outweighs fp32's rounding.
 _MAX_CHAINED = tl.constexpr(128)
@@ -127,8 +127,8 @@ def _layer_and_tiles(
     live_tiles = pair + any(axis.window > 1 for axis in axes)
     is_plain = arithmetic == "fma"
     block_n = max(4 if is_plain else 16, triton.next_power_of_2(outputs))
-    if is_plain and (block_n > 16 or inputs * axes[2].taps > _MAX_PLAIN_STEP):
-        raise ValueError(f"fma needs at most 16 output channels, and {_MAX_PLAIN_STEP} inputs in a line of taps.")
+    if is_plain and (block_n > 16 or inputs > _MAX_PLAIN_STEP.value):
+        raise ValueError(f"fma needs at most 16 output channels, and {_MAX_PLAIN_STEP.value} input channels.")
     if over_channels and (groups > 1 or block_n > 128 or live_tiles > pair):
         raise ValueError("A reduction over channels needs one group, at most 128 channels and no window.")
     # Two terms need an accumulator for the cross products, and unless shallow, one for a part of the leading one.

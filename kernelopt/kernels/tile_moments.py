@@ -7,6 +7,7 @@ Artifacts get this file whole, after those that it imports from.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ import triton
 import triton.language as tl
 
 from kernelopt.kernels.convolution_tiles import _count
+from kernelopt.kernels.implicit_gemm import _in_3d
 
-_NORMALIZED_BLOCK = 1024
+_NORMALIZED_BLOCK, _POOLED_CHANNELS = 1024, 32
 
 
 @triton.jit
@@ -43,24 +45,61 @@ def _moments_kernel(
 
 
 @triton.jit
-def _normalize_kernel(
-    out: tl.tensor, means: tl.tensor, scales: tl.tensor, gain: tl.tensor, shift: tl.tensor, operands: tl.tuple,
-    epilogue: tl.constexpr, C: tl.constexpr, AREA: tl.constexpr, STEP: tl.constexpr, GROUPS: tl.constexpr,
-    OWN_GAINS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """In place. `STEP` is the channels' stride. With `OWN_GAINS`, each image has gains and shifts of its own."""
-    blocks: tl.constexpr = (C * AREA + BLOCK - 1) // BLOCK
-    image, index = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    out += image * (C * AREA) + index
-    channel = index // STEP % C
+def _normalized(
+    y: tl.tensor, image: tl.tensor, channel: tl.tensor, norm: tl.tuple, epilogue: tl.constexpr, operands: tl.tuple,
+    C: tl.constexpr, GROUPS: tl.constexpr, OWN_GAINS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """With `OWN_GAINS`, each image has gains and shifts of its own."""
+    means, scales, gain, shift = norm[0], norm[1], norm[2], norm[3]
     group, own = image * GROUPS + channel // (C // GROUPS), image * C + channel if OWN_GAINS else channel
-    y = (tl.load(out, index < C * AREA).to(tl.float32) - tl.load(means + group)) * tl.load(scales + group)
+    y = (y.to(tl.float32) - tl.load(means + group)) * tl.load(scales + group)
     if gain is not None:
         factor = tl.load(gain + own).to(tl.float32)
         y = y * factor + factor * 0.0  # ATen scales the mean apart, so an infinite gain gives NaN
     if shift is not None:
         y += tl.load(shift + own).to(tl.float32)
-    tl.store(out, epilogue(y, channel, operands), index < C * AREA)
+    return epilogue(y, channel, operands)
+
+
+@triton.jit
+def _normalize_kernel(
+    out: tl.tensor, means: tl.tensor, scales: tl.tensor, gain: tl.tensor, shift: tl.tensor, epilogue: tl.constexpr,
+    operands: tl.tuple, C: tl.constexpr, GROUPS: tl.constexpr, OWN_GAINS: tl.constexpr,
+    AREA: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """In place. `STEP` is the channels' stride."""
+    blocks: tl.constexpr = (C * AREA + BLOCK - 1) // BLOCK
+    image, index = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    out += image * (C * AREA) + index
+    y, norm = tl.load(out, index < C * AREA), (means, scales, gain, shift)
+    y = _normalized(y, image, index // STEP % C, norm, epilogue, operands, C, GROUPS, OWN_GAINS)
+    tl.store(out, y, index < C * AREA)
+
+
+@triton.jit
+def _pooled_norm_kernel(
+    values: tl.tensor, means: tl.tensor, scales: tl.tensor, gain: tl.tensor, shift: tl.tensor, epilogue: tl.constexpr,
+    operands: tl.tuple, C: tl.constexpr, GROUPS: tl.constexpr, OWN_GAINS: tl.constexpr,
+    out: tl.tensor, pooled: tl.constexpr, pooled_operands: tl.tuple, POOLING: tl.constexpr, WINDOW: tl.constexpr,
+    SIZES: tl.constexpr, S: tl.constexpr, T: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`S` and `T` are the strides of `values` and of `out`, which has these `SIZES`."""
+    area: tl.constexpr = SIZES[0] * SIZES[1] * SIZES[2]
+    count: tl.constexpr = WINDOW[0] * WINDOW[1] * WINDOW[2]
+    blocks: tl.constexpr = (area + PIXELS - 1) // PIXELS
+    image = (tl.program_id(0) // blocks).to(tl.int64)
+    pixel = (tl.program_id(0) % blocks * PIXELS + tl.arange(0, PIXELS))[:, None]
+    column = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    channel, live, norm = tl.minimum(column, C - 1), (pixel < area) & (column < C), (means, scales, gain, shift)
+    d, h, w = pixel // (SIZES[1] * SIZES[2]), pixel // SIZES[2] % SIZES[1], pixel % SIZES[2]
+    values += image * S[0] + (d * WINDOW[0] * S[2] + h * WINDOW[1] * S[3] + w * WINDOW[2] * S[4] + column * S[1])
+    result = tl.full((PIXELS, CHANNELS), -math.inf if POOLING == "max" else 0.0, tl.float32)
+    for place in tl.static_range(count):
+        lines = place // (WINDOW[1] * WINDOW[2]) * S[2] + place // WINDOW[2] % WINDOW[1] * S[3]
+        y = tl.load(values + (lines + place % WINDOW[2] * S[4]), live, 0.0)
+        y = _normalized(y, image, channel, norm, epilogue, operands, C, GROUPS, OWN_GAINS)
+        result = tl.maximum(result, y, tl.PropagateNan.ALL) if POOLING == "max" else result + y * (1 / count)
+    tl.store(out + image * T[0] + (pixel * T[4] + column * T[1]), pooled(result, channel, pooled_operands), live)
 
 
 def _combine(
@@ -81,15 +120,25 @@ def average(moments: torch.Tensor, out: torch.Tensor, area: int) -> None:
 
 
 def normalize(
-    out: torch.Tensor, moments: torch.Tensor, counts: torch.Tensor, gain: torch.Tensor | None,
-    shift: torch.Tensor | None, epilogue: Any, operands: tuple[torch.Tensor, ...], *, groups: int, eps: float,
-    own_gains: bool,
+    values: torch.Tensor, out: torch.Tensor, moments: torch.Tensor, counts: torch.Tensor, gain: torch.Tensor | None,
+    shift: torch.Tensor | None, normalized: tuple[Any, ...], pooled: tuple[Any, ...], *, groups: int, eps: float,
+    own_gains: bool, pooling: str = "", window: Sequence[int] = (),
 ) -> None:  # fmt: skip
-    """In place, on a dense tensor whose channels are first or last."""
-    batch, channels, area = out.shape[0], out.shape[1], math.prod(out.shape[2:])
+    """Dense tensors whose channels are first or last. They are the same, unless a `pooling` follows the norm.
+
+    `normalized` and `pooled` are the epilogues of the two, each with its operands.
+    """
+    batch, channels, area = values.shape[0], values.shape[1], math.prod(values.shape[2:])
     means, scales = moments.new_empty((batch, groups)), moments.new_empty((batch, groups))
     _combine(moments, counts, means, scales, groups, area, eps)
-    _normalize_kernel[(batch * _count(channels * area, _NORMALIZED_BLOCK),)](
-        out, means, scales, gain, shift, operands, epilogue, channels, area, out.stride(1), groups, own_gains,
-        _NORMALIZED_BLOCK,
-    )  # fmt: skip
+    norm = (values, means, scales, gain, shift, *normalized, channels, groups, own_gains)
+    if not pooling:
+        grid = batch * _count(channels * area, _NORMALIZED_BLOCK)
+        _normalize_kernel[(grid,)](*norm, area, out.stride(1), _NORMALIZED_BLOCK)
+        return
+    sides, strides = [(1, *each)[-3:] for each in (window, out.shape[2:])], map(_in_3d, (values.stride(), out.stride()))
+    across = min(triton.next_power_of_2(channels), _POOLED_CHANNELS)
+    pixels = _NORMALIZED_BLOCK // across
+    _pooled_norm_kernel[(batch * _count(math.prod(sides[1]), pixels), _count(channels, across))](
+        *norm, out, *pooled, pooling, *sides, *strides, pixels, across, num_warps=8
+    )

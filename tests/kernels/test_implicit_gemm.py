@@ -19,7 +19,7 @@ LAYERS = {
     "wide strides": ((1, 4, 5, 6), (4, 3, 4, 5), [3, 5], [1, 2], [2, 3], [2, 1], 2),
     "deep and unrolled": ((2, 11, 7, 9), (3, 11, 5, 5), [1, 1], [0, 1], [1, 1], None, 1),
 }
-TOO_WIDE_FOR_FMA = ("grouped", "two blocks of outputs", "flipped", "deep and unrolled")
+TOO_WIDE_FOR_FMA = ("two blocks of outputs",)
 
 
 def operands(name, device, dtype=torch.float32):
@@ -148,6 +148,7 @@ def test_non_finite_inputs_reach_only_their_own_windows(name, device):
         ("few channels", {"reduction": "min", "window": [4, 1, 1]}, lambda y: y.amin(2, keepdim=True)),
         ("few channels", {"reduction": "max", "over_channels": True}, lambda y: y.amax(1, keepdim=True)),
         ("few channels", {"reduction": "min", "over_channels": True}, lambda y: y.amin(1, keepdim=True)),
+        ("paired phases", {"reduction": "softmax", "over_channels": True}, lambda y: y.softmax(1)),
         ("paired phases", {"reduction": "logsumexp", "over_channels": True}, lambda y: y.logsumexp(1, keepdim=True)),
         ("grouped", {"reduction": "mean", "window": [2, 3]}, lambda y: F.avg_pool2d(y, (2, 3))),
         ("paired phases", {"reduction": "max", "window": [2, 2, 2]}, lambda y: F.max_pool3d(y, 2)),

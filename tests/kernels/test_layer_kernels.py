@@ -74,6 +74,7 @@ DATA = {
     "normal": lambda x, weight: None,
     "tiny": lambda x, weight: (x.mul_(1e-30), weight.mul_(1e25)),
     "huge": lambda x, weight: (x.mul_(1e30), weight.mul_(1e-35)),
+    "scales whose product underflows": lambda x, weight: (x.mul_(1e-20), weight.mul_(1e-15)),
     "a faint image": lambda x, weight: x[1].mul_(1e-20),
     "an outlier": lambda x, weight: x[0, 0, 0, 0].fill_(1e12),
     "a faint filter": lambda x, weight: weight[1].mul_(1e-20),

@@ -127,7 +127,7 @@ class _Network:
             return found.ms
         residual = size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0
         if "statistic" in layer.settings or "across" in layer.settings:
-            passes = 3 if "normalized" in layer.epilogues else 1
+            passes = (3 if "normalized" in layer.epilogues else 1) + ("pooled_norm" in layer.epilogues)
         else:
             passes = 2
         if layer.pooled > 1:
@@ -166,9 +166,9 @@ class _Network:
         depth = layer.folded_depth(terms := 1 + self._is_exact(layer))
         columns, blocks = min(128, max(16, 1 << (out.shape[1] - 1).bit_length())), math.ceil(out.shape[1] / 128)
         loaded = pixels * blocks * lines * 2 * depth * (_FOLDED_ROWS + terms * columns / 128)
-        statistic, stored = layer.settings.get("statistic"), size_in_bytes(layer.ops[-1].tensor)
+        statistic, (stored, normalized) = layer.settings.get("statistic"), _written_bytes(layer)
         copy = 2 * x.numel // x.shape[1] * layer.folded_pixel(terms)
-        apart = size_in_bytes(x) + copy + (2 * stored if statistic == "variance" else 0)
+        apart = size_in_bytes(x) + copy + normalized
         moved = copy + stored + (size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0)
         flops = 2 * terms * pixels * blocks * lines * depth * columns
         arithmetic = flops / (hardware.flops_per_ms["half"] * _SHARES["gathered"])
@@ -188,7 +188,7 @@ class _Network:
         hardware, source, out = self.context.hardware, layer.tensors["x"], layer.core
         x, is_fp32, terms = source.tensor, out.dtype == "float32", 1 + self._is_exact(layer)
         statistic, pitch = layer.settings.get("statistic"), -(-x.shape[1] // 16) * 16
-        depth, stored = pitch * layer.taps / layer.phases, size_in_bytes(layer.ops[-1].tensor)
+        depth, (stored, normalized) = pitch * layer.taps / layer.phases, _written_bytes(layer)
         # As in the kernel: each block of columns loads the rows again, which costs as much as 32 more columns.
         columns = min(-(-out.shape[1] // width) * (width + 32) for width in (128, 64, 32, 16)) * 128 / 160
         rows, peak = (
@@ -203,7 +203,7 @@ class _Network:
         elif kind == "gathered" and not self.is_last(source) and layer.taps > 1:  # its loads are then single elements
             arithmetic += l1_ms(self.context, 4 * rows * depth * math.ceil(out.shape[1] / 128))
         if statistic == "variance":
-            launches, apart = launches + 1, apart + 2 * stored
+            launches, apart = launches + 1, apart + normalized
         is_scattered = layer.windows[-1].phases > 2 and not self.is_last(block.result)
         moved = read + stored * (_SCATTERED if is_scattered else 1)
         moved += size_in_bytes(layer.tensors["residual"].tensor) if "residual" in layer.tensors else 0
@@ -239,6 +239,15 @@ def _networks(context: RuleContext, graph: Graph, members: Sequence[Block]) -> l
             links, joined = links | group[0], group[1] + joined
         groups.append((links, joined))
     return [_Network(context, graph, joined) for _, joined in groups]
+
+
+def _written_bytes(layer: ImageLayer) -> tuple[int, int]:
+    """What the convolution's kernel stores, and what the pass of a group or instance norm then reads and stores."""
+    result = size_in_bytes(layer.ops[-1].tensor)
+    if "norm" not in layer.settings:
+        return result, 0
+    stored = size_in_bytes(layer.core) // layer.pooled
+    return stored, stored + result
 
 
 def _may_hand_over(result: TensorType) -> bool:

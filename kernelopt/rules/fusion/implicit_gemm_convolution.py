@@ -21,7 +21,14 @@ from kernelopt.rules.matching.convolution_site import (
     saving_ms,
     size_in_bytes,
 )
-from kernelopt.rules.matching.reductions import CHANNEL_REDUCTIONS, REDUCTIONS, dimensions_of, tiling_pool, with_result
+from kernelopt.rules.matching.reductions import (
+    ACROSS_CHANNELS,
+    REDUCTIONS,
+    SOFTMAXES,
+    dimensions_of,
+    tiling_pool,
+    with_result,
+)
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _TILE = 128  # rows, and the most output channels
@@ -32,7 +39,7 @@ _MAX_WINDOW_WIDTH = 4  # a warp's loads are this far apart
 # For each arithmetic: its products, and a gathered element's passes through the L1 cache, fitted to an H100's times.
 _COSTS = {"tf32": (1, 4), "three_tf32": (3, 5), "fma": (1, 2)}
 _WIDE_STEM = 10  # times those passes, for a few channels at a stride and the widest tile; fitted to an H200's
-_MAX_PLAIN_STEP = 48  # as in the kernel
+_MAX_PLAIN_STEP, _MAX_UNROLLED = 48, 16384  # as in the kernel
 _MAX_TF32_LEAD = 12  # over plain fp32, for `fma` to pay; an H100's is 8
 
 
@@ -63,10 +70,10 @@ def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacem
     if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := with_result(found.graph, op)):
         # Inductor applies the epilogue as it reads for the pool, so there is one read and no second store.
         read = context.hardware.memory_ms(size_in_bytes(found.op.tensor))
-        before = found.ms + (-read if found.epilogue.body else read)
+        before = found.ms + (-read if found.epilogue.body else read) + read * (op.kind in SOFTMAXES)
         pooled = kernel_ms(context, found, ops[-1], math.prod(pool.get("window", ())))
         yield Replacement(found, ops, settings | pool, saving_ms(before, pooled))
-        yield Replacement(found, (), settings, saving_ms(before, unpooled + read))
+        yield Replacement(found, (), settings, saving_ms(before, unpooled + read * (1 + (op.kind in SOFTMAXES))))
     else:
         yield Replacement(found, (), settings, saving_ms(found.ms, unpooled))
 
@@ -76,7 +83,9 @@ def _arithmetic(context: RuleContext, found: Convolution) -> str:
         return "tf32"
     groups = found.op.args["groups"]
     inputs, outputs = found.x.tensor.shape[1] // groups, found.op.tensor.shape[1] // groups
-    is_narrow = inputs < 16 and outputs <= 16 and inputs * found.weight.tensor.shape[-1] <= _MAX_PLAIN_STEP
+    has_phases = found.op.args["transposed"] and found.setting("stride")[-1] == 2  # whose taps are taken one by one
+    step = inputs * (1 if has_phases else found.weight.tensor.shape[-1])
+    is_narrow = inputs < 16 and outputs <= 16 and step <= _MAX_PLAIN_STEP
     peaks = context.hardware.flops_per_ms
     return "fma" if is_narrow and peaks["tf32"] < _MAX_TF32_LEAD * peaks["float32"] else "three_tf32"
 
@@ -89,10 +98,10 @@ def _window(found: Convolution, op: Op) -> dict[str, Any] | None:
 def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
     """Over the channels, or over spatial dimensions other than the last."""
     shape = found.op.tensor.shape
-    if op.kind not in CHANNEL_REDUCTIONS or not (dims := dimensions_of(op, len(shape))):
+    if op.kind not in ACROSS_CHANNELS or not (dims := dimensions_of(op, len(shape))):
         return None
     if dims == {1} and shape[1] <= _TILE and found.op.args["groups"] == 1:
-        return {"reduction": CHANNEL_REDUCTIONS[op.kind], "over_channels": True}
+        return {"reduction": ACROSS_CHANNELS[op.kind], "over_channels": True}
     if op.kind in REDUCTIONS and dims.isdisjoint({0, 1, len(shape) - 1}):
         window = [shape[each] if each in dims else 1 for each in range(2, len(shape))]
         return {"reduction": REDUCTIONS[op.kind], "window": window}
@@ -102,19 +111,24 @@ def _reduction(found: Convolution, op: Op) -> dict[str, Any] | None:
 def kernel_ms(context: RuleContext, found: Convolution, result: Op, members: int) -> float:
     hardware, x, out, groups = context.hardware, found.x.tensor, found.op.tensor, found.op.args["groups"]
     inputs, outputs, rows = x.shape[1] // groups, out.shape[1] // groups, out.numel // out.shape[1] * groups
-    depth = float(_padded(inputs * found.taps, 16) if inputs < 16 else _padded(inputs, 16) * found.taps)
     products, passes = _COSTS[arithmetic := _arithmetic(context, found)]
-    depth = inputs * found.taps if arithmetic == "fma" else depth
-    held = 1 + (members > 1) + (products > 1)  # accumulators for each output
+    held, phases = 1 + (members > 1) + (products > 1), 1  # `held` counts the accumulators for each output
     if found.op.args["transposed"]:
         *strides, last = found.setting("stride")
-        depth /= math.prod(strides) * (2 if last == 2 else 1)
+        phases = math.prod(strides) * (2 if last == 2 else 1)
         held += last == 2 and members == 1
     elif inputs < 16 and outputs > _TILE // 2 and found.setting("stride")[-1] > 1:
         passes *= _WIDE_STEM
     widest = _TILE // _power_of_two(held)
     blocks = -(-outputs // widest)
     columns = blocks * min(widest, max(4 if arithmetic == "fma" else 16, _power_of_two(outputs)))
+    filters = inputs * found.taps / phases * max(columns // blocks, 32) * (2 if products > 1 else 1)
+    if arithmetic == "fma":
+        depth = inputs * found.taps / phases
+    elif inputs < 16 and filters <= _MAX_UNROLLED:
+        depth = _padded(inputs * found.taps, 16) / phases
+    else:  # each tap has blocks of its own
+        depth = _padded(inputs, 16) * found.taps / phases
     peak = hardware.flops_per_ms["float32" if arithmetic == "fma" else "tf32" if x.dtype == "float32" else "half"]
     times = (
         l1_ms(context, rows * depth * blocks * passes),

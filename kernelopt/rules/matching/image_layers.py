@@ -1,8 +1,8 @@
 """Convolutions and 2D max pools, each with what its kernel can take in, and concatenations of them.
 
 A convolution takes in its pointwise ops, a residual, a pool, and then one of these: a softmax or a reduction across
-the channels, a layer norm of each line, a global average pool, or a group or instance norm. Pointwise ops may follow
-each but the reductions.
+the channels, a layer norm of each line, a global average pool, or a group or instance norm and a pool of its result.
+Pointwise ops may follow each but the reductions.
 """
 
 import math
@@ -16,12 +16,10 @@ from kernelopt.rules.fusion.size_range import always_equal, has_fixed_settings, 
 from kernelopt.rules.matching.convolution_site import Convolution
 from kernelopt.rules.matching.epilogue import Epilogue, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
-from kernelopt.rules.matching.reductions import CHANNEL_REDUCTIONS, dimensions_of, tiling_pool, with_result
+from kernelopt.rules.matching.reductions import ACROSS_CHANNELS, SOFTMAXES, dimensions_of, tiling_pool, with_result
 from kernelopt.rules.matching.views import first_result, is_reshape
 
 NARROW = 16  # input channels; under it a block of the depth is mostly padding
-SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
-_ACROSS = CHANNEL_REDUCTIONS | SOFTMAXES
 _MOST_ACROSS = 128  # channels, which one tile must hold
 _LINE_CELLS = (8, 16, 32, 64)  # which one tile must hold, for a norm
 _MOST_POOLED = 16  # pixels of a window; a tile may have as few as 64, and is reduced in registers
@@ -234,11 +232,11 @@ def _with_pool(graph: Graph, layer: ImageLayer) -> ImageLayer:
 
 def _across_channels(graph: Graph, layer: ImageLayer) -> ImageLayer | None:
     op, shape = graph.sole_user(layer.ops[-1]), layer.core.shape
-    if not (op and op.kind in _ACROSS and dimensions_of(op, len(shape)) == {1}):
+    if not (op and op.kind in ACROSS_CHANNELS and dimensions_of(op, len(shape)) == {1}):
         return None
     if not layer.fills_blocks or shape[1] > _MOST_ACROSS or not (ops := with_result(graph, op)):
         return None
-    settings = layer.settings | {"across": _ACROSS[op.kind]}
+    settings = layer.settings | {"across": ACROSS_CHANNELS[op.kind]}
     if op.kind not in SOFTMAXES:
         return replace(layer, ops=(*layer.ops, *ops), settings=settings)
     after = epilogue_of(graph, op, channel_dim=1)
@@ -282,7 +280,22 @@ def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
     norm = next(each for each in ops if "norm" in each.kind)
     eps, groups = norm.args.get("eps", norm.args.get("epsilon")), norm.args.get("group")
     own = {"groups": groups or like.shape[1], "eps": eps, "own_gains": not groups}
-    return _normed(graph, layer, ops[:-1], norm, ops[-1], {"statistic": "variance", "norm": own})
+    layer = _normed(graph, layer, ops[:-1], norm, ops[-1], {"statistic": "variance", "norm": own})
+    return _with_pooled_norm(graph, layer)
+
+
+def _with_pooled_norm(graph: Graph, layer: ImageLayer) -> ImageLayer:
+    op = graph.sole_user(layer.ops[-1])
+    pool, ops = op and tiling_pool(op, layer.ops[-1].tensor.shape[2:]), with_result(graph, op) if op else ()
+    if not (pool and ops) or math.prod(pool[1]) > _MOST_POOLED:
+        return layer
+    after, norm = epilogue_of(graph, ops[-1], channel_dim=1), {"pooling": pool[0], "window": pool[1]}
+    return replace(
+        layer,
+        ops=(*layer.ops, *ops[:-1], *after.ops),
+        epilogues=layer.epilogues | {"pooled_norm": after},
+        settings=layer.settings | {"norm": layer.settings["norm"] | norm},
+    )
 
 
 def _after_copy(graph: Graph, op: Op) -> tuple[list[Op], Op | None]:

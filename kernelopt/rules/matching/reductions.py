@@ -5,7 +5,8 @@ from kernelopt.rules.fusion.size_range import has_fixed_settings
 from kernelopt.rules.matching.views import first_result
 
 REDUCTIONS = {"max": "max", "amax": "max", "min": "min", "amin": "min", "sum": "sum", "mean": "mean"}
-CHANNEL_REDUCTIONS = REDUCTIONS | {"logsumexp": "logsumexp"}
+SOFTMAXES = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
+ACROSS_CHANNELS = REDUCTIONS | SOFTMAXES | {"logsumexp": "logsumexp"}
 _POOLS = {
     **{f"max_pool{rank}d_with_indices": "max" for rank in (2, 3)},
     **{f"avg_pool{rank}d": "mean" for rank in (2, 3)},

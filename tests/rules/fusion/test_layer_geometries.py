@@ -140,6 +140,31 @@ def test_a_statistic_counts_each_result_once(function, shapes, device):
     assert left == []
 
 
+POOLED_NORMS = {
+    "max": (lambda y, c: F.max_pool2d(F.group_norm(y, 2, c, c) * c[:, None, None], 4).clamp(0, 1), (18, 19)),
+    "mean": (lambda y, c: F.avg_pool2d(F.instance_norm(y).relu(), (3, 2)), (17, 20)),
+    "3D": (lambda y, c: F.max_pool3d(F.group_norm(y, 17), (2, 1, 3)), (5, 8, 7)),
+    "between two pools": (lambda y, c: F.avg_pool2d(F.group_norm(F.max_pool2d(y, (1, 2)), 1), 2), (17, 35)),
+}
+
+
+@pytest.mark.parametrize("layout", [last, torch.Tensor.contiguous], ids=["last", "first"])
+@pytest.mark.parametrize("name", POOLED_NORMS)
+def test_a_pool_of_a_norm_is_taken_in(name, layout, device):
+    tail, sizes = POOLED_NORMS[name]
+
+    def function(x, w, c):
+        return tail(convolution(len(sizes))(x, w), c)
+
+    x, w, c = normal(device, (2, 16, *sizes), (34, 16, *[1] * len(sizes)), (34,))
+    sites, left = check(function, [layout(x), w, c], hardware=GATHERING)
+    assert "pooling" in layer_of(sites)["norm"]
+    assert set(left) <= {"unsqueeze"}
+    edited(module := trace(function, [x, w, c]), GATHERING)
+    x[1].view(-1)[5] = torch.nan
+    assert torch.equal(module(x, w, c).isnan(), function(x, w, c).isnan())
+
+
 LINES = {
     "plain": (lambda x, w: F.conv2d(x, w, padding=1), [(2, 16, 5, 16), (5, 16, 3, 3)]),
     "one long line": (F.conv1d, [(3, 16, 64), (5, 16, 1)]),
