@@ -200,23 +200,19 @@ def _folded(
 
 
 @triton.jit
-def _is_doubtful(
-    sums: tl.tensor, norms: tl.tensor, factors: tl.tensor, live: tl.tensor, channels: tl.tensor, P: tl.constexpr
-) -> tl.tensor:
+def _is_doubtful(sums: tl.tensor, norms: tl.tensor, live: tl.tensor, channels: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """Whether a scaled tile has a sum that is not finite, or as many faint ones as half of its shortest line.
 
     A few are faint by chance, where terms cancel. Most tiles have none, which takes a third as long to find out.
-    One of the `factors` that undo the scales may also have left fp32's range.
     """
     exists = tl.expand_dims(tl.arange(0, P.block_n) < channels, 1 if P.flipped else 0)
-    spoiled = tl.where((factors >= 2.0**-126) & (factors < math.inf), 0.0, math.inf)
-    sizes = tl.abs(sums) * (0.5 / _FAINT / norms) + (tl.where(exists, 0.0, 1.0) + spoiled)
+    sizes = tl.abs(sums) * (0.5 / _FAINT / norms) + tl.where(exists, 0.0, 1.0)
     # With one added to its exponent, what is not finite wraps round to be the least.
     doubtful = tl.min(sizes.to(tl.int32, bitcast=True) + 0x800000) < 0x40000000
     if doubtful:
         faint = (tl.abs(sums) < norms * _FAINT) & (sums != 0)
         line = tl.minimum(tl.maximum(tl.sum(live.to(tl.int32)), 1), tl.minimum(channels, P.block_n))
-        doubtful = ~(2 * tl.sum(tl.where(faint, 1.0, sums * 0.0) + spoiled) < line)
+        doubtful = ~(2 * tl.sum(tl.where(faint, 1.0, sums * 0.0)) < line)
     return doubtful
 
 
@@ -258,9 +254,8 @@ def _sums(
             y += tl.load(_at_part(parts, part, y, P))
     if P.scaled:
         own = scales + 2 * (channel[:, None] if P.flipped else channel[None, :])
-        factors = tl.load(own) * tl.load(scales + 2 * P.outputs)
-        is_doubtful = _is_doubtful(y, tl.load(own + 1), factors, live, -first + P.outputs, P)
-        if is_doubtful:
+        if _is_doubtful(y, tl.load(own + 1), live, -first + P.outputs, P):
             y = _gathered(x, weight, place, phase, live, channel, S, F, P, D, H, W, 16, False, 1, 1)
-        y *= tl.where(is_doubtful, 1.0, factors)  # outside the branch, where it and the bias take one instruction
+        else:
+            y = y * tl.load(own) * tl.load(scales + 2 * P.outputs)
     return y.T if P.flipped else y
