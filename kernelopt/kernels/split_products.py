@@ -454,6 +454,7 @@ def split_products(
     span = 1024 if max(widths) <= 8192 else 4096  # or very wide results would take long to be found sound
     # Few programs are soonest done where nothing needs repair, but enough must remain to fill the GPU where all does.
     programs = _blocks(m, _SIDE.value * _BLOCKS_A_PROGRAM.value) + multiprocessors
+    programs = torch.sym_min(programs, _blocks(m, _SIDE.value))
     _repair_all_kernel[(programs, sum(_blocks(width, span) for width in widths))](
         made.get("normed", x), x_terms, x_table, tuple(weights), table, *results,
         strides, gated, depth, padded, block_k, span, num_warps=4,
