@@ -15,6 +15,7 @@ from triton.runtime.autotuner import Autotuner
 
 from kernelopt.kernels import epilogue_ops, long_norm, recurrent_steps
 from kernelopt.kernels.mean_of_outputs import mean_of_outputs
+from kernelopt.kernels.mean_of_pixels import mean_of_pixels
 from tests.kernels import pointwise_cases, product_cases, step_cases, strided_cases
 from tests.kernels.test_varying_sizes import CASES, attention
 
@@ -52,6 +53,10 @@ if __name__ == "__main__":
     for area, passes in ((1, 2), (256, 1), (300, 1), (30, 1)):
         rows = {"length": 4 * area, "groups": 1, "area": area, "eps": 1e-5, "block": 256, "passes": passes}
         long_norm.long_norm(torch.zeros(2, 4 * area), vector, reads=["gain"], epilogue="unchanged", **rows)
+    for transposed, steps in ((False, []), (True, [["standardize", 2, 1e-5], ["add", None, 2.0], ["div", 2, 1.0]])):
+        geometry = {"stride": [1], "padding": [0], "dilation": [1], "groups": 1, "transposed": transposed}
+        layer = {"geometry": geometry, "view": {"shape": [1, 2]}, "sizes": [1, 2, 8], "reads": [[[0, 8, 1], [1, 9, 1]]]}
+        mean_of_pixels(torch.zeros(1, 2, 9), torch.zeros(2, 2, 2), torch.zeros(2), steps=steps, **layer)
     offsets = [["add", 2, 1.0], ["mul", None, 0.5], ["add", 3, -1.0]]
     for steps in ([], offsets):
         with mock.patch.object(Autotuner, "_bench", lambda *_, **__: [0.0]):
