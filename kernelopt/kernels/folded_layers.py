@@ -225,12 +225,13 @@ def _convolution_of_means(
 ) -> torch.Tensor:
     """The mean of each window of a plain convolution: its own filter, on the means of what each tap reads in one.
 
-    Where the taps fit between two windows, only their means are taken, as the patches of a matrix product.
+    Where the taps fit between two windows, only their means are taken, as the patches of a matrix product. The
+    flags could round that to TF32, so it is not for `ieee`.
     """
     margins = [side for padding in geometry["padding"][::-1] for side in (padding, padding)]
     means, taps = F.pad(x.to(weight.dtype) / math.prod(size for size, _ in windows), margins), weight.shape[3:]
     strides = [step * stride for (_, step), stride in zip(windows, geometry["stride"], strict=True)]
-    has_patches = all(count <= stride for count, stride in zip(taps, strides, strict=True))
+    has_patches = all(count <= stride for count, stride in zip(taps, strides, strict=True)) and not ieee
     for axis, ((size, _), stride) in enumerate(zip(windows, geometry["stride"], strict=True)):
         dim, dilation = axis - len(taps), geometry["dilation"][axis]
         length = means.shape[dim] - (size - 1) * stride

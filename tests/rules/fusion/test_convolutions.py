@@ -235,6 +235,14 @@ def test_algebra_keeps_a_plain_fp32_convolution_off_tf32(rule, tail, tf32, libra
     assert (run(*inputs) - exact).abs().max() < (2e-3 if tf32 else 1e-5) * exact.abs().max()
 
 
+@pytest.mark.parametrize(("tf32", "kind"), [([], "convolution"), (["convolution"], "bmm")])
+def test_pooled_patches_are_multiplied_only_where_stock_used_tf32(tf32, kind):
+    module = trace(lambda x, w: F.avg_pool2d(F.conv2d(x, w), 4), signed((4, 32, 18, 18), (32, 32, 3, 3)))
+    (proposal,) = proposed(pool_through_layer, module, ms=100, tf32=tf32)
+    apply_edit(module, proposal.edit, proposal.edit.sites_in(on_gpu(describe(module))))
+    assert [op.kind for op in describe(module).of_kind("bmm", "convolution")] == [kind]
+
+
 @pytest.mark.parametrize(("source", "fires"), [("aten.convolution", True), ("aten.cat", False)])
 def test_only_a_convolutions_own_layout_copies_count_as_its_time(source, fires):
     copy = msgspec.structs.replace(call("copy", 0.15, "triton"), source_ops=(source,))
