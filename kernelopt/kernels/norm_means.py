@@ -1,5 +1,7 @@
 """The spatial mean of a group norm, from each channel's moments."""
 
+from typing import Any
+
 import torch
 
 
@@ -13,7 +15,12 @@ def norm_means(
     apart = means - means.mean(2, keepdim=True)
     y = (apart * torch.rsqrt((variances + apart * apart).mean(2, keepdim=True) + eps)).flatten(1)
     if "gain" in given:
-        y = y * given["gain"] + (given["gain"] - given["gain"])  # an infinite one meets values of both signs
+        y = y * given["gain"] + (given["gain"] - given["gain"])  # so that an infinite one hides no NaN
     if "shift" in given:
         y = y + given["shift"]
     return y.view(*y.shape, *[1] * (x.ndim - 2)).mean(dims, keepdim).to(x.dtype)
+
+
+def norm_means_holds(x: torch.Tensor, *vectors: torch.Tensor, reads: list[str], **_: Any) -> list[torch.Tensor]:
+    """With an infinite gain, the result would turn on the sign of every value."""
+    return [vector.isfinite().all() for name, vector in zip(reads, vectors, strict=True) if name == "gain"]

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from kernelopt.compiler.capture import describe, trace
+from kernelopt.compiler.preconditions import conditions_of
 from kernelopt.rules.algebra import mean_through_norm
 from tests.rules.rewrites import assert_as_accurate, kinds, proposed, rewritten, signed
 
@@ -37,6 +39,15 @@ def test_infinities_and_nans_reach_what_they_reach_in_eager(place, value):
     inputs = signed(*SHAPES)
     inputs[place].view(-1)[1] = value
     assert_close(rewritten([mean_through_norm], pooled, inputs)(*inputs), pooled(*inputs), equal_nan=True)
+
+
+@pytest.mark.parametrize(("value", "holds"), [(3.0, True), (math.inf, False)])
+def test_a_call_with_an_infinite_gain_is_left_to_the_model(value, holds):
+    module = trace(pooled, inputs := signed(*SHAPES))
+    edit = proposed(mean_through_norm, pooled, inputs)[0].edit
+    (condition,) = conditions_of(module, edit, edit.sites_in(describe(module)))
+    inputs[1][1] = value
+    assert bool(condition(*inputs)[0]) == holds
 
 
 @pytest.mark.parametrize(
