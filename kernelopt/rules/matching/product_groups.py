@@ -108,14 +108,22 @@ def groups_of(
             a, b = product.a.tensor, product.b.tensor
             key = member.rows[-1].name, a.shape, a.dtype, b.strides[-2] == 1
             sharing[key if is_early else product.op.name].append(member)
+    claimed = set[str]()
     for members in sharing.values():
-        plain = list(members)
-        for pair in (*itertools.combinations(members, 2), *zip(members)):
-            if all(member in plain for member in pair) and (gate := _gate(graph, pair)):
-                plain = [member for member in plain if member not in pair]
-                yield _group(graph, [gate])
-        for start in range(0, len(plain), _MOST_PARTS):
-            yield _group(graph, _plain_parts(graph, plain[start : start + _MOST_PARTS], few_rows))
+        for parts in _parts_of(graph, members, claimed, few_rows):
+            claimed.update(op.name for part in parts for op in part.epilogue.ops)
+            yield _group(graph, parts)
+
+
+def _parts_of(graph: Graph, members: Sequence[Member], claimed: set[str], is_greedy: bool) -> Iterator[list[Part]]:
+    """Those of one group at a time, gates first. `claimed` grows in between."""
+    plain = list(members)
+    for pair in (*itertools.combinations(members, 2), *zip(members)):
+        if all(member in plain for member in pair) and (gate := _gate(graph, pair, claimed)):
+            plain = [member for member in plain if member not in pair]
+            yield [gate]
+    for start in range(0, len(plain), _MOST_PARTS):
+        yield _plain_parts(graph, plain[start : start + _MOST_PARTS], claimed, is_greedy)
 
 
 def before_cast(graph: Graph, op: Op) -> tuple[Op, list[Op]]:
@@ -187,20 +195,20 @@ def _views(graph: Graph, op: Op) -> list[Op]:
     return path
 
 
-def _plain_parts(graph: Graph, members: Sequence[Member], is_greedy: bool) -> list[Part]:
+def _plain_parts(graph: Graph, members: Sequence[Member], claimed: set[str], is_greedy: bool) -> list[Part]:
     """Where two greedy epilogues would meet, as in a sum of two products, the later product takes the op."""
     before = graph.places[members[0].product.op.name] if len(members) > 1 or is_greedy else None
     parts: list[Part] = []
     for member in members:
         path, operands = _views(graph, member.product.op), parts[-1].epilogue.operands if parts else []
-        if epilogue := tile_epilogue(graph, [Source(path[-1], member.bias)], operands, before, is_greedy):
+        if epilogue := tile_epilogue(graph, [Source(path[-1], member.bias)], claimed, operands, before, is_greedy):
             parts.append(Part((member,), tuple(path[1:]), epilogue))
         else:
             parts.append(Part((member,), (), biased([Source(path[0], member.bias)], operands)))
     return parts
 
 
-def _gate(graph: Graph, members: Sequence[Member]) -> Part | None:
+def _gate(graph: Graph, members: Sequence[Member], claimed: set[str]) -> Part | None:
     paths = [_views(graph, member.product.op) for member in members]
     views = [op for path in paths for op in path[1:]]
     if len(members) == 2:
@@ -210,7 +218,8 @@ def _gate(graph: Graph, members: Sequence[Member]) -> Part | None:
         views += cuts
     else:
         return None
-    epilogue = always_equal(*(source.op.tensor.shape for source in sources)) and tile_epilogue(graph, sources)
+    is_even = always_equal(*(source.op.tensor.shape for source in sources))
+    epilogue = is_even and tile_epilogue(graph, sources, claimed)
     return Part(tuple(members), tuple(views), epilogue, gated=True) if epilogue else None
 
 

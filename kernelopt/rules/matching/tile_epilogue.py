@@ -1,7 +1,7 @@
 """The pointwise ops after one product, or after the two of a gate, as a Triton function of their tiles."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from kernelopt.ir.graph import Graph, Op, TensorType
@@ -63,10 +63,12 @@ def biased(sources: Sequence[Source], operands: Sequence[tuple[Op, Order]] = ())
 
 
 def tile_epilogue(
-    graph: Graph, sources: Sequence[Source], operands: Sequence[tuple[Op, Order]] = (), before: int | None = None,
-    is_greedy: bool = False,
+    graph: Graph, sources: Sequence[Source], claimed: Container[str], operands: Sequence[tuple[Op, Order]] = (),
+    before: int | None = None, is_greedy: bool = False,
 ) -> TileEpilogue | None:  # fmt: skip
     """The longest one that reads all sources and spares a pass, with no operand computed at or after `before`.
+
+    It stops short of the ops that other epilogues have `claimed`.
 
     A gate always spares one. After one product, Inductor does pointwise ops at no cost in a kernel of its own that
     reads them. So there the epilogue ends in a value that must be stored, unless it `is_greedy`.
@@ -77,7 +79,7 @@ def tile_epilogue(
         readers = [user for op in inside for user in graph.users(op) if user not in inside]
         step = min(readers, key=lambda reader: graph.places[reader.name], default=None)
         op = first_result(graph, step) if step and "batch_norm" in step.kind else step
-        if not (step and op and op.type and op.type.dtype in (dtype, "float32")):
+        if not (step and op and op.type and op.type.dtype in (dtype, "float32")) or step.name in claimed:
             break
         if not (_moved(grown, op, len(readers)) or _computed(graph, grown, step, op, dtype, before)):
             break

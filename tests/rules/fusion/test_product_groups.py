@@ -151,6 +151,19 @@ def test_einsum_with_one_weight_is_a_product_like_any_other(device, dtype, equat
     assert check(function, [*shapes, shapes[1]], dtype, device) == (1, [])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, w, v: F.silu(x @ w) * (y @ v),
+        lambda x, y, w, v: (F.silu(x @ w) * torch.einsum("bsd,df->bsf", x, v).tanh()).relu(),
+        lambda x, y, w, v: (x @ w + (y @ v).relu()) @ w.T + y,
+    ],
+)
+def test_products_whose_epilogues_would_meet_are_all_replaced(device, function):
+    _, left = check(function, [(2, 35, 32), (2, 35, 32), (32, 48), (32, 48)], torch.float32, device)
+    assert {"mm", "bmm"}.isdisjoint(left)
+
+
 def test_a_batch_with_a_weight_each_is_no_group():
     assert not proposed(two_term_groups, trace(torch.bmm, [torch.empty(2, 70, 32), torch.empty(2, 32, 32)]))
 
