@@ -35,7 +35,8 @@ bench: install
 	@mkdir -p runs; test -d runs/whole -o -d runs/standard || git rev-parse --short HEAD > runs/commit
 	@git diff --quiet "$$(cat runs/commit)" -- kernelopt actors cluster || { \
 		echo "The code is not that of runs/commit. Check that out, or commit and delete runs/whole and runs/standard."; exit 2; }
-	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select 1,2,3 --effort quick --memory off --out runs/whole --resume
+	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select 1,2,3 --effort quick --memory off --config benchmarks/whole_campaign.toml \
+		--out runs/whole --resume
 	$(BIN)/kernelopt bench "$(KERNELBENCH)" --select '1/*4,2/*4,3/*4' --memory off --out runs/standard --resume
 	-$(BIN)/python -m benchmarks.sampled_artifacts "$(KERNELBENCH)" runs/whole
 	$(BIN)/python -m benchmarks.whole_campaign runs/whole --standard runs/standard --out runs/kernelbench.json \
