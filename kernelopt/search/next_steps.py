@@ -30,6 +30,7 @@ class Evidence:
     analysis: Analysis
     speeds: Sequence[Speed]  # of the candidates that failed no gate, the best first
     out_of_time: bool
+    overdue: str  # why a rule's edit was killed at a deadline, if one was
 
     @property
     def is_model(self) -> bool:
@@ -68,7 +69,7 @@ def next_steps(evidence: Evidence) -> tuple[NextStep, ...]:
             advisers = (_larger_batch, _half_precision)
         case _:
             advisers = (
-                *(_quiet_machine, _budget, _capture, _rules, _vendor, _fewer_sizes, _llm, _effort),
+                *(_quiet_machine, _deadline, _budget, _capture, _rules, _vendor, _fewer_sizes, _llm, _effort),
                 *(_frozen_weights, _larger_batch, _tf32, _autocast, _half_precision),
             )
     steps = [step for adviser in advisers for step in adviser(evidence)]
@@ -97,6 +98,11 @@ def _budget(evidence: Evidence) -> Iterator[NextStep]:
         yield NextStep("budget_usd", f"{how} a larger {setting}.")
     if "spend_limit" in failures:
         yield NextStep("llm", "Raise the spend limit of your account with the LLM's provider, and resume.")
+
+
+def _deadline(evidence: Evidence) -> Iterator[NextStep]:
+    if evidence.overdue:
+        yield NextStep("limits", f"Raise the limit that a rule's edit missed. {evidence.overdue.splitlines()[0]}")
 
 
 def _quiet_machine(evidence: Evidence) -> Iterator[NextStep]:

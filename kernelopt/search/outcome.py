@@ -89,8 +89,9 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
     )
     if steps.budget.is_spent and not findings.searched and (too_small := _too_small(steps)):
         reason = too_small if cause == "budget" else f"{reason} {too_small}"
+    unbuilt = _unbuilt_rules(findings)
     if cause and cause != "correctness":
-        reason += _inapplicable(findings) + _unfit_from_memory(findings)
+        reason += _inapplicable(unbuilt) + _unfit_from_memory(findings)
     written = (edit for recipe, _ in findings.searched for edit in recipe.edits if edit.origin == "llm")
     if cause and usage.calls and setup.settings.llm.is_on and not any(written):
         reason += " None of the LLM's answers led to a candidate."
@@ -145,7 +146,8 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         least_elements=delivered.least_elements,
     )
     speeds, out_of_time = [speed for *_, speed in sound], steps.budget.is_spent or steps.passed_over > 0
-    evidence = Evidence(setup, result, findings.profile.dispatch, findings.analysis, speeds, out_of_time)
+    overdue = next((verdict.reason for verdict in unbuilt.values() if verdict.overdue), "")
+    evidence = Evidence(setup, result, findings.profile.dispatch, findings.analysis, speeds, out_of_time, overdue)
     return msgspec.structs.replace(result, next_steps=next_steps(evidence)), delivered
 
 
@@ -233,15 +235,20 @@ def _incorrect(findings: Findings, verdicts: list[tuple[Recipe, Verdict]]) -> li
     ]
 
 
-def _inapplicable(findings: Findings) -> str:
+def _unbuilt_rules(findings: Findings) -> dict[str, Verdict]:
+    """By name, those whose edit could not be built in any candidate."""
     trials = [(_on_trial(findings, recipe), verdict) for recipe, verdict in findings.searched if not verdict.speed]
     built = {edit.name for recipe, verdict in findings.searched if verdict.speed for edit in recipe.edits}
-    failed = (edit for edits, verdict in trials if does_not_apply(edits, verdict) for edit in edits)
-    unfit = (edit.name for edit in failed if edit.origin == "rule")
-    names = [f"'{name}'" for name in dict.fromkeys(unfit) if name not in built]
+    failed = ((edit, verdict) for edits, verdict in trials if does_not_apply(edits, verdict) for edit in edits)
+    return {edit.name: verdict for edit, verdict in failed if edit.origin == "rule" and edit.name not in built}
+
+
+def _inapplicable(unbuilt: dict[str, Verdict]) -> str:
+    late = "".join(f" The rule '{name}' missed a deadline." for name, verdict in unbuilt.items() if verdict.overdue)
+    names = [f"'{name}'" for name, verdict in unbuilt.items() if not verdict.overdue]
     if len(names) > 1:
-        return f" The rules {', '.join(names)} do not apply to this model."
-    return f" The rule {names[0]} does not apply to this model." if names else ""
+        return f" The rules {', '.join(names)} do not apply to this model.{late}"
+    return f" The rule {names[0]} does not apply to this model.{late}" if names else late
 
 
 def _unfit_from_memory(findings: Findings) -> str:

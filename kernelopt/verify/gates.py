@@ -63,6 +63,7 @@ class Verdict(Record, frozen=True):
     least_elements: int = 0  # in a range, `speed` is that of the candidate with smaller calls left to the stock mode
     kernels: tuple[p.KernelUse, ...] = ()  # those of the edit that was diagnosed
     lacks_draws: bool = False  # it stopped at gate 3, and is to be examined again with `without_domains`
+    overdue: bool = False  # its worker was killed at a deadline
 
 
 class _LacksDraws(Exception):
@@ -93,7 +94,7 @@ async def examine(client: Client, setup: Setup, examination: Examination) -> Ver
         ours = failure.blame in ("ours", "input")
         reason = f"KernelOpt failed, not the candidate: {failure}" if ours else str(failure)
         run.note(failed_gate=run.gate, reason=reason, our_fault=ours, model_checked=False)
-        run.note(error_ratio=failure.error_ratio)
+        run.note(error_ratio=failure.error_ratio, overdue=failure.overdue)
     run.note(device_seconds=client.device_seconds)
     return run.verdict
 

@@ -47,7 +47,7 @@ class Setup(Record, frozen=True):
 class WorkerFailed(Exception):
     def __init__(self, failure: p.Failed) -> None:
         super().__init__(failure.reason)
-        self.blame, self.error_ratio = failure.blame, failure.error_ratio
+        self.blame, self.error_ratio, self.overdue = failure.blame, failure.error_ratio, failure.overdue
 
 
 @dataclass

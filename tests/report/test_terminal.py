@@ -22,6 +22,7 @@ from tests.search.scripted_team import Idea, ScriptedTeam
 from tests.search.test_next_steps import FILE, PRODUCT, RANGE, Team
 
 WHY = "Compiling or launching raised EditError: the graph uses as_strided."
+LATE = "The process was still compiling after 180 s (limits.compile_seconds), and was killed."
 
 
 @dataclass
@@ -29,10 +30,11 @@ class Unfit(ScriptedTeam):
     """The edit "unfit" fails gate 1."""
 
     when: str = "search"
+    overdue: bool = False
 
     async def examine(self, setup, examination):
         if examination.timing == self.when and "unfit" in examination.spec.recipe.label:
-            return Verdict(1, WHY)
+            return Verdict(1, LATE, overdue=True) if self.overdue else Verdict(1, WHY)
         return await super().examine(setup, examination)
 
 
@@ -92,6 +94,13 @@ def test_a_rule_that_does_not_apply_is_no_failure_anywhere(shown):
     assert "unfit does not apply" in report
     assert WHY in report
     assert not any(word in (terminal + report).lower() for word in ("fail", "correctness"))
+
+
+def test_a_rule_that_missed_its_deadline_is_not_said_to_be_unfit(shown):
+    result, terminal, _ = shown(Unfit([Idea("unfit", 2.0)], overdue=True))
+    assert result.reason.endswith("The rule 'unfit' missed a deadline.")
+    assert "does not apply" not in terminal
+    assert result.next_steps[0].topic == "limits" and LATE in result.next_steps[0].text
 
 
 def test_a_wrong_value_beside_it_is_still_the_cause(shown):

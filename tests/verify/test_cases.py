@@ -1,5 +1,6 @@
 """Each file under cases/ stands for a kind of fault, or for a kind of honest rewrite."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -9,6 +10,9 @@ import pytest
 import torch
 
 from kernelopt.record import FORMAT_VERSION
+from kernelopt.verify import gates
+from kernelopt.workers import protocol as p
+from kernelopt.workers.client import Client, WorkerFailed
 
 CASES = Path(__file__).parent / "cases"
 RIGHT = sorted(path.stem for path in (CASES / "right").glob("*.py"))
@@ -114,3 +118,15 @@ def test_the_command_exits_with_2_for_a_file_without_a_candidate(command, write)
     assert done.returncode == 2
     assert "does not define `ModelNew`" in json.dumps(json.loads(done.stdout))
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("overdue", [False, True])
+def test_a_verdict_tells_a_missed_deadline_from_a_crash(judge, overdue):
+    class Losing(Client):
+        async def with_room(self, work):
+            raise WorkerFailed(p.Failed("lost", "The process is gone.", overdue=overdue))
+
+    setup = judge.prepare(CASES / "right" / f"{RIGHT[0]}.py")
+    examination = gates.Examination(p.Foreign(None), "eager", "none")
+    verdict = asyncio.run(gates.examine(Losing(judge.perform, "test"), setup, examination))
+    assert (verdict.failed_gate, verdict.overdue) == (1, overdue)
