@@ -9,7 +9,7 @@ from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.reductions import dimensions_of
 from kernelopt.rules.matching.savings import Match, offer, pass_ms
-from kernelopt.rules.matching.views import first_result, is_real
+from kernelopt.rules.matching.views import first_result, gain_and_shift, is_real
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 
@@ -29,8 +29,7 @@ def _match(context: RuleContext, graph: Graph, op: Op) -> Match | None:
     dims = dimensions_of(mean, rank)
     if rank < 3 or not dims.issuperset(range(2, rank)) or op.args["C"] != x.tensor.shape[1]:
         return None
-    named = {"gain": graph.operand(op, "weight"), "shift": graph.operand(op, "bias")}
-    vectors = {name: each for name, each in named.items() if each}
+    vectors = gain_and_shift(graph, op)
     constants = {"reads": [*vectors], "groups": op.args["group"], "eps": op.args["eps"], "dims": sorted(dims)}
     constants["keepdim"] = mean.args["keepdim"]
     return Site.of(graph, (op, values, mean), (x, *vectors.values()), (mean,), constants), pass_ms(context, x)

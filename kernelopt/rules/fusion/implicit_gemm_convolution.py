@@ -70,10 +70,11 @@ def _replacements(context: RuleContext, found: Convolution) -> Iterator[Replacem
     if op and (pool := _window(found, op) or _reduction(found, op)) and (ops := with_result(found.graph, op)):
         # Inductor applies the epilogue as it reads for the pool, so there is one read and no second store.
         read = context.hardware.memory_ms(size_in_bytes(found.op.tensor))
-        before = found.ms + (-read if found.epilogue.body else read) + read * (op.kind in SOFTMAXES)
+        stored = read if op.kind in SOFTMAXES else 0.0  # but a softmax keeps the size, and is stored again
+        before = found.ms + (-read if found.epilogue.body else read) + stored
         pooled = kernel_ms(context, found, ops[-1], math.prod(pool.get("window", ())))
         yield Replacement(found, ops, settings | pool, saving_ms(before, pooled))
-        yield Replacement(found, (), settings, saving_ms(before, unpooled + read * (1 + (op.kind in SOFTMAXES))))
+        yield Replacement(found, (), settings, saving_ms(before, unpooled + read + stored))
     else:
         yield Replacement(found, (), settings, saving_ms(found.ms, unpooled))
 

@@ -13,7 +13,7 @@ from kernelopt.ir.pattern import Site
 from kernelopt.rules.matching.epilogue import Epilogue, epilogue_of, with_bodies
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES, is_contiguous, own_ms
 from kernelopt.rules.matching.savings import pass_ms
-from kernelopt.rules.matching.views import first_result
+from kernelopt.rules.matching.views import first_result, gain_and_shift
 from kernelopt.rules.proposal import Proposal, RuleContext
 
 _SHORTEST = 16384  # elements of a row; a shorter one is still in the cache when Inductor reads it again
@@ -32,8 +32,7 @@ class _Norm(NamedTuple):
 
     @property
     def vectors(self) -> dict[str, Op]:
-        named = {"gain": self.graph.operand(self.op, "weight"), "shift": self.graph.operand(self.op, "bias")}
-        return {name: op for name, op in named.items() if op}
+        return gain_and_shift(self.graph, self.op)
 
     def site(self, epilogue: str) -> Site:
         inputs = (self.x, *self.vectors.values(), *self.after.operands)

@@ -17,7 +17,7 @@ from kernelopt.rules.matching.convolution_site import Convolution
 from kernelopt.rules.matching.epilogue import Epilogue, epilogue_of
 from kernelopt.rules.matching.own_calls import FLOAT_SIZES
 from kernelopt.rules.matching.reductions import ACROSS_CHANNELS, SOFTMAXES, dimensions_of, tiling_pool, with_result
-from kernelopt.rules.matching.views import first_result, is_reshape
+from kernelopt.rules.matching.views import first_result, gain_and_shift, is_reshape
 
 NARROW = 16  # input channels; under it a block of the depth is mostly padding
 _MOST_ACROSS = 128  # channels, which one tile must hold
@@ -211,19 +211,26 @@ def _with_residual(graph: Graph, layer: ImageLayer, taken: set[str]) -> ImageLay
     return replace(layer, ops=(*layer.ops, *last.ops), tensors=tensors, epilogues=epilogues)
 
 
+def _pool_after(graph: Graph, layer: ImageLayer) -> tuple[str, list[int], tuple[Op, ...], Epilogue] | None:
+    """The kind and the window of a small pool that tiles the layer's result, its ops, and the epilogue among them."""
+    op = graph.sole_user(layer.ops[-1])
+    pool, ops = op and tiling_pool(op, layer.ops[-1].tensor.shape[2:]), with_result(graph, op) if op else ()
+    if not (pool and ops) or math.prod(pool[1]) > _MOST_POOLED:
+        return None
+    after = epilogue_of(graph, ops[-1], channel_dim=1)
+    return *pool, (*ops[:-1], *after.ops), after
+
+
 def _with_pool(graph: Graph, layer: ImageLayer) -> ImageLayer:
     """A window's pixels must share a tile, whose sides are powers of two, and which has one phase."""
-    op = graph.sole_user(layer.ops[-1])
-    pool, ops = op and tiling_pool(op, layer.core.shape[2:]), with_result(graph, op) if op else ()
-    if not (pool and ops) or not layer.fills_blocks or layer.phases > 1:
+    if not layer.fills_blocks or layer.phases > 1 or not (pool := _pool_after(graph, layer)):
         return layer
-    pooling, window = pool
-    if math.prod(window) > _MOST_POOLED or math.prod(window).bit_count() > 1:
+    pooling, window, ops, after = pool
+    if math.prod(window).bit_count() > 1:
         return layer
-    after = epilogue_of(graph, ops[-1], channel_dim=1)
     return replace(
         layer,
-        ops=(*layer.ops, *ops[:-1], *after.ops),
+        ops=(*layer.ops, *ops),
         windows=[axis._replace(pool=width) for axis, width in zip(layer.windows, window, strict=True)],
         epilogues=layer.epilogues | {"pooled": after},
         settings={"pooling": pooling},
@@ -259,11 +266,10 @@ def _normed(
     graph: Graph, layer: ImageLayer, ops: Sequence[Op], norm: Op, values: Op, settings: dict[str, Any]
 ) -> ImageLayer:
     after = epilogue_of(graph, values, channel_dim=1)
-    affine = {"gain": graph.operand(norm, "weight"), "shift": graph.operand(norm, "bias")}
     return replace(
         layer,
         ops=(*layer.ops, *ops, *after.ops),
-        tensors=layer.tensors | {name: each for name, each in affine.items() if each},
+        tensors=layer.tensors | gain_and_shift(graph, norm),
         epilogues=layer.epilogues | {"normalized": after},
         settings=layer.settings | settings,
     )
@@ -285,16 +291,14 @@ def _with_statistic(graph: Graph, layer: ImageLayer) -> ImageLayer:
 
 
 def _with_pooled_norm(graph: Graph, layer: ImageLayer) -> ImageLayer:
-    op = graph.sole_user(layer.ops[-1])
-    pool, ops = op and tiling_pool(op, layer.ops[-1].tensor.shape[2:]), with_result(graph, op) if op else ()
-    if not (pool and ops) or math.prod(pool[1]) > _MOST_POOLED:
+    if not (pool := _pool_after(graph, layer)):
         return layer
-    after, norm = epilogue_of(graph, ops[-1], channel_dim=1), {"pooling": pool[0], "window": pool[1]}
+    pooling, window, ops, after = pool
     return replace(
         layer,
-        ops=(*layer.ops, *ops[:-1], *after.ops),
+        ops=(*layer.ops, *ops),
         epilogues=layer.epilogues | {"pooled_norm": after},
-        settings=layer.settings | {"norm": layer.settings["norm"] | norm},
+        settings=layer.settings | {"norm": layer.settings["norm"] | {"pooling": pooling, "window": window}},
     )
 
 

@@ -62,6 +62,12 @@ def first_result(graph: Graph, op: Op) -> Op | None:
     return item if item and item.kind == "getitem" and item.args["1"] == 0 else None
 
 
+def gain_and_shift(graph: Graph, norm: Op) -> dict[str, Op]:
+    """Those that a norm has, by the kernels' names for them."""
+    named = {"gain": graph.operand(norm, "weight"), "shift": graph.operand(norm, "bias")}
+    return {name: op for name, op in named.items() if op}
+
+
 def permutation(op: Op) -> list[int] | None:
     """The order in which a transpose or permute takes its operand's dimensions."""
     dims = list(range(len(op.tensor.shape)))
