@@ -14,7 +14,7 @@ import torch
 
 from kernelopt.kernels.channel_windows import channel_windows
 from kernelopt.kernels.convolution_tiles import window
-from kernelopt.kernels.implicit_gemm import _unchanged, convolution
+from kernelopt.kernels.implicit_gemm import _new_images, _unchanged, convolution
 from kernelopt.kernels.tile_moments import average, normalize
 from kernelopt.kernels.tiled_convolution import Steps, tiled_convolution
 
@@ -37,12 +37,6 @@ def fused_layers(
             _run(layer, tensors, own, multiprocessors, typical)
             first += layer["channels"]
     return result
-
-
-def _new_images(x: torch.Tensor, shape: Sequence[int], channels_last: bool) -> torch.Tensor:
-    if channels_last:
-        return x.new_empty((x.shape[0], *shape[1:], shape[0])).movedim(-1, 1)
-    return x.new_empty((x.shape[0], *shape))
 
 
 def _in_2d(tensor: Any) -> Any:

@@ -321,6 +321,12 @@ def _in_3d(strides: Sequence[int]) -> tuple[int, ...]:
     return (*strides[:2], *[0] * (5 - len(strides)), *strides[2:])
 
 
+def _new_images(x: torch.Tensor, shape: Sequence[int], channels_last: bool) -> torch.Tensor:
+    if channels_last:
+        return x.new_empty((x.shape[0], *shape[1:], shape[0])).movedim(-1, 1)
+    return x.new_empty((x.shape[0], *shape))
+
+
 def convolution(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int = 1,
@@ -345,10 +351,8 @@ def convolution(
     )  # fmt: skip
     channels = 1 if over_channels and "softmax" not in reduction else groups * layer.outputs
     sizes = [axis.outputs for axis in axes[-rank:]]
-    if out is None and channels_last:
-        out = x.new_empty((batch, *sizes, channels)).movedim(-1, 1)
-    elif out is None:
-        out = x.new_empty((batch, channels, *sizes))
+    if out is None:
+        out = _new_images(x, [channels, *sizes], channels_last)
     first, second, *taps = _in_3d(weight.stride())
     steps = (layer.inputs * first, second, first) if transposed else (layer.outputs * first, first, second)
     columns, phases = groups * layer.blocks_n * layer.block_n, math.prod(axis.phases for axis in axes)

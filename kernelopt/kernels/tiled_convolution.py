@@ -256,7 +256,7 @@ def _prepared(
     if product.folded:
         area = axes[0].size * axes[1].size * ((axes[2].cells - 1) * axes[2].stride + product.run)
         sources[1] = sources[2] = lines = x.new_empty((x.shape[0], area, product.folded), dtype=narrow)
-        grid = x.shape[0] * _count(area, _FOLDED_BLOCK), product.folded // math.gcd(product.folded, 32)
+        grid = x.shape[0] * _count(area, _FOLDED_BLOCK), product.folded // (product.folded & -product.folded)
         _folded_rows_kernel[grid](x, lines, scales, strides, product, *axes, _FOLDED_BLOCK, num_warps=4)
     elif product.shifted:
         rows = x.movedim(1, -1)
