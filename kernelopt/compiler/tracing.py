@@ -13,10 +13,8 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 
-from kernelopt.compiler.cached_functions import caches_kept
 from kernelopt.compiler.code_watch import CodeWatch
-from kernelopt.compiler.missing_keys import missing_keys_guarded
-from kernelopt.compiler.signed_zeros import zeros_signed
+from kernelopt.compiler.strict_frames import strictly
 from kernelopt.compiler.tensor_guards import NO_SHORTCUTS, Outdated, guarding
 
 Settings = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -58,16 +56,11 @@ def traced(
     convert = context.callback._torchdynamo_orig_backend
 
     config = _CONFIG | ({"automatic_dynamic_shapes": False, "assume_static_by_default": True} if static else {})
+    note_variable = watch.note_variable if watch else None
 
     def convert_strictly(*args: Any, **kwargs: Any) -> Any:
         shortcuts = {name: getattr(torch._dynamo.config, name) for name in NO_SHORTCUTS}  # to be put back
-        with (
-            torch._dynamo.config.patch(config | shortcuts),
-            settings(),
-            caches_kept(),
-            zeros_signed(),
-            missing_keys_guarded(watch.note_variable if watch else None),
-        ):
+        with torch._dynamo.config.patch(config | shortcuts), settings(), strictly(note_variable):
             return convert(*args, **kwargs)
 
     vars(convert_strictly).update(_torchdynamo_orig_backend=convert)  # by which Dynamo tells backends apart

@@ -27,6 +27,7 @@ from kernelopt.compiler.code_watch import CodeWatch
 from kernelopt.compiler.detour import DETOUR, without_hooks
 from kernelopt.compiler.overlap_guard import overlap_test
 from kernelopt.compiler.size_guards import mark
+from kernelopt.compiler.strict_frames import LOOKED_UP, trace_strictly_for
 from kernelopt.compiler.symbols import name_of
 from kernelopt.compiler.tensor_guards import Outdated, checking_tensors, fakes_of
 from kernelopt.errors import InputError, KernelOptWarning, describe
@@ -60,6 +61,8 @@ def compile_graph(
         _warn("KernelOpt is running the stock model: it writes to an input that overlaps another.")
         compiler = functools.partial(_stock, mode="eager")
     watch, tables = CodeWatch(model, lambda: None), _hook_tables(model)
+    for name in LOOKED_UP.get(()):
+        watch.note_variable(name)
     compiled, hooks = watch.around(compiler)(graph, inputs), sum(map(len, tables))
 
     def has_changed() -> bool:
@@ -67,6 +70,9 @@ def compile_graph(
 
     checked = checking_tensors(compiled, graph) or compiled
     return functools.partial(_guarded, checked, overlaps, has_changed, graph, frame.f_code)
+
+
+trace_strictly_for(compile_graph)
 
 
 def _compiler_for(
@@ -102,10 +108,8 @@ def _guarded(
 ) -> Any:  # fmt: skip
     """With the guards that Dynamo lacks. A backend cannot start a call again."""
     if has_changed():
-        message = (
-            "A hook or one of torch's functions has changed, which Dynamo missed. Call again: it is compiled anew."
-        )
-        _refuse(InputError(message), code)
+        changed = "A hook, an environment variable or one of torch's functions has changed"
+        _refuse(InputError(f"{changed}, which Dynamo missed. Call again: it is compiled anew."), code)
     try:
         DETOUR.set(None)
         results = (graph.forward if overlaps and overlaps(arguments) else compiled)(*arguments)

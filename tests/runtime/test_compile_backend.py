@@ -1,6 +1,8 @@
 """Edits change the result on purpose, from a sine to a cosine, so that a value shows which code ran."""
 
 import contextlib
+import functools
+import os
 import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -15,6 +17,7 @@ from kernelopt.errors import InputError, KernelOptWarning
 from kernelopt.runtime import compile_backend
 from tests.compiler.replay import Function
 from tests.runtime.delivered import ROWS, Net, Verified
+from tests.runtime.test_missing_keys import NAME, Reader, caught
 
 pytestmark = pytest.mark.filterwarnings("error::kernelopt.errors.KernelOptWarning")
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
@@ -34,6 +37,13 @@ def compiled(folder, model, least=0, **verified):
     artifact = verified.artifact(folder, verified.edit("torch.cos", "sin"), least=least)
     torch.compiler.reset()  # as in a new process, where Dynamo has seen no size vary
     return torch.compile(model, backend=BACKEND, options={"artifact": artifact})
+
+
+def with_its_own_sine(folder, model, **settings):
+    verified = Verified(model, torch.ones(8))
+    artifact = verified.artifact(folder, verified.edit("torch.sin", "sin"))
+    torch.compiler.reset()
+    return torch.compile(model, backend=BACKEND, options={"artifact": artifact}, **settings)
 
 
 def is_edited(function, model, rows):
@@ -145,3 +155,44 @@ def test_a_change_that_dynamo_misses_is_never_answered_with_the_old_code(tmp_pat
         function(x := torch.randn(5, 4))
     with contextlib.nullcontext() if change == "hook" else pytest.warns(KernelOptWarning, match="sin is replaced"):
         assert_close(function(x), model.linear(x).cos() if change == "hook" else model(x))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_key_that_comes_later_takes_effect(tmp_path, fullgraph):
+    model = Reader(table := {}, caught).eval()
+    function = with_its_own_sine(tmp_path, Function(lambda x: model(x).sin()), fullgraph=fullgraph)
+    assert_close(function(x := torch.ones(8)), x.sin())
+    table[NAME] = "3"
+    assert_close(function(x), (3 * x).sin())
+
+
+def test_a_variable_that_changes_is_never_read_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.delenv(NAME, raising=False)
+    function = with_its_own_sine(tmp_path, Function(lambda x: (x * int(os.getenv(NAME, "1"))).sin()))
+    assert_close(function(x := torch.ones(8)), x.sin())
+    monkeypatch.setenv(NAME, "3")
+    with contextlib.suppress(InputError):  # only where Dynamo itself misses the change
+        assert_close(function(x), (3 * x).sin())
+    assert_close(function(x), (3 * x).sin())
+
+
+def test_a_zero_keeps_its_sign(tmp_path):
+    zeros = [0.0]
+    function = with_its_own_sine(tmp_path, Function(lambda x: (1 / (x * zeros[0])).sign().sin()))
+    assert_close(function(x := torch.ones(8)), x.sin())
+    zeros[0] = -0.0
+    assert_close(function(x), -x.sin())
+
+
+def test_a_cached_function_keeps_its_cache(tmp_path):
+    shift = functools.cache(lambda: torch.zeros(8))
+    function = with_its_own_sine(tmp_path, Function(lambda x: x.sin() + shift()))
+    shift().add_(2)
+    with pytest.warns(KernelOptWarning, match="graph break"):
+        assert_close(function(x := torch.ones(8)), x.sin() + 2)
+
+
+def test_other_backends_are_traced_as_ever():
+    shift = functools.cache(lambda: torch.ones(8))
+    with pytest.warns(UserWarning, match="lru_cache"):
+        assert torch.compile(lambda x: x + shift(), backend="eager", fullgraph=True)(torch.ones(8)).sum() == 16
