@@ -7,7 +7,7 @@ from kernelopt.ir.recipe import Edit
 from kernelopt.report.html_diff import Change, changes
 from kernelopt.report.html_subjects import Problem, damaged
 from kernelopt.search.log import Entry, SearchLog
-from kernelopt.search.plan_execution import does_not_apply
+from kernelopt.search.plan_execution import excuse
 from kernelopt.store.files import read_json
 from kernelopt.verify.gates import Verdict
 from kernelopt.workload.spec import LiveWorkload
@@ -46,8 +46,8 @@ class Candidate:
     def name(self) -> str:
         return " + ".join(edit.name for edit in self.new_edits) if self.parent else self.entry.recipe.label
 
-    def does_not_apply(self, verdict: Verdict) -> bool:
-        return does_not_apply(self.new_edits, verdict)
+    def excuse(self, verdict: Verdict) -> str:
+        return excuse(self.new_edits, verdict)
 
     @property
     def lineage(self) -> list["Candidate"]:

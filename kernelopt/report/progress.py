@@ -17,7 +17,7 @@ Event = dict[str, Any]
 
 def _verdict(event: Event) -> str:
     if event["failed_gate"]:
-        finding = "does not apply" if event.get("does_not_apply") else f"failed gate {event['failed_gate']}"
+        finding = event.get("excuse") or f"failed gate {event['failed_gate']}"
         return f"{finding}: {shortened(event['reason'].splitlines()[0], 200)}"
     return f"{event['speedup']:.2f}x"
 

@@ -33,6 +33,13 @@ def does_not_apply(on_trial: Sequence[Edit], verdict: Verdict) -> bool:
     return verdict.failed_gate == 1 and not verdict.our_fault and all(edit.origin == "rule" for edit in on_trial)
 
 
+def excuse(on_trial: Sequence[Edit], verdict: Verdict) -> str:
+    """What is said of such edits in place of the gate that they failed. Of any others, nothing."""
+    if not does_not_apply(on_trial, verdict):
+        return ""
+    return "missed a deadline" if verdict.overdue else "does not apply"
+
+
 @dataclass(frozen=True)
 class Try:
     """One answer of the executor's, with its verdict."""
@@ -49,7 +56,8 @@ class Try:
     @property
     def problem(self) -> str:
         if self.verdict and (edit := self.execution.edit) and does_not_apply([edit], self.verdict):
-            return f"It does not apply to this model. {self.verdict.reason}"
+            finding = "missed a deadline" if self.verdict.overdue else "does not apply to this model"
+            return f"It {finding}. {self.verdict.reason}"
         if self.verdict and (gate := self.verdict.failed_gate):
             return f"It failed gate {gate} ({GATE_NAMES[gate]}). {self.verdict.reason}"
         return self.execution.problem
@@ -160,6 +168,6 @@ def announce(event: str, recipe: Recipe, verdict: Verdict, newest: Edit | None =
         id=recipe.id,
         speedup=speedup,
         failed_gate=verdict.failed_gate,
-        does_not_apply=does_not_apply([newest] if newest else recipe.edits[-1:], verdict),
+        excuse=excuse([newest] if newest else recipe.edits[-1:], verdict),
         reason=verdict.reason,
     )

@@ -142,7 +142,7 @@ def test_an_edit_that_fails_elsewhere_is_tried_once_and_is_no_fault_of_the_model
     assert len({recipe.id for recipe in run.device.examined}) == run.result.candidates == 1
     assert (run.result.outcome, run.result.cause) == ("fallback", without.cause)
     assert run.result.reason.endswith("The remembered edit 'fused 2' does not apply to this model.")
-    assert all(event["does_not_apply"] for event in run.events if event.get("failed_gate"))
+    assert all(event["excuse"] == "does not apply" for event in run.events if event.get("failed_gate"))
 
 
 def test_a_fault_of_ours_on_a_remembered_edit_does_not_end_the_run(teach, later, failing):

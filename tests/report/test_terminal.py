@@ -97,9 +97,10 @@ def test_a_rule_that_does_not_apply_is_no_failure_anywhere(shown):
 
 
 def test_a_rule_that_missed_its_deadline_is_not_said_to_be_unfit(shown):
-    result, terminal, _ = shown(Unfit([Idea("unfit", 2.0)], overdue=True))
+    result, terminal, report = shown(Unfit([Idea("unfit", 2.0)], overdue=True))
     assert result.reason.endswith("The rule 'unfit' missed a deadline.")
-    assert "does not apply" not in terminal
+    assert "unfit missed a deadline" in report
+    assert "does not apply" not in terminal + report
     assert result.next_steps[0].topic == "limits" and LATE in result.next_steps[0].text
 
 
