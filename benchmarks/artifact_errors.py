@@ -11,7 +11,7 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 import kernelopt
-from benchmarks.plain_problem import PlainProblem, largest_error, with_floats
+from benchmarks.plain_problem import PlainProblem, in_float64, largest_error, with_floats
 
 SEEDS = (11, 12, 13)  # none that a search uses for its weights
 LIMIT, FLOOR = 10, 2e-6  # of the error rule: over the worst stock mode's error, and of the largest true value
@@ -21,19 +21,24 @@ CALLS = 3  # CUDA graphs replay from the third
 def settled(module, inputs):
     for _ in range(CALLS - 1):
         module(*inputs)
+    torch.manual_seed(SEEDS[0])  # the model may draw numbers
     return module(*inputs)
+
+
+def in_mode(model, mode):
+    """With eager's random numbers."""
+    if mode == "eager":
+        return model
+    return torch.compile(model, options=torch._inductor.list_mode_options(mode) | {"fallback_random": True})
 
 
 @torch.no_grad()
 def main(file: str, run: Path) -> int:
     problem = PlainProblem(file, run)
     # Each has a model of its own, since a model may keep state.
-    wide, fast = (
-        problem.model(SEEDS[0]).double(),
-        kernelopt.load(run / "artifact", problem.model(SEEDS[0]), strict=True),
-    )
-    stock = {mode: problem.model(SEEDS[0]) for mode in problem.reported["speedup_vs"]}
-    stock = {mode: model if mode == "eager" else torch.compile(model, mode=mode) for mode, model in stock.items()}
+    wide = in_float64(problem.model(SEEDS[0]))
+    fast = kernelopt.load(run / "artifact", problem.model(SEEDS[0]), strict=True)
+    stock = {mode: in_mode(problem.model(SEEDS[0]), mode) for mode in problem.reported["speedup_vs"]}
     timed, bench = [], Autotuner._bench
     Autotuner._bench = lambda *args, **kwargs: timed.append(None) or bench(*args, **kwargs)
     draws = {}
@@ -41,7 +46,7 @@ def main(file: str, run: Path) -> int:
         errors, largest = dict.fromkeys(["artifact", *stock], 0.0), 0.0
         for seed in SEEDS:
             inputs = with_floats(spread, problem.inputs(seed))
-            truth = settled(wide, with_floats(torch.Tensor.double, inputs))
+            truth = settled(wide, inputs)
             largest = max(largest, largest_error(with_floats(torch.zeros_like, truth), truth))
             for mode, module in ({"artifact": fast} | stock).items():
                 errors[mode] = max(errors[mode], largest_error(settled(module, inputs), truth))

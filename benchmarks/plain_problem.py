@@ -2,10 +2,12 @@
 
 import json
 import runpy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
@@ -26,6 +28,26 @@ class PlainProblem:
         torch.manual_seed(seed)
         with torch.device(self.device):
             return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), self._names["get_inputs"]())
+
+
+class _WideFactories(TorchFunctionMode):
+    """Widens the tensors that a `forward` makes from nothing, after it has drawn their numbers."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        is_factory = torch.is_tensor(result) and not any(map(torch.is_tensor, tree_leaves((args, kwargs))))
+        return with_floats(torch.Tensor.double, result) if is_factory else result
+
+
+def in_float64(model: torch.nn.Module) -> Callable[..., Any]:
+    """Widens the model in place. The function that is returned takes the model's usual inputs."""
+    model.double()
+
+    def call(*inputs: Any) -> Any:
+        with _WideFactories():
+            return model(*with_floats(torch.Tensor.double, inputs))
+
+    return call
 
 
 def with_floats(change: Any, values: Any) -> Any:

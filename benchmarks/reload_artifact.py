@@ -14,7 +14,7 @@ import torch
 from triton.testing import do_bench
 
 import kernelopt
-from benchmarks.plain_problem import PlainProblem, largest_error, with_floats
+from benchmarks.plain_problem import PlainProblem, in_float64, largest_error
 
 ROUNDS = 7
 
@@ -34,10 +34,14 @@ def main(file: str, run: Path) -> None:
     rounds = [[median_ms(lambda f=f: f(*inputs), problem.device) for f in (stock, fast)] for _ in range(ROUNDS)]
     stock_ms, fast_ms = map(statistics.median, zip(*rounds, strict=True))
 
-    before, other = fast(*inputs), problem.model(2)
+    def answer(module: Callable[..., object]) -> object:
+        torch.manual_seed(1)  # the model may draw numbers
+        return module(*inputs)
+
+    before, other = answer(fast), problem.model(2)
     fast.load_state_dict(other.state_dict())
-    after, eager = fast(*inputs), other(*inputs)
-    truth = other.double()(*with_floats(torch.Tensor.double, inputs))
+    after, eager = answer(fast), answer(other)
+    truth = answer(in_float64(other))
     report = {
         "device": problem.device_name,
         "baseline_mode": mode,

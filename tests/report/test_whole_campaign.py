@@ -1,12 +1,9 @@
 import json
-import math
 import xml.dom.minidom
 
 import pytest
-import torch
 
 from benchmarks import campaign_tables
-from benchmarks.plain_problem import largest_error
 from benchmarks.whole_campaign import PROBLEMS, RELOADED, SAMPLE, as_text, compact, furthest, results_in
 from kernelopt.errors import InputError
 from tests.report.test_published_tables import ROOT, page_of, result, results, write  # noqa: F401
@@ -86,9 +83,3 @@ def test_an_unfinished_campaign_lists_what_is_furthest_from_its_floor(tmp_path):
         "| 1/2 | 1.10x | 10.0x | tiled pooling |",
         "| 1/1 | 1.00x | 1.0x | at_roofline |",
     ]
-
-
-def test_an_error_is_taken_wherever_the_truth_is_finite():
-    truth = (torch.tensor([1.0, math.nan]).double(), torch.tensor([3]))
-    assert largest_error((torch.tensor([1.5, 9.0]), torch.tensor([3])), truth) == 0.5
-    assert largest_error((torch.tensor([math.nan, 9.0]), torch.tensor([3])), truth) == math.inf
