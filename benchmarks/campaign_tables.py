@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tabulate import gpu, markdown, svg
-from benchmarks.whole_campaign import LEVELS, Results, holds
+from benchmarks.tabulate import gpu, interval, markdown, svg
+from benchmarks.whole_campaign import LEVELS, SAMPLE, Results, holds
 from kernelopt.report.html_charts import axis
 
 # Geomeans by level, as their authors report them. docs/results.md says how their methods differ from ours.
@@ -37,20 +37,31 @@ def geomean(rows: Iterable[dict[str, Any]], field: str = "speedup") -> str:
     return f"{statistics.geometric_mean(values):.2f}x" if values else "none"
 
 
+def _geomeans_of_sample(rows: Results, names: Iterable[str]) -> list[str]:
+    """Over the problems `names`. A level that lacks a part of the sample says so."""
+    parts, wholes = (_by_level({name: rows.get(name, {}) for name in each}) for each in (names, SAMPLE))
+    return [
+        geomean(part) + f" ({len(part)} of {len(whole)})" * (len(part) < len(whole))
+        for part, whole in zip(parts, wholes, strict=True)
+    ]
+
+
+def unfinished(figures: dict[str, Any]) -> list[str]:
+    """The problems of the sample that have no result at standard effort."""
+    return [name for name in SAMPLE if name not in figures["standard"]]
+
+
 def conditions(figures: dict[str, Any]) -> str:
     return f"{gpu(figures)}, quick effort, commit {figures['commit']}"
 
 
-def headline(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
-    return [
-        (f"KernelBench level {level}, all {len(rows)} problems", geomean(rows), conditions(figures))
-        for level, rows in zip(LEVELS, _by_level(figures["quick"]), strict=True)
-    ]
+def headline(figures: dict[str, Any]) -> tuple[str, str, str]:
+    geomeans = ", ".join(map(geomean, _by_level(figures["quick"])))
+    return f"KernelBench levels 1, 2 and 3, all {len(figures['quick'])} problems", geomeans, conditions(figures)
 
 
 def summary(figures: dict[str, Any]) -> str:
-    levels, standard = _by_level(figures["quick"]), _by_level(figures["standard"])
-    sample = _by_level({name: figures["quick"][name] for name in figures["standard"]})
+    levels, standard = _by_level(figures["quick"]), figures["standard"]
     kernels = [
         [row for row in rows if not row.get("degenerate") and COLLAPSING.isdisjoint(row.get("edits", ()))]
         for rows in levels
@@ -62,8 +73,8 @@ def summary(figures: dict[str, Any]) -> str:
         "Geomean over default `torch.compile`": [geomean(rows, "over_default") for rows in levels],
         "Problems with a gain": [f"{sum('edits' in row for row in rows)} of {len(rows)}" for rows in levels],
         "Errors": [str(sum("error" in row for row in rows)) for rows in levels],
-        "Ids that end in 4, quick effort": list(map(geomean, sample)),
-        "The same at standard effort, with max-autotune": list(map(geomean, standard)),
+        "Ids that end in 4, quick effort": _geomeans_of_sample(figures["quick"], standard),
+        "The same at standard effort, with max-autotune": _geomeans_of_sample(standard, standard),
     } | {name: [f"{each:.2f}x" for each in geomeans] for name, geomeans in PUBLISHED.items()}
     header = (conditions(figures), *(f"Level {level}" for level in LEVELS))
     return markdown(header, ((title, *cells) for title, cells in lines.items()))
@@ -85,26 +96,26 @@ def reloaded(figures: dict[str, Any]) -> str:
 def problems(figures: dict[str, Any]) -> str:
     def cells(row: dict[str, Any]) -> tuple[str, ...]:
         if "error" in row:
-            return "", "1.00x", "", f"error: {row['error']}", ""
+            return "", "1.00x", "", "", f"error: {row['error']}", ""
         lost = f" (not timed: {', '.join(row['not_timed'])})" if "not_timed" in row else ""
         won = " + ".join(row.get("edits", ())) or f"`{row['cause']}`"
         return (
             f"{row['baseline_ms']:#.3g}, {row['baseline_mode']}{lost}",
             f"{row['speedup']:.2f}x",
-            f"{row.get('error_ratio', 0):.2f}" if "edits" in row else "",
+            *((interval(row), f"{row.get('error_ratio', 0):.2f}") if "edits" in row else ("", "")),
             won + " (a constant reference)" * ("degenerate" in row),
             f"{row['optimized_ms'] / row['floor_ms']:.1f}x",
         )
 
-    header = ("Problem", "Stock ms, mode", "Speedup", "Error ratio", "What won, or the cause", "Over the floor")
-    return markdown(header, ((name, *cells(row)) for name, row in figures["quick"].items()))
+    header = ("Problem", "Stock ms, mode", "Speedup", "95% interval", "Error ratio", "What won, or the cause")
+    return markdown((*header, "Over the floor"), ((name, *cells(row)) for name, row in figures["quick"].items()))
 
 
-def section(path: Path) -> str:
-    figures = json.loads(path.read_text())
-    picture = "![Each problem's speedup, sorted within its level](results.svg)"
-    every = f"<details><summary>Every problem</summary>\n\n{problems(figures)}\n\n</details>"
-    return "\n\n".join((summary(figures), picture, reloaded(figures), every))
+def cost(figures: dict[str, Any]) -> str:
+    count, leased = len(figures["quick"]), figures["lease_seconds"]
+    seconds = (f"{total / count:.1f}" for total in (figures["wall_seconds"], *leased.values()))
+    header = ("Seconds a problem", "GPU", "Wall time", *(f"Leased: {purpose}" for purpose in leased))
+    return markdown(header, [(f"{count} problems", gpu(figures), *seconds)])
 
 
 def chart(figures: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Four KernelBench problems through the command, one for each kind of result.
+# A search under --vendor keep, and an artifact that is given other weights in a new process.
 #   benchmarks/first_problems.sh KERNELBENCH_CHECKOUT OUT
-# Commands on one GPU take turns through its leases, so the small problems run beside the large.
+# Commands on one GPU take turns through its leases, so the small problem runs beside the large.
 set -uo pipefail
 problems=$1/KernelBench out=$2
 mkdir -p "$out"
@@ -12,9 +12,7 @@ optimize() {
     > "$out/$name.json"
 }
 
-optimize 2 14 &
 optimize 2 64 &
 optimize 1 24 --vendor keep
-optimize 1 4
 wait
 python -m benchmarks.reload_artifact "$problems"/level2/64_*.py "$out/runs/2_64" > "$out/2_64_reloaded.json"

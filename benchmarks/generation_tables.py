@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.tabulate import gpu, markdown
+from benchmarks.tabulate import conditions, gpu, markdown
 
 
 class _Request(NamedTuple):
@@ -50,11 +50,15 @@ def speeds(folder: Path) -> str:
     )
 
 
-def headline(folder: Path) -> Iterator[tuple[str, str, str]]:
-    for each in _requests(folder):
-        if "long_context" not in each.result and each.timed["batch"] == 1 and not each.is_again:
-            conditions = f"{gpu(each.result)}, {each.result['settings']['effort']} effort, after 0.1.0"
-            yield f"`generate()` in bf16, batch 1, {each.shape} shape", each.speedup, conditions
+def headline(folder: Path) -> tuple[str, str, str]:
+    requests = [
+        each
+        for each in _requests(folder)
+        if "long_context" not in each.result and each.timed["batch"] == 1 and not each.is_again
+    ]
+    title = f"`generate()` in bf16 at batch 1: {', '.join(each.shape for each in requests)}"
+    measured = "; ".join(dict.fromkeys(conditions(each.result) for each in requests))
+    return title, ", ".join(each.speedup for each in requests), measured
 
 
 def greedy_text(path: Path) -> str:

@@ -8,78 +8,38 @@ A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`. The 
 import argparse
 import json
 import re
-from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from benchmarks import campaign_tables, generation_tables, llm_tables, tabulate
-from benchmarks.published import LIBRARY_MODELS, Row, published, rows_in, speedup_of
+from benchmarks.published import LIBRARY_MODELS, Row, rows_in, speedup_of
 from benchmarks.tabulate import gpu, markdown
 from kernelopt.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_WHOLE, _SEVENS = "kernelbench.json", "sevens.json"
-_CLOCKS_AGREE = 0.1  # a wider gap between the two clocks is shown
 
 
 def _load(path: Path) -> Any:
     return json.loads(path.read_text())
 
 
-def _release(row: Row) -> str:
-    return "0.1.0" if row.is_from_first_release else "after 0.1.0"
+def _problems(folder: Path) -> str:
+    return tabulate.table([(row.name, row.result) for row in rows_in(folder)])
 
 
-def _cells(row: Row) -> list[str]:
-    cells = dict(zip(tabulate.HEADER, tabulate.cells(row.name, row.result), strict=True))
-    if row.result.get("outcome") == "optimized":
-        outside = row.result["batch_speedup"]
-        if outside and abs(outside / row.result["speedup"] - 1) > _CLOCKS_AGREE:
-            cells["95% interval"] += f" (outside clock: {outside:.2f}x)"
-    name, *others = cells.values()
-    return [name, _release(row), *others]
-
-
-def _problems(rows: list[Row]) -> str:
-    return markdown((tabulate.HEADER[0], "Release", *tabulate.HEADER[1:]), map(_cells, rows))
-
-
-def _conditions(row: Row) -> str:
-    if "outcome" not in row.result:
-        return "an error"
-    return f"{gpu(row.result)}, {row.result['settings']['effort']} effort, {_release(row)}"
-
-
-def _in_parts(tables: dict[str, list[Row]]) -> list[tuple[str, str, str]]:
+def _library_geomeans(models: dict[str, Row]) -> list[tuple[str, str, str]]:
     lines = []
-    for folder, which in (
-        ("sevens", "ids ending in 7, partly tuned on"),
-        ("sample", "tuned on"),
-        ("held_out", "held out until 0.1.0"),
-    ):
-        for level, group in groupby(tables[folder], lambda row: row.name.partition("/")[0]):
-            rows = list(group)
-            counts = Counter(map(_conditions, rows))
-            measured = "; ".join(f"{conditions} ({count})" for conditions, count in counts.items())
-            lines.append((f"KernelBench level {level}, {len(rows)} problems, {which}", speedup_of(rows), measured))
-    return lines
-
-
-def _headline(whole: Path, tables: dict[str, list[Row]], models: dict[str, Row]) -> str:
-    lines = campaign_tables.headline(_load(whole)) if whole.exists() else _in_parts(tables)
     for precision, names in LIBRARY_MODELS.items():
         if rows := [models[name] for name in names if name in models]:
-            which = str(len(names)) if len(rows) == len(names) else f"{', '.join(row.name for row in rows)} alone"
-            counts = Counter(map(_conditions, rows))
-            measured = "; ".join(f"{conditions} ({count})" for conditions, count in counts.items())
+            which = f"all {len(names)}" if len(rows) == len(names) else f"{', '.join(row.name for row in rows)} alone"
+            measured = "; ".join(dict.fromkeys(tabulate.conditions(row.result) for row in rows))
             lines.append((f"Library models in {precision}, {which}", speedup_of(rows), measured))
         else:
             lines.append((f"Library models in {precision}", "not run", ""))
-    lines += generation_tables.headline(whole.parent / "generation")
-    return markdown(("Models", "Speedup, or its geomean", "GPU, effort and release (how many problems)"), lines)
+    return lines
 
 
 def _library_models(models: dict[str, Row]) -> str:
@@ -106,19 +66,15 @@ def _max_autotune(folder: Path) -> str:
     return markdown(("Model", "GPU", "Best other ms, mode", "max-autotune ms", "Our speedup over the faster"), rows)
 
 
-def _chart(rows: list[Row]) -> str:
-    return tabulate.chart([(row.name, row.result) for row in rows])
-
-
 def _accuracy(folder: Path) -> str:
     draws, lines = ("as given", "signed"), []
     for row in sorted(rows_in(folder), key=lambda row: [int(number) for number in row.name.split("/")]):
         cells = dict(zip(tabulate.HEADER, tabulate.cells(row.name, row.result), strict=True))
         path = folder / f"errors_{row.name.replace('/', '_')}.json"
         ratios = [f"{_load(path)['errors'][draw]['ratio']:.2f}" if path.exists() else "not run" for draw in draws]
-        lines.append([row.name, cells["GPU"], cells["Effort"], cells["Speedup"], *ratios, cells["What won"]])
+        lines.append([row.name, cells["GPU"], *ratios, cells["What won"]])
     errors = (f"Our error over stock's, inputs {draw}" for draw in draws)
-    return markdown(("Problem", "GPU", "Effort", "Speedup", *errors, "What won"), lines)
+    return markdown(("Problem", "GPU", *errors, "What won"), lines)
 
 
 def _host_time(path: Path) -> str:
@@ -170,13 +126,7 @@ def _checks(results: Path) -> str:
         ),
         ("One that is wrong in a single element", verdicts[wrong["correct"]], gpu(wrong), gates),
         (
-            "2/64's artifact in a new process without Ray, under Triton's `do_bench`",
-            f"{reloaded['speedup']:.2f}x, where its run reported {reloaded['reported_speedup']:.2f}x",
-            gpu(reloaded),
-            first,
-        ),
-        (
-            "The same, after `load_state_dict` with other weights",
+            "2/64's artifact in a new process, after `load_state_dict` with other weights",
             f"largest error {reloaded['error_with_other_weights']:.1e}, "
             f"and eager's {reloaded['eager_error_with_other_weights']:.1e}",
             gpu(reloaded),
@@ -290,17 +240,6 @@ def _search_cost(folder: Path) -> str:
     return markdown(("Seconds", "GPU", "Candidates", "In all", *stages.values(), "Under leases"), rows)
 
 
-def _campaign_cost(path: Path) -> str:
-    campaign, purposes = _load(path), ("timing", "autotune", "load", "first call", "calibrate", "verify")
-    problems = campaign["problems"]
-    totals = (
-        campaign["wall_seconds"],
-        *(sum(each["lease_seconds"].get(purpose, 0) for each in problems) for purpose in purposes),
-    )
-    row = (f"{len(problems)} problems", gpu(problems[0]), *(f"{total / len(problems):.1f}" for total in totals))
-    return markdown(("Seconds a problem", "GPU", "Wall time", *(f"Leased: {purpose}" for purpose in purposes)), [row])
-
-
 def _mixed(folder: Path) -> str:
     rows = []
     for name, title in (("in_order", "In order of arrival"), ("fair", "Fair, as now")):
@@ -314,15 +253,14 @@ def _mixed(folder: Path) -> str:
 
 # For each marked table that has files of its own: how it is made, from what, and what to call it while they are absent.
 _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
-    "whole": (campaign_tables.section, _WHOLE, "[All of KernelBench](#all-250-problems)"),
     "accuracy": (_accuracy, "accuracy", "[Errors, outside the gates](#errors-outside-the-gates)"),
     "beyond_rules": (llm_tables.beyond_rules, "beyond_rules", "[An LLM's kernels](#model-written-kernels)"),
-    "from_memory": (lambda path: _problems(rows_in(path)), "beyond_rules/memory", "[Kept edits](#from-memory)"),
+    "from_memory": (_problems, "beyond_rules/memory", "[Kept edits](#from-memory)"),
     "max_autotune": (_max_autotune, "max_autotune", "[Library models against max-autotune](#against-max-autotune)"),
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
     "changing_shapes": (_changing_shapes, "changing_shapes", "[BERT over a range](#bert-over-a-range-of-shapes)"),
     "exported": (_exported, "exported.json", "[Its package](#its-package)"),
-    "wide_attention": (lambda path: _problems(rows_in(path)), "wide_attention", "1/97 on its own"),
+    "kernel_files": (_problems, "kernel_files", "[Triton and Helion files](#triton-and-helion-files)"),
     "generation": (generation_tables.speeds, "generation", "[The speed of generation](#generation)"),
     "greedy_text": (generation_tables.greedy_text, "greedy_text.jsonl", "[Generated text](#the-same-text)"),
     "model_new": (_model_new, "kernelbench_export.jsonl", "[Exported files](#files-for-kernelbenchs-harness)"),
@@ -332,16 +270,26 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "checks": (_checks, ".", "[Checks](#checks)"),
     "scaling": (_scaling, "scaling.json", "[Scaling](#scaling-on-simulated-devices)"),
     "search_cost": (_search_cost, "search_cost", "What a search costs"),
-    "campaign_cost": (_campaign_cost, _SEVENS, "What a campaign costs"),
     "mixed": (_mixed, "mixed_sizes", "[Small problems beside large ones](#small-problems-beside-large-ones)"),
 }
 
 
-def _marked_tables(results: Path, tables: dict[str, list[Row]]) -> dict[str, str]:
+def _marked_tables(results: Path, campaign: dict[str, Any]) -> dict[str, str]:
     models = {row.name: row for row in rows_in(results / "library_models")}
-    made = {folder: _problems(rows) for folder, rows in tables.items()}
-    made |= {"headline": _headline(results / _WHOLE, tables, models), "library_models": _library_models(models)}
+    geomeans = _library_geomeans(models)
+    headline = (campaign_tables.headline(campaign), *geomeans, generation_tables.headline(results / "generation"))
+    made = {
+        "headline": markdown(("Models", "Speedup", "Measured on"), headline),
+        "whole": campaign_tables.summary(campaign),
+        "reloaded": campaign_tables.reloaded(campaign),
+        "every_problem": campaign_tables.problems(campaign),
+        "campaign_cost": campaign_tables.cost(campaign),
+        "library_geomeans": markdown(("Models", "Geomean", "Measured on"), geomeans),
+        "library_models": _library_models(models),
+    }
     not_run = []
+    if unfinished := campaign_tables.unfinished(campaign):
+        not_run.append(f"- At standard effort, these of the ids that end in 4: {', '.join(unfinished)}.")
     for name, (make, source, title) in _FROM_FILES.items():
         if not (path := results / source).exists():
             made[name] = "Not run yet."
@@ -351,27 +299,21 @@ def _marked_tables(results: Path, tables: dict[str, list[Row]]) -> dict[str, str
             made[name] = make(path)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} does not hold what the table '{name}' needs ({error!r}).") from None
-    rows = [row for rows in tables.values() for row in rows]
-    if old := sum(row.is_from_first_release for row in rows):
-        not_run.append(f"- {old} problems of the {len(rows)}, since 0.1.0. Their figures from then still count.")
     return made | {"not_run": "\n".join(not_run)}
 
 
 def pages(root: Path = ROOT) -> dict[Path, str]:
     """The text that each file should have."""
     results = root / "benchmarks" / "results"
-    tables = published(results) | {
-        "sevens": [Row(each["problem"], each) for each in _load(results / _SEVENS)["problems"]]
-    }
-    made = _marked_tables(results, tables)
+    campaign = _load(results / "kernelbench.json")
+    made = _marked_tables(results, campaign)
     texts = {
         path: _MARKED.sub(lambda found: f"{found[1]}\n{made[found[2]]}\n\n{found[3]}", path.read_text("utf-8"))
         for path in (root / "README.md", root / "docs" / "results.md")
     }
     if unplaced := made.keys() - {found[2] for text in texts.values() for found in _MARKED.finditer(text)}:
         raise InputError(f"No page has the lines `<!-- table: {min(unplaced)} -->` and `<!-- end -->`. Put them back.")
-    chart = campaign_tables.chart(_load(whole)) if (whole := results / _WHOLE).exists() else _chart(tables["sample"])
-    return texts | {root / "docs" / "results.svg": chart}
+    return texts | {root / "docs" / "results.svg": campaign_tables.chart(campaign)}
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ HEADER = (
     *("Error ratio", "What won", "Over the floor", "GPU s"),
 )
 _LEFT, _PLOT, _RIGHT, _ROW = 110, 540, 50, 24  # pixels
+_CLOCKS_AGREE = 0.1  # a wider gap between the two clocks is shown
 
 
 def read_all(paths: list[Path]) -> list[Named]:
@@ -50,6 +51,17 @@ def gpu(result: dict[str, Any]) -> str:
     return result.get("device", "").removeprefix("NVIDIA ").partition(" ")[0]
 
 
+def conditions(result: dict[str, Any]) -> str:
+    return f"{gpu(result)}, {result['settings']['effort']} effort" if "outcome" in result else "an error"
+
+
+def interval(result: dict[str, Any]) -> str:
+    """A gain's 95% interval, with the outside clock's speedup where that disagrees."""
+    text, outside = "{:.2f} to {:.2f}".format(*result["speedup_interval"]), result.get("batch_speedup")
+    disagrees = outside and abs(outside / result["speedup"] - 1) > _CLOCKS_AGREE
+    return f"{text} (outside clock: {outside:.2f}x)" if disagrees else text
+
+
 def cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
     if "outcome" not in result:
         return name, "", "", "", "", "1.00x", "", "", f"error: {result['error'].splitlines()[0]}", "", ""
@@ -64,7 +76,7 @@ def cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
         f"{result['baseline_ms']:#.3g}, {mode}",
         f"{result['optimized_ms']:#.3g}",
         f"{result['speedup']:.2f}x",
-        "{:.2f} to {:.2f}".format(*result["speedup_interval"]) if won else "",
+        interval(result) if won else "",
         f"{result['error_ratio']:.2f}" if won else "",
         " + ".join(edit["name"] for edit in result["edits"]) or f"{result['outcome']}: `{result['cause']}`",
         f"{result['optimized_ms'] / result['floor_ms']:.1f}x",

@@ -3,8 +3,8 @@
 python -m benchmarks.whole_campaign CAMPAIGN --standard CAMPAIGN --commit COMMIT --out FILE
 python -m benchmarks.whole_campaign CAMPAIGN --furthest
 
-`--standard` is the campaign at standard effort on the ids that end in 4. `--furthest` lists what gained little, by its
-distance from the floor, and takes a campaign that has not finished.
+`--standard` is the campaign at standard effort on the ids that end in 4; the tables name those that it lacks.
+`--furthest` lists what gained little, by its distance from the floor, and takes a campaign that has not finished.
 """
 
 import argparse
@@ -20,7 +20,9 @@ PROBLEMS = [f"{level}/{number}" for level, count in LEVELS.items() for number in
 SAMPLE = [name for name in PROBLEMS if name.endswith("4")]
 RELOADED = "reloaded.json"
 _LITTLE, _RELOADED_GAP = 1.2, 0.1
-_KEPT = ("speedup", "baseline_mode", "baseline_ms", "optimized_ms", "floor_ms", "error_ratio", "degenerate", "cause")
+_KEPT = ("speedup", "baseline_mode", "baseline_ms", "optimized_ms", "floor_ms", "degenerate", "cause")
+_KEPT_OF_A_GAIN = ("speedup_interval", "batch_speedup", "error_ratio")
+_PURPOSES = ("timing", "autotune", "load", "first call", "calibrate", "verify")
 Results = dict[str, dict[str, Any]]
 
 
@@ -41,8 +43,10 @@ def holds(reloaded: dict[str, Any]) -> bool:
 
 
 def compact(quick: Path, standard: Path, commit: str) -> dict[str, Any]:
-    """Refuses campaigns that lack a problem, or that mix GPU models, releases or settings."""
-    campaigns = {"quick": _whole(quick, PROBLEMS, "quick"), "standard": _whole(standard, SAMPLE, "standard")}
+    """Refuses a quick campaign that lacks a problem, and campaigns that mix GPU models, releases or settings."""
+    campaigns = {"quick": _plain(quick, PROBLEMS, "quick"), "standard": _plain(standard, SAMPLE, "standard")}
+    if missing := [name for name in PROBLEMS if name not in campaigns["quick"]]:
+        raise InputError(f"{quick} lacks {len(missing)} problems, from {missing[0]} on. Resume it.")
     finished = [result for results in campaigns.values() for result in results.values() if "outcome" in result]
     shared = {}
     for field in ("device", "versions"):
@@ -51,28 +55,44 @@ def compact(quick: Path, standard: Path, commit: str) -> dict[str, Any]:
             raise InputError(f"The results mix {shared[field]} and {other}. Run those problems again on one of them.")
     rows = {effort: {name: _row(each) for name, each in results.items()} for effort, results in campaigns.items()}
     reloaded = json.loads((quick / RELOADED).read_text()) if (quick / RELOADED).exists() else {}
-    return {"commit": commit, **shared, **rows, "reloaded": reloaded}
+    return {"commit": commit, **shared, **_seconds(quick), **rows, "reloaded": reloaded}
 
 
-def _whole(campaign: Path, names: list[str], effort: str) -> Results:
-    results = results_in(campaign)
-    if missing := [name for name in names if name not in results]:
-        raise InputError(f"{campaign} lacks {len(missing)} problems, from {missing[0]} on. Resume it.")
-    for name in (name for name in names if "outcome" in results[name]):
-        result, settings = results[name], results[name]["settings"]
+def _plain(campaign: Path, names: list[str], effort: str) -> Results:
+    """The results for `names`, which must be of that effort and otherwise of the defaults."""
+    results = {name: result for name, result in results_in(campaign).items() if name in names}
+    for name, result in results.items():
+        if "outcome" not in result:
+            continue
+        settings = result["settings"]
         is_plain = settings["precision"] == "default" and not settings["freeze_weights"] and result["verified"]
         if settings["effort"] != effort or not is_plain or any(edit["origin"] != "rule" for edit in result["edits"]):
             raise InputError(f"{name} in {campaign} is not of {effort} effort, built-in rules and default settings.")
-    return {name: results[name] for name in names}
+    return results
+
+
+def _seconds(campaign: Path) -> dict[str, Any]:
+    whole = json.loads((campaign / "result.json").read_text())
+    leases = [each.get("lease_seconds", {}) for each in whole["problems"]]
+    leased = {purpose: round(sum(each.get(purpose, 0) for each in leases)) for purpose in _PURPOSES}
+    return {"wall_seconds": round(whole["wall_seconds"]), "lease_seconds": leased}
 
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:
     if "outcome" not in result:
         return {"speedup": 1.0, "error": result["error"].splitlines()[0]}
-    row = {field: result[field] for field in _KEPT} | {"edits": [edit["name"] for edit in result["edits"]]}
-    row["over_default"] = result["speedup_vs"].get("default") if result["edits"] else None
+    row = {field: result[field] for field in _KEPT}
+    if edits := [edit["name"] for edit in result["edits"]]:
+        row |= {field: result[field] for field in _KEPT_OF_A_GAIN}
+        row |= {"edits": edits, "over_default": result["speedup_vs"].get("default")}
     row["not_timed"] = [mode for mode in result["settings"]["timing"]["modes"] if mode in result["missing_modes"]]
-    return {field: float(f"{value:.4g}") if type(value) is float else value for field, value in row.items() if value}
+    return {field: _rounded(value) for field, value in row.items() if value}
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_rounded, value))
+    return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
 def as_text(figures: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ def results(tmp_path):
     (tmp_path / "docs").mkdir()
     for page in ("README.md", "docs/results.md"):
         shutil.copy(ROOT / page, tmp_path / page)
-    newer = shutil.ignore_patterns("accuracy", "max_autotune", "host_time.json", "recurrent.txt", "kernelbench.json")
+    newer = shutil.ignore_patterns("accuracy", "max_autotune", "host_time.json", "recurrent.txt")
     return shutil.copytree(RESULTS, tmp_path / "benchmarks" / "results", ignore=newer)
 
 
@@ -30,7 +30,7 @@ def write(path, content):
 
 def result(**changes):
     edits = [{"name": "tiled pooling"}]
-    base = json.loads((RESULTS / "sample" / "1_44.json").read_text())
+    base = json.loads((RESULTS / "first_problems" / "1_24.json").read_text())
     return base | {"format_version": 1, "edits": edits, "speedup": 2.0, "batch_speedup": 2.0} | changes
 
 
@@ -53,7 +53,7 @@ def test_an_llms_gain_is_over_the_rules_and_a_run_with_no_result_keeps_its_row(t
 
 
 def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
-    assert page_of(results).count("there is no result file yet") == 5
+    assert page_of(results).count("there is no result file yet") == 4
     write(results / "accuracy" / "2_27.json", result(format_version=2))
     write(
         results / "accuracy" / "errors_2_27.json", {"errors": {"as given": {"ratio": 0.5}, "signed": {"ratio": 1.25}}}
@@ -62,31 +62,23 @@ def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
     write(results / "host_time.json", {"device": "NVIDIA H100"} | times)
     write(results / "recurrent.txt", "NVIDIA H100\nheader\n   9.0  300.0  100.0  1.0e-07  2.0e-07  LSTM(64, 64) \n")
     page = page_of(results)
-    assert page.count("there is no result file yet") == 2
-    assert "| 2.00x | 0.50 | 1.25 | tiled pooling |" in page
+    assert page.count("there is no result file yet") == 1
+    assert "| 2/27 | H200 | 0.50 | 1.25 | tiled pooling |" in page
     assert "| matmul | H100 | 50 | 51 |" in page
     assert "| four launches | H100 | 9 |" in page
     assert "| `LSTM(64, 64)` | H100 | 300.0 | 100.0 | 3.00x | 1.0e-07 | 2.0e-07 |" in page
 
 
-def test_no_problem_and_no_result_is_dropped_silently(results):
-    (results / "sample" / "1_4.json").unlink()
-    with pytest.raises(InputError, match="1/4"):
-        page_of(results)
-    write(results / "sample" / "1_4.json", result())
-    write(results / "sample" / "misnamed.json", result())
-    with pytest.raises(InputError, match="misnamed"):
-        page_of(results)
-
-
 def test_a_mode_that_missed_its_deadline_is_named_in_its_row(tmp_path):
-    result = json.loads((RESULTS / "sample" / "3_44.json").read_text())
-    path = tmp_path / "3_44" / "result.json"
-    path.parent.mkdir()
-    path.write_text(json.dumps(result | {"missing_modes": {"max-autotune": "was still compiling"}}))
+    write(path := tmp_path / "3_44" / "result.json", result(missing_modes={"max-autotune": "was still compiling"}))
     row = tabulate.table(tabulate.read_all([path])).splitlines()[-1]
     assert row.startswith("| 3/44 |")
     assert "(not timed: max-autotune)" in row
+
+
+@pytest.mark.parametrize(("outside", "note"), [(1.9, ""), (None, ""), (1.5, " (outside clock: 1.50x)")])
+def test_the_outside_clock_is_shown_where_it_disagrees(outside, note):
+    assert tabulate.interval(result(speedup_interval=[1.9, 2.1], batch_speedup=outside)) == f"1.90 to 2.10{note}"
 
 
 @pytest.mark.parametrize("text", ["words", "3", "[{}]", '{"problems": [{}]}', '{"outcome": "fallback"}'])

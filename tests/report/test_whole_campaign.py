@@ -16,16 +16,17 @@ def won(speedup, name="tiled pooling", effort="quick", **changes):
 
 
 def campaign(folder, rows):
-    write(folder / "result.json", {"problems": [row | {"problem": name} for name, row in rows.items()]})
+    problems = [row | {"problem": name} for name, row in rows.items()]
+    write(folder / "result.json", {"problems": problems, "wall_seconds": 1000.0})
     return folder
 
 
 @pytest.fixture
 def figures(tmp_path):
-    def figures(**changes):
+    def figures(sample=SAMPLE, **changes):
         rows = dict.fromkeys(PROBLEMS, won(2.0)) | {name[1:].replace("_", "/"): row for name, row in changes.items()}
         quick = campaign(tmp_path / "quick", {name: row for name, row in rows.items() if row})
-        standard = campaign(tmp_path / "standard", dict.fromkeys(SAMPLE, won(1.5, effort="standard")))
+        standard = campaign(tmp_path / "standard", dict.fromkeys(sample, won(1.5, effort="standard")))
         return json.loads(as_text(compact(quick, standard, "abc")))
 
     return figures
@@ -70,9 +71,25 @@ def test_the_page_shows_the_campaign_and_each_artifact_that_did_not_hold(figures
     write(results / "kernelbench.json", whole := figures(_3_1={"error": "lost"}, _3_2=won(1.0)))
     page = page_of(results)
     assert (page.count("| yes |"), page.count("| **no** |"), page.count("| 3/50 |")) == (1, 3, 1)
-    assert "| KernelBench level 1, all 100 problems | 2.00x | H200, quick effort, commit abc |" in page
+    assert campaign_tables.headline(whole)[1:] == (
+        f"2.00x, 2.00x, {2 ** (48 / 50):.2f}x",
+        "H200, quick effort, commit abc",
+    )
     assert xml.dom.minidom.parseString(chart := campaign_tables.chart(whole))
     assert chart.count("V") == len(PROBLEMS)
+
+
+def test_a_part_of_the_sample_is_compared_with_the_same_part_and_the_rest_is_named(figures, results):  # noqa: F811
+    write(results / "kernelbench.json", figures(sample=SAMPLE[2:], _1_4=won(1.0), _1_24=won(2.0**9)))
+    page = page_of(results)
+    assert "quick effort | 4.00x (8 of 10) | 2.00x | 2.00x |" in page
+    assert "max-autotune | 1.50x (8 of 10) | 1.50x | 1.50x |" in page
+    assert "that end in 4: 1/4, 1/14.\n" in page
+
+
+def test_a_campaigns_cost_is_spread_over_all_its_problems(figures):
+    rows = {f"_{name.replace('/', '_')}": won(2.0, lease_seconds={"timing": 5.0}) for name in PROBLEMS[:100]}
+    assert "| 250 problems | H200 | 4.0 | 2.0 | 0.0 |" in campaign_tables.cost(figures(**rows))
 
 
 def test_an_unfinished_campaign_lists_what_is_furthest_from_its_floor(tmp_path):
