@@ -98,18 +98,19 @@ def _redraw(values: torch.Tensor, kind: str, generator: torch.Generator) -> None
 
 
 def calibrate_norms(model: torch.nn.Module, run: Callable[[], object]) -> None:
-    """Set each BatchNorm's running statistics to those of what reaches it in one call."""
+    """Set each BatchNorm's running statistics to those of what reaches it in one call.
+
+    The hook is global. One on a layer would end Dynamo's shortcut past unchanged modules for good, and the candidate
+    would then be timed with slower guards than it is delivered with.
+    """
+    norms = {id(child) for child in model.modules() if isinstance(child, BatchNorm)}
 
     def adopt(norm: Any, args: tuple[torch.Tensor, ...]) -> None:
-        channels = args[0].transpose(0, 1).flatten(1).float()
-        if norm.running_mean is not None and channels.shape[1] > 1:
+        if id(norm) not in norms or norm.running_mean is None:
+            return
+        if (channels := args[0].transpose(0, 1).flatten(1).float()).shape[1] > 1:
             norm.running_mean.copy_(channels.mean(1))
             norm.running_var.copy_(channels.var(1).clamp_(min=1e-3))
 
-    norms = [child for child in model.modules() if isinstance(child, BatchNorm)]
-    hooks = [norm.register_forward_pre_hook(adopt) for norm in norms]
-    try:
+    with torch.nn.modules.module.register_module_forward_pre_hook(adopt):
         run()
-    finally:
-        for hook in hooks:
-            hook.remove()
