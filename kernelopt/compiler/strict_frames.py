@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch._dynamo.convert_frame import ConvertFrameAssert
+from torch._dynamo.eval_frame import innermost_backend
 
 from kernelopt.compiler.cached_functions import caches_kept
 from kernelopt.compiler.missing_keys import missing_keys_guarded
@@ -41,6 +42,5 @@ def trace_strictly_for(backend: Callable[..., Any]) -> None:
 
 
 def _backend_of(wrapper: Any) -> Any:
-    while hasattr(wrapper, "_torchdynamo_orig_backend"):
-        wrapper = wrapper._torchdynamo_orig_backend
-    return getattr(wrapper, "compiler_fn", wrapper)
+    innermost = innermost_backend(wrapper)
+    return getattr(innermost, "compiler_fn", innermost)

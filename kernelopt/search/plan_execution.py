@@ -55,8 +55,7 @@ class Try:
 
     @property
     def problem(self) -> str:
-        if self.verdict and (edit := self.execution.edit) and does_not_apply([edit], self.verdict):
-            finding = "missed a deadline" if self.verdict.overdue else "does not apply to this model"
+        if self.verdict and (edit := self.execution.edit) and (finding := excuse([edit], self.verdict)):
             return f"It {finding}. {self.verdict.reason}"
         if self.verdict and (gate := self.verdict.failed_gate):
             return f"It failed gate {gate} ({GATE_NAMES[gate]}). {self.verdict.reason}"
