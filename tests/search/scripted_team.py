@@ -170,3 +170,7 @@ class ScriptedTeam:
 
     async def abandon(self):
         await self._serve()
+
+
+def steps_of(team, kind):
+    return [step.partition(" ")[2] for step in team.measured if step.startswith(kind)]

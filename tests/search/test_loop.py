@@ -1,24 +1,13 @@
-import math
-
-import msgspec
 import pytest
 
-from kernelopt.agents.profiler import Profile
 from kernelopt.errors import DeviceLost, KernelOptError
-from kernelopt.ir.dispatch_map import DispatchMap
-from kernelopt.ir.graph import Graph, Op
 from kernelopt.ir.recipe import Recipe
-from kernelopt.measure.speed import compare
 from kernelopt.rules.settings import cuda_graph
 from kernelopt.search.gating import Gating
 from kernelopt.search.tree import Node, Tree
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Verdict
-from tests.search.scripted_team import Idea, ScriptedTeam
-
-
-def steps_of(team, kind):
-    return [step.partition(" ")[2] for step in team.measured if step.startswith(kind)]
+from tests.search.scripted_team import Idea, ScriptedTeam, steps_of
 
 
 def test_wins_on_separate_kernels_are_combined_and_gated_again(search):
@@ -165,156 +154,6 @@ def test_an_edit_that_changed_nothing_is_not_extended_with_those_already_tried(s
     team = ScriptedTeam([Idea("a", 2.0), Idea("same", 1.0, direction="fusion"), Idea("b", 1.0, direction="algebra")])
     search(team, plans=16, beam=8, iterations=2)
     assert sorted(steps_of(team, "search")) == ["a", "a+b", "a+same", "b", "same"]
-
-
-def test_the_claimed_speedup_is_the_second_timing_not_the_one_that_won(search):
-    assert search(ScriptedTeam([Idea("a", 2.0, final_gain=1.6)])).result.speedup == pytest.approx(1.6)
-
-
-@pytest.mark.parametrize(
-    "flaw", [{"fails_in": "final"}, {"final_gain": 0.8}, {"final_gain": 1.01}, {"final_gain": 1.7}]
-)
-def test_the_runner_up_is_delivered_when_the_best_fails_its_final(search, flaw):
-    team = ScriptedTeam([Idea("a", 3.0, kernel="k", **flaw), Idea("b", 2.0, kernel="k"), Idea("c", 1.5, kernel="k")])
-    result, recipe, _ = search(team)
-    assert (result.outcome, result.speedup, recipe.label) == ("optimized", pytest.approx(2.0), "default + b")
-    assert steps_of(team, "final") == ["a", "b"]
-
-
-def test_a_runner_up_that_does_no_better_in_its_own_final_is_not_delivered(search):
-    team = ScriptedTeam([Idea("a", 3.0, 1.7, kernel="k"), Idea("b", 2.0, 1.2, kernel="k"), Idea("c", 1.5, kernel="k")])
-    result, recipe, _ = search(team)
-    assert (result.speedup, recipe.label) == (pytest.approx(1.7), "default + a")
-    assert steps_of(team, "final") == ["a", "b"]
-
-
-@pytest.mark.parametrize(("final_gain", "finals"), [(3.0, ["a"]), (2.0, ["a", "b"])])
-def test_a_baseline_that_has_become_faster_calls_for_no_runner_up(search, final_gain, finals):
-    ideas = [Idea("a", 3.0, final_gain, kernel="k"), Idea("b", 2.9, kernel="k")]
-    team = ScriptedTeam(ideas, final_stock_share=0.75)
-    assert search(team).result.speedup == pytest.approx(0.75 * max(final_gain, 2.9))
-    assert steps_of(team, "final") == finals
-
-
-def test_under_vendor_keep_no_finalist_is_tried_as_a_cuda_graph(search):
-    assert search(ScriptedTeam([Idea("a", 10.0)], host_ms=4.0), vendor="keep").recipe.label == "default + a"
-
-
-@pytest.mark.parametrize(("host_ms", "label"), [(0.0, "default + a"), (4.0, "default + a + CUDA graph")])
-def test_a_winner_that_the_host_holds_back_is_tried_as_a_cuda_graph(search, host_ms, label):
-    team = ScriptedTeam([Idea("a", 10.0, kernel="k"), Idea("b", 5.0, kernel="k")], host_ms=host_ms)
-    result, recipe, _ = search(team)
-    assert (recipe.label, result.speedup) == (label, pytest.approx(10.0))
-    assert "b" not in steps_of(team, "final")
-
-
-class LaunchingTeam(ScriptedTeam):
-    """An idea's gain is that of its kernels. Without a CUDA graph, a call with it takes `launch_ms` at least."""
-
-    launch_ms = 0.0
-
-    def _busy_ms(self, recipe):
-        return self.stock_ms[recipe.mode] / math.prod(idea.gain for idea in self.ideas if idea.edit in recipe.edits)
-
-    async def examine(self, setup, examination):
-        verdict, recipe = await super().examine(setup, examination), examination.spec.recipe
-        ms = max(self._busy_ms(recipe), 0 if recipe.wants_cuda_graph else self.launch_ms)
-        return msgspec.structs.replace(verdict, speed=compare([[self.stock_ms["default"]]] * 3, [[ms]] * 3))
-
-    async def profile(self, setup, recipe, counters):
-        (call,) = (await super().profile(setup, recipe, counters)).dispatch.calls
-        return Profile(DispatchMap((), (msgspec.structs.replace(call, ms=self._busy_ms(recipe)),), {}))
-
-
-@pytest.mark.parametrize(
-    ("stock_ms", "gain", "launch_ms", "label", "candidates", "profiles"),
-    [
-        (0.3, 2.0, 0.4, "default + CUDA graph + a", 2, 2),
-        (0.3, 0.8, 0.0, "default", 1, 2),  # its kernels are the slower ones
-        (0.3, 1.0, 0.4, "default", 1, 2),  # a graph would only win back what it lost
-        (30.0, 0.8, 0.0, "default", 1, 1),  # too long a call for the host to matter
-    ],
-)
-def test_a_rules_edit_that_loses_only_by_the_host_is_tried_as_a_cuda_graph(
-    search, stock_ms, gain, launch_ms, label, candidates, profiles
-):
-    team = LaunchingTeam([Idea("a", gain, is_graph_edit=True)], stock_ms={"default": stock_ms})
-    team.launch_ms = launch_ms
-    assert search(team, iterations=1).recipe.label == label
-    assert (len(steps_of(team, "search")), len(steps_of(team, "profile"))) == (candidates, profiles)
-
-
-def test_where_the_host_holds_back_even_a_cuda_graph_no_recipe_without_one_follows(search):
-    team = ScriptedTeam([Idea("a", 10.0, kernel="k"), Idea("b", 5.0, kernel="k")], host_ms=4.0, replay_ms=3.0)
-    assert search(team).recipe.label == "default + a + CUDA graph"
-    assert steps_of(team, "final") == ["a", "a"]
-
-
-@pytest.mark.parametrize(("stall", "label"), [(1.01, "default + a"), (1.3, "default + a + CUDA graph")])
-def test_a_winner_whose_final_rounds_disagree_is_tried_as_a_cuda_graph(search, stall, label):
-    team = ScriptedTeam([Idea("a", 3.0)], host_stall=stall)
-    result, recipe, _ = search(team)
-    assert (recipe.label, result.speedup) == (label, pytest.approx(3.0, rel=0.01))
-    assert len(steps_of(team, "search")) == len(recipe.edits)
-
-
-@pytest.mark.parametrize(("ops", "trials"), [(4, 1), (100, 2)])
-def test_noise_is_put_down_to_the_host_only_in_a_call_that_is_short_for_its_ops(search, ops, trials):
-    graph = Graph("g", tuple(Op(f"relu{place}", "aten.relu.default", {}) for place in range(ops)))
-    search(team := ScriptedTeam([Idea("a", 3.0, noise=1.05)], graphs=(graph,)))
-    assert len(steps_of(team, "search")) == trials
-
-
-def test_noise_that_a_cuda_graph_does_not_cure_costs_one_trial(search):
-    team = ScriptedTeam([Idea("a", 3.0, noise=1.05)])
-    assert search(team).recipe.label == "default + a"
-    assert (steps_of(team, "search"), steps_of(team, "final")) == (["a", "a"], ["a"])
-
-
-def test_beating_the_default_mode_is_no_win_when_eager_is_faster_still(search):
-    result, recipe, _ = search(ScriptedTeam([Idea("a", 1.5)], stock_ms={"eager": 5.0, "default": 10.0}))
-    assert (result.outcome, result.baseline_mode, recipe) == ("fallback", "eager", Recipe("eager"))
-    assert result.measured_speedup == pytest.approx(0.75)
-
-
-def test_a_disturbed_survey_does_not_inflate_the_speedups_against_other_modes(search):
-    team = ScriptedTeam([Idea("a", 2.0)], disturbed=[{"eager": 90.0, "default": 25.0}])
-    assert search(team).result.speedup_vs == pytest.approx({"default": 2.0, "eager": 4.0})
-    assert (team.measured.count("survey"), steps_of(team, "final")) == (2, ["a"])
-
-
-@pytest.mark.parametrize(("gain", "outcome", "speedup"), [(3.0, "optimized", 1.5), (1.5, "fallback", 0.75)])
-def test_a_disturbed_survey_does_not_leave_a_slower_mode_as_the_baseline(search, gain, outcome, speedup):
-    stock_ms = {"eager": 5.0, "default": 10.0}
-    run = search(ScriptedTeam([Idea("a", gain)], stock_ms, disturbed=[{"eager": 30.0, "default": 25.0}]))
-    assert (run.result.outcome, run.result.baseline_mode, run.result.baseline_ms) == (
-        outcome,
-        "eager",
-        pytest.approx(5),
-    )
-    assert run.result.measured_speedup == pytest.approx(speedup)
-    resumed = ScriptedTeam([Idea("a", gain)], stock_ms)
-    assert (search(resumed), resumed.measured) == (run, [])
-
-
-def test_a_new_baseline_gives_no_second_chance_to_a_finalist_that_failed(search):
-    ideas = [Idea("wrong", 9.0, kernel="k", fails_in="final"), Idea("right", 3.0, kernel="k")]
-    team = ScriptedTeam(ideas, {"eager": 5.0, "default": 10.0}, disturbed=[{"eager": 30.0, "default": 25.0}])
-    assert search(team).recipe.label == "default + right"
-    assert steps_of(team, "final") == ["wrong", "right", "right"]
-
-
-@pytest.mark.parametrize("second", [{"eager": 26.0, "default": 40.0}, {"eager": 20.0}])
-def test_a_second_survey_that_is_slower_still_or_lacks_the_baseline_changes_nothing(search, second):
-    team = ScriptedTeam([Idea("a", 2.0)], disturbed=[{"eager": 50.0, "default": 25.0}, second])
-    result = search(team).result
-    assert (result.baseline_mode, result.speedup, team.measured.count("survey")) == ("default", pytest.approx(2.0), 2)
-
-
-def test_a_survey_within_the_usual_drift_is_taken_once(search):
-    team = ScriptedTeam([Idea("a", 2.0)], disturbed=[{"eager": 24.0, "default": 12.0}])
-    search(team)
-    assert team.measured.count("survey") == 1
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from kernelopt.measure.small_calls import with_stock
 from kernelopt.search.loop import Coordinator
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.store.snapshot import Snapshot
-from tests.search.scripted_team import WORKLOAD, Idea, ScriptedTeam
-from tests.search.test_loop import only_on_roots, steps_of
+from tests.search.scripted_team import WORKLOAD, Idea, ScriptedTeam, steps_of
+from tests.search.test_loop import only_on_roots
 
 LENGTHS = (100, 10, 1)
 EXAMPLE = Example((TensorInput(TensorType((100,), (1,), "float32", "cuda"), 0.0, (Axis(0, "length"),)),), {})

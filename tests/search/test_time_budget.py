@@ -14,8 +14,7 @@ from kernelopt.search.loop import Coordinator
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.search.time_budget import OutOfBudget, TimeBudget, closing_seconds
 from kernelopt.store.snapshot import Snapshot
-from tests.search.scripted_team import WORKLOAD, Idea, ScriptedTeam
-from tests.search.test_loop import steps_of
+from tests.search.scripted_team import WORKLOAD, Idea, ScriptedTeam, steps_of
 
 SECONDS = {"prepare": 10, "survey": 30, "profile": 2, "search": 20, "none": 20, "final": 25}
 MANY = [Idea(name, 1.5) for name in "abcdefgh"]

@@ -2,8 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.search.scripted_team import Idea, ScriptedTeam
-from tests.search.test_loop import steps_of
+from tests.search.scripted_team import Idea, ScriptedTeam, steps_of
 
 QUICK = {"iterations": 2}
 
