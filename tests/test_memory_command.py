@@ -69,6 +69,12 @@ def test_only_what_is_named_is_removed_and_nothing_if_one_name_is_wrong(kept):
     assert listed() == [[], lessons[1:]]
 
 
+def test_a_removal_in_json_cannot_be_taken_for_a_listing(kept):
+    removal = json.loads(command("remove", kept.edit.id, "--json").stdout)
+    assert (removal["action"], [entry["id"] for entry in removal["edits"]]) == ("remove", [kept.edit.id])
+    assert json.loads(command("--json").stdout)["action"] == "list"
+
+
 def test_the_start_of_several_ids_is_refused(memory, kept):
     for number in range(17):
         kept_edits.keep(memory, replace(kept, edit=replace(kept.edit, source=f"# {number}")))

@@ -46,7 +46,8 @@ def memory(
             for path in entries:
                 _remove(path)
         if as_json:
-            print_json({"format_version": FORMAT_VERSION, "folder": str(place), **as_data(entries, action == "show")})
+            about = {"format_version": FORMAT_VERSION, "action": action, "folder": str(place)}
+            print_json(about | as_data(entries, action == "show"))
         elif action == "remove":
             typer.echo(f"Removed from {place}: {', '.join(path.stem for path in entries) or 'nothing'}.")
         else:
