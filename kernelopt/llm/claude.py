@@ -32,7 +32,7 @@ _FIXES = {
     "bedrock": "It needs the bedrock extra, AWS_REGION and AWS credentials.",
 }
 _MORE_CONTEXT = "Use a server or model with a larger context."
-_CHECK_SETTINGS = "Check --llm-model, --llm-base-url and llm.effort."
+_CHECK_SETTINGS = "Check --llm-model, llm.effort and --llm-base-url, which should not end in /v1."
 
 
 class Claude:

@@ -28,7 +28,7 @@ def is_structured(request):
 @pytest.mark.parametrize(
     ("error", "message", "requests"),
     [
-        (bad_request("No chat template."), r"HTTP 400: No chat template\. Check --llm-model", 2),
+        (bad_request("No chat template."), r"HTTP 400: No chat template\. Check --llm-model.* end in /v1", 2),
         (Error(403, message="Model access is off."), r"rejected the key \(HTTP 403: Model access is off", 1),
         (Error(404, message="No route."), r"knows no model claude-sonnet-5-6 \(HTTP 404: No route", 1),
         (bad_request("Your credit balance is too low."), r"too low\. Raise the spend limit", 1),
