@@ -1,6 +1,6 @@
 """Deciding a search's outcome, and the measured cause where there is no gain."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -91,7 +91,7 @@ def conclude(steps: StoredSteps, findings: Findings) -> tuple[Result, Recipe]:
         reason = too_small if cause == "budget" else f"{reason} {too_small}"
     unbuilt = _unbuilt_rules(findings)
     if cause and cause != "correctness":
-        reason += _inapplicable(unbuilt) + _unfit_from_memory(findings)
+        reason += _inapplicable(unbuilt, findings.unfit)
     written = (edit for recipe, _ in findings.searched for edit in recipe.edits if edit.origin == "llm")
     if cause and usage.calls and setup.settings.llm.is_on and not any(written):
         reason += " None of the LLM's answers led to a candidate."
@@ -243,19 +243,18 @@ def _unbuilt_rules(findings: Findings) -> dict[str, Verdict]:
     return {edit.name: verdict for edit, verdict in failed if edit.origin == "rule" and edit.name not in built}
 
 
-def _inapplicable(unbuilt: dict[str, Verdict]) -> str:
+def _inapplicable(unbuilt: dict[str, Verdict], unfit: Iterable[Edit]) -> str:
+    """Sentences on the rules that could not be built, and on the remembered edits that did not fit."""
+    rules = _do_not_apply("rule", (name for name, verdict in unbuilt.items() if not verdict.overdue))
     late = "".join(f" The rule '{name}' missed a deadline." for name, verdict in unbuilt.items() if verdict.overdue)
-    names = [f"'{name}'" for name, verdict in unbuilt.items() if not verdict.overdue]
-    if len(names) > 1:
-        return f" The rules {', '.join(names)} do not apply to this model.{late}"
-    return f" The rule {names[0]} does not apply to this model.{late}" if names else late
+    return rules + late + _do_not_apply("remembered edit", (edit.name for edit in unfit))
 
 
-def _unfit_from_memory(findings: Findings) -> str:
-    names = [f"'{name}'" for name in dict.fromkeys(edit.name for edit in findings.unfit)]
-    if len(names) > 1:
-        return f" The remembered edits {', '.join(names)} do not apply to this model."
-    return f" The remembered edit {names[0]} does not apply to this model." if names else ""
+def _do_not_apply(kind: str, names: Iterable[str]) -> str:
+    quoted = [f"'{name}'" for name in dict.fromkeys(names)]
+    if len(quoted) > 1:
+        return f" The {kind}s {', '.join(quoted)} do not apply to this model."
+    return f" The {kind} {quoted[0]} does not apply to this model." if quoted else ""
 
 
 def _cause(findings: Findings, best: Speed | None) -> tuple[Cause, str]:
