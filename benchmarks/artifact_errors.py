@@ -34,11 +34,12 @@ def in_mode(model, mode):
 
 @torch.no_grad()
 def main(file: str, run: Path) -> int:
-    problem = PlainProblem(file, run)
+    reported = json.loads((run / "result.json").read_text())
+    problem = PlainProblem(file, reported["settings"]["device"])
     # Each has a model of its own, since a model may keep state.
     wide = in_float64(problem.model(SEEDS[0]))
     fast = kernelopt.load(run / "artifact", problem.model(SEEDS[0]), strict=True)
-    stock = {mode: in_mode(problem.model(SEEDS[0]), mode) for mode in problem.reported["speedup_vs"]}
+    stock = {mode: in_mode(problem.model(SEEDS[0]), mode) for mode in reported["speedup_vs"]}
     timed, bench = [], Autotuner._bench
     Autotuner._bench = lambda *args, **kwargs: timed.append(None) or bench(*args, **kwargs)
     draws = {}
@@ -54,9 +55,9 @@ def main(file: str, run: Path) -> int:
         within = ours <= max(LIMIT * worst, FLOOR * largest)
         draws[name] = errors | {"ratio": ours / worst if worst else None, "within_the_rule": within}
     report = {
-        "problem": problem.reported["problem"],
+        "problem": reported["problem"],
         "device": problem.device_name,
-        "outcome": problem.reported["outcome"],
+        "outcome": reported["outcome"],
         "errors": draws,
         "triton_configurations_timed_after_loading": len(timed),
     }

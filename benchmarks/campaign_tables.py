@@ -3,15 +3,16 @@
 python -m benchmarks.campaign_tables FILE
 """
 
+import argparse
 import json
 import statistics
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tabulate import gpu, interval, markdown, svg
+from benchmarks.tabulate import gpu, interval, markdown, milliseconds, svg
 from benchmarks.whole_campaign import LEVELS, SAMPLE, Results, holds
+from kernelopt.errors import InputError
 from kernelopt.report.html_charts import axis
 
 # Geomeans by level, as their authors report them. docs/results.md says how their methods differ from ours.
@@ -27,6 +28,18 @@ COLLAPSING = {
 _LEFT, _PLOT, _HEIGHT, _TOP, _GAP = 50, 750, 240, 30, 15  # pixels
 
 
+def read(path: Path) -> dict[str, Any]:
+    try:
+        summary(figures := json.loads(path.read_text()))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. `make bench` writes runs/kernelbench.json.") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{path} is not a campaign's compact file. `make bench` writes runs/kernelbench.json."
+        ) from None
+    return figures
+
+
 def _by_level(rows: Results) -> list[list[dict[str, Any]]]:
     return [[row for name, row in rows.items() if name.startswith(f"{level}/")] for level in LEVELS]
 
@@ -37,13 +50,14 @@ def geomean(rows: Iterable[dict[str, Any]], field: str = "speedup") -> str:
     return f"{statistics.geometric_mean(values):.2f}x" if values else "none"
 
 
-def _geomeans_of_sample(rows: Results, names: Iterable[str]) -> list[str]:
-    """Over the problems `names`. A level that lacks a part of the sample says so."""
-    parts, wholes = (_by_level({name: rows.get(name, {}) for name in each}) for each in (names, SAMPLE))
-    return [
-        geomean(part) + f" ({len(part)} of {len(whole)})" * (len(part) < len(whole))
-        for part, whole in zip(parts, wholes, strict=True)
-    ]
+def _median(rows: Iterable[dict[str, Any]]) -> str:
+    return f"{statistics.median(row['speedup'] for row in rows):.2f}x"
+
+
+def _geomeans_of_sample(rows: Results) -> list[str]:
+    """A level that lacks a problem has none: those that finish first are no fair part of it."""
+    levels = _by_level({name: rows.get(name, {}) for name in SAMPLE})
+    return [geomean(level) if all(level) else "not finished" for level in levels]
 
 
 def unfinished(figures: dict[str, Any]) -> list[str]:
@@ -56,25 +70,26 @@ def conditions(figures: dict[str, Any]) -> str:
 
 
 def headline(figures: dict[str, Any]) -> tuple[str, str, str]:
-    geomeans = ", ".join(map(geomean, _by_level(figures["quick"])))
-    return f"KernelBench levels 1, 2 and 3, all {len(figures['quick'])} problems", geomeans, conditions(figures)
+    geomeans, medians = (", ".join(map(figure, _by_level(figures["quick"]))) for figure in (geomean, _median))
+    title = f"KernelBench levels 1, 2 and 3, all {len(figures['quick'])} problems"
+    return title, f"{geomeans} (medians {medians})", conditions(figures)
 
 
 def summary(figures: dict[str, Any]) -> str:
-    levels, standard = _by_level(figures["quick"]), figures["standard"]
+    levels = _by_level(figures["quick"])
     kernels = [
         [row for row in rows if not row.get("degenerate") and COLLAPSING.isdisjoint(row.get("edits", ()))]
         for rows in levels
     ]
     lines = {
         "**Geomean, over the fastest stock mode**": [f"**{geomean(rows)}**" for rows in levels],
-        "Median": [f"{statistics.median(row['speedup'] for row in rows):.2f}x" for rows in levels],
+        "Median": list(map(_median, levels)),
         "Geomean without constant references and algebra": [f"{geomean(rows)} ({len(rows)})" for rows in kernels],
-        "Geomean over default `torch.compile`": [geomean(rows, "over_default") for rows in levels],
+        "Geomean over default `torch.compile`, with no gain as 1.0": [geomean(rows, "over_default") for rows in levels],
         "Problems with a gain": [f"{sum('edits' in row for row in rows)} of {len(rows)}" for rows in levels],
         "Errors": [str(sum("error" in row for row in rows)) for rows in levels],
-        "Ids that end in 4, quick effort": _geomeans_of_sample(figures["quick"], standard),
-        "The same at standard effort, with max-autotune": _geomeans_of_sample(standard, standard),
+        "Ids that end in 4, quick effort": _geomeans_of_sample(figures["quick"]),
+        "The same at standard effort, with max-autotune": _geomeans_of_sample(figures["standard"]),
     } | {name: [f"{each:.2f}x" for each in geomeans] for name, geomeans in PUBLISHED.items()}
     header = (conditions(figures), *(f"Level {level}" for level in LEVELS))
     return markdown(header, ((title, *cells) for title, cells in lines.items()))
@@ -100,7 +115,7 @@ def problems(figures: dict[str, Any]) -> str:
         lost = f" (not timed: {', '.join(row['not_timed'])})" if "not_timed" in row else ""
         won = " + ".join(row.get("edits", ())) or f"`{row['cause']}`"
         return (
-            f"{row['baseline_ms']:#.3g}, {row['baseline_mode']}{lost}",
+            f"{milliseconds(row['baseline_ms'])}, {row['baseline_mode']}{lost}",
             f"{row['speedup']:.2f}x",
             *((interval(row), f"{row.get('error_ratio', 0):.2f}") if "edits" in row else ("", "")),
             won + " (a constant reference)" * ("degenerate" in row),
@@ -114,8 +129,29 @@ def problems(figures: dict[str, Any]) -> str:
 def cost(figures: dict[str, Any]) -> str:
     count, leased = len(figures["quick"]), figures["lease_seconds"]
     seconds = (f"{total / count:.1f}" for total in (figures["wall_seconds"], *leased.values()))
-    header = ("Seconds a problem", "GPU", "Wall time", *(f"Leased: {purpose}" for purpose in leased))
+    header = (
+        "Seconds, divided by the number of problems",
+        "GPU",
+        "The campaign's wall time",
+        *(f"Leased: {purpose}" for purpose in leased),
+    )
     return markdown(header, [(f"{count} problems", gpu(figures), *seconds)])
+
+
+def against_cudnn_search(path: Path) -> str:
+    """The speedups again, over the faster of the stock mode and its time in `benchmarks.cudnn_search`'s file."""
+    figures, times, lines = read(path.with_name("kernelbench.json")), json.loads(path.read_text()), []
+    for level in LEVELS:
+        rows = {name: row for name, row in figures["quick"].items() if name.startswith(f"{level}/")}
+        if any("edits" in row and name not in times for name, row in rows.items()):
+            lines.append((level, gpu(figures), "not finished", "", ""))
+            continue
+        timed = {name: row for name, row in rows.items() if times.get(name)}
+        cut = {name: row["speedup"] * min(times[name] / row["baseline_ms"], 1) for name, row in timed.items()}
+        slower = ", ".join(f"{name} ({speedup:.2f}x)" for name, speedup in cut.items() if speedup < 1)
+        mean = geomean({"speedup": cut.get(name, row["speedup"])} for name, row in rows.items())
+        lines.append((level, gpu(figures), mean, str(len(timed)), slower))
+    return markdown(("Level", "GPU", "Geomean of the level", "Timed with the flag", "Where we are then slower"), lines)
 
 
 def chart(figures: dict[str, Any]) -> str:
@@ -142,8 +178,19 @@ def chart(figures: dict[str, Any]) -> str:
         left += span + _GAP
     legend = "".join(f'<tspan dx="14" fill="{colour}">{name}</tspan>' for name, colour in lines.items())
     parts.append(f'<text x="{_LEFT}" y="16">{conditions(figures)}. Geomeans:{legend}</text>')
-    return svg(_LEFT + _PLOT + 10, _TOP + _HEIGHT + 24, parts)
+    caption = "Speedup over the fastest stock mode, on a log scale. Others' geomeans are over their own baselines."
+    parts.append(f'<text x="{_LEFT}" y="{_TOP + _HEIGHT + 34}">{caption}</text>')
+    return svg(_LEFT + _PLOT + 10, _TOP + _HEIGHT + 44, parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path)
+    try:
+        print(summary(read(parser.parse_args().file)))
+    except InputError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":
-    print(summary(json.loads(Path(sys.argv[1]).read_text())))
+    main()

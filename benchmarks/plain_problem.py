@@ -1,9 +1,7 @@
-"""A model file and its run's result, read with plain torch, for the scripts that check an artifact from outside."""
+"""A model file, read with plain torch, for the scripts that check a result from outside."""
 
-import json
 import runpy
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class PlainProblem:
-    def __init__(self, file: str, run: Path) -> None:
-        self.reported, self._names = json.loads((run / "result.json").read_text()), runpy.run_path(file)
-        self.device = self.reported["settings"]["device"]
+    def __init__(self, file: str, device: str) -> None:
+        self._names, self.device = runpy.run_path(file), device
 
     @property
     def device_name(self) -> str:

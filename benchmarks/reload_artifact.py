@@ -27,8 +27,9 @@ def median_ms(call: Callable[[], object], device: str) -> float:
 
 @torch.no_grad()
 def main(file: str, run: Path) -> None:
-    problem = PlainProblem(file, run)
-    model, inputs, mode = problem.model(1), problem.inputs(1), problem.reported["baseline_mode"]
+    reported = json.loads((run / "result.json").read_text())
+    problem = PlainProblem(file, reported["settings"]["device"])
+    model, inputs, mode = problem.model(1), problem.inputs(1), reported["baseline_mode"]
     fast = kernelopt.load(run / "artifact", model, strict=True)
     stock = model if mode == "eager" else torch.compile(model, mode=mode)
     rounds = [[median_ms(lambda f=f: f(*inputs), problem.device) for f in (stock, fast)] for _ in range(ROUNDS)]
@@ -48,7 +49,7 @@ def main(file: str, run: Path) -> None:
         "baseline_ms": stock_ms,
         "optimized_ms": fast_ms,
         "speedup": stock_ms / fast_ms,
-        "reported_speedup": problem.reported["speedup"],
+        "reported_speedup": reported["speedup"],
         "error_with_other_weights": largest_error(after, truth),
         "eager_error_with_other_weights": largest_error(eager, truth),
         "error_if_the_weights_were_stale": largest_error(before, truth),

@@ -253,6 +253,11 @@ def _mixed(folder: Path) -> str:
 
 # For each marked table that has files of its own: how it is made, from what, and what to call it while they are absent.
 _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
+    "cudnn_search": (
+        campaign_tables.against_cudnn_search,
+        "cudnn_search.json",
+        "[cuDNN's search](#against-cudnns-search)",
+    ),
     "accuracy": (_accuracy, "accuracy", "[Errors, outside the gates](#errors-outside-the-gates)"),
     "beyond_rules": (llm_tables.beyond_rules, "beyond_rules", "[An LLM's kernels](#model-written-kernels)"),
     "from_memory": (_problems, "beyond_rules/memory", "[Kept edits](#from-memory)"),
@@ -305,7 +310,7 @@ def _marked_tables(results: Path, campaign: dict[str, Any]) -> dict[str, str]:
 def pages(root: Path = ROOT) -> dict[Path, str]:
     """The text that each file should have."""
     results = root / "benchmarks" / "results"
-    campaign = _load(results / "kernelbench.json")
+    campaign = campaign_tables.read(results / "kernelbench.json")
     made = _marked_tables(results, campaign)
     texts = {
         path: _MARKED.sub(lambda found: f"{found[1]}\n{made[found[2]]}\n\n{found[3]}", path.read_text("utf-8"))

@@ -19,18 +19,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.whole_campaign import RELOADED, holds, results_in
+from benchmarks.whole_campaign import RELOADED, holds, problem_file, results_in
 from kernelopt.errors import InputError
 
 _AT_ONCE = 5  # checks of errors, which time nothing
 Report = dict[str, Any]
-
-
-def _arguments(name: str, kernelbench: Path, campaign: Path) -> list[Path]:
-    level, number = name.split("/")
-    if not (file := next(kernelbench.glob(f"**/level{level}/{number}_*.py"), None)):
-        raise InputError(f"{kernelbench} has no problem {name}. Name the checkout that the campaign ran on.")
-    return [file, campaign / "problems" / f"{level}_{number}"]
 
 
 def _report(script: str, arguments: list[Path], kernels: str) -> Report:
@@ -46,7 +39,7 @@ def _report(script: str, arguments: list[Path], kernels: str) -> Report:
 
 def checked(names: list[str], kernelbench: Path, campaign: Path) -> Iterator[tuple[str, Report]]:
     """Errors are measured side by side, which also compiles the kernels. Each timing then runs alone."""
-    problems = [_arguments(name, kernelbench, campaign) for name in names]
+    problems = [[problem_file(name, kernelbench), campaign / "problems" / name.replace("/", "_")] for name in names]
     with tempfile.TemporaryDirectory() as kernels:
         errors_of = functools.partial(_report, "artifact_errors", kernels=kernels)
         with ThreadPoolExecutor(_AT_ONCE) as threads:

@@ -32,7 +32,9 @@ def read_all(paths: list[Path]) -> list[Named]:
     for path in paths:
         try:
             table(found := list(_read(path)))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Only a finished run has a result.") from None
+        except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not the result of a run or a campaign ({error!r}). Leave it out.") from None
         results += found
     return results
@@ -55,6 +57,10 @@ def conditions(result: dict[str, Any]) -> str:
     return f"{gpu(result)}, {result['settings']['effort']} effort" if "outcome" in result else "an error"
 
 
+def milliseconds(ms: float) -> str:
+    return f"{ms:#.3g}".rstrip(".")
+
+
 def interval(result: dict[str, Any]) -> str:
     """A gain's 95% interval, with the outside clock's speedup where that disagrees."""
     text, outside = "{:.2f} to {:.2f}".format(*result["speedup_interval"]), result.get("batch_speedup")
@@ -73,8 +79,8 @@ def cells(name: str, result: dict[str, Any]) -> tuple[str, ...]:
         name,
         gpu(result),
         result["settings"]["effort"],
-        f"{result['baseline_ms']:#.3g}, {mode}",
-        f"{result['optimized_ms']:#.3g}",
+        f"{milliseconds(result['baseline_ms'])}, {mode}",
+        milliseconds(result["optimized_ms"]),
         f"{result['speedup']:.2f}x",
         interval(result) if won else "",
         f"{result['error_ratio']:.2f}" if won else "",

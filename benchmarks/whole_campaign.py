@@ -35,6 +35,13 @@ def results_in(campaign: Path) -> Results:
     return results
 
 
+def problem_file(name: str, kernelbench: Path) -> Path:
+    level, number = name.split("/")
+    if not (file := next(kernelbench.glob(f"**/level{level}/{number}_*.py"), None)):
+        raise InputError(f"{kernelbench} has no problem {name}. Name the checkout that the campaign ran on.")
+    return file
+
+
 def holds(reloaded: dict[str, Any]) -> bool:
     """Whether an artifact did in a fresh process what its run reported."""
     return reloaded.get("within_the_rule", False) and (
@@ -72,7 +79,9 @@ def _plain(campaign: Path, names: list[str], effort: str) -> Results:
 
 
 def _seconds(campaign: Path) -> dict[str, Any]:
-    whole = json.loads((campaign / "result.json").read_text())
+    if not (path := campaign / "result.json").exists():
+        raise InputError(f"{campaign} stopped before it wrote its own result. Resume it.")
+    whole = json.loads(path.read_text())
     leases = [each.get("lease_seconds", {}) for each in whole["problems"]]
     leased = {purpose: round(sum(each.get(purpose, 0) for each in leases)) for purpose in _PURPOSES}
     return {"wall_seconds": round(whole["wall_seconds"]), "lease_seconds": leased}
@@ -83,8 +92,8 @@ def _row(result: dict[str, Any]) -> dict[str, Any]:
         return {"speedup": 1.0, "error": result["error"].splitlines()[0]}
     row = {field: result[field] for field in _KEPT}
     if edits := [edit["name"] for edit in result["edits"]]:
-        row |= {field: result[field] for field in _KEPT_OF_A_GAIN}
-        row |= {"edits": edits, "over_default": result["speedup_vs"].get("default")}
+        row |= {field: result[field] for field in _KEPT_OF_A_GAIN} | {"edits": edits}
+        row["over_default"] = result["speedup_vs"].get("default")
     row["not_timed"] = [mode for mode in result["settings"]["timing"]["modes"] if mode in result["missing_modes"]]
     return {field: _rounded(value) for field, value in row.items() if value}
 
@@ -127,7 +136,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     parser.add_argument("--furthest", action="store_true")
     options = parser.parse_args()
-    if not (options.furthest or (options.standard and options.commit and options.out)):
+    given = (options.standard, options.commit, options.out)
+    if any(given) if options.furthest else not all(given):
         parser.error("Give --standard, --commit and --out, or else --furthest.")
     try:
         if options.furthest:

@@ -19,7 +19,7 @@ def results(tmp_path):
     (tmp_path / "docs").mkdir()
     for page in ("README.md", "docs/results.md"):
         shutil.copy(ROOT / page, tmp_path / page)
-    newer = shutil.ignore_patterns("accuracy", "max_autotune", "host_time.json", "recurrent.txt")
+    newer = shutil.ignore_patterns("accuracy", "max_autotune", "host_time.json", "recurrent.txt", "cudnn_search.json")
     return shutil.copytree(RESULTS, tmp_path / "benchmarks" / "results", ignore=newer)
 
 
@@ -53,7 +53,7 @@ def test_an_llms_gain_is_over_the_rules_and_a_run_with_no_result_keeps_its_row(t
 
 
 def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
-    assert page_of(results).count("there is no result file yet") == 4
+    assert page_of(results).count("there is no result file yet") == 5
     write(results / "accuracy" / "2_27.json", result(format_version=2))
     write(
         results / "accuracy" / "errors_2_27.json", {"errors": {"as given": {"ratio": 0.5}, "signed": {"ratio": 1.25}}}
@@ -62,7 +62,7 @@ def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
     write(results / "host_time.json", {"device": "NVIDIA H100"} | times)
     write(results / "recurrent.txt", "NVIDIA H100\nheader\n   9.0  300.0  100.0  1.0e-07  2.0e-07  LSTM(64, 64) \n")
     page = page_of(results)
-    assert page.count("there is no result file yet") == 1
+    assert page.count("there is no result file yet") == 2
     assert "| 2/27 | H200 | 0.50 | 1.25 | tiled pooling |" in page
     assert "| matmul | H100 | 50 | 51 |" in page
     assert "| four launches | H100 | 9 |" in page

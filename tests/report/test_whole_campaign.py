@@ -39,7 +39,7 @@ def test_every_problem_counts_and_algebra_is_shown_apart(figures):
     assert f"| **2.00x** | **4.00x** | **{level_3}** |" in table
     assert "| Median | 2.00x | 2.00x | 2.00x |" in table
     assert f"| 2.00x (100) | 2.00x (98) | {level_3} (50) |" in table
-    assert f"`torch.compile` | 4.00x | 8.00x | {4 ** (48 / 50):.2f}x |" in table
+    assert f"no gain as 1.0 | 4.00x | 8.00x | {4 ** (48 / 50):.2f}x |" in table
     assert "| Errors | 0 | 0 | 1 |" in table
     assert "max-autotune | 1.50x | 1.50x | 1.50x |" in table
 
@@ -71,20 +71,25 @@ def test_the_page_shows_the_campaign_and_each_artifact_that_did_not_hold(figures
     write(results / "kernelbench.json", whole := figures(_3_1={"error": "lost"}, _3_2=won(1.0)))
     page = page_of(results)
     assert (page.count("| yes |"), page.count("| **no** |"), page.count("| 3/50 |")) == (1, 3, 1)
-    assert campaign_tables.headline(whole)[1:] == (
-        f"2.00x, 2.00x, {2 ** (48 / 50):.2f}x",
-        "H200, quick effort, commit abc",
-    )
+    assert campaign_tables.headline(whole)[1] == f"2.00x, 2.00x, {2 ** (48 / 50):.2f}x (medians 2.00x, 2.00x, 2.00x)"
     assert xml.dom.minidom.parseString(chart := campaign_tables.chart(whole))
     assert chart.count("V") == len(PROBLEMS)
 
 
-def test_a_part_of_the_sample_is_compared_with_the_same_part_and_the_rest_is_named(figures, results):  # noqa: F811
-    write(results / "kernelbench.json", figures(sample=SAMPLE[2:], _1_4=won(1.0), _1_24=won(2.0**9)))
+def test_a_level_that_lacks_a_part_of_the_sample_has_no_geomean_and_the_part_is_named(figures, results):  # noqa: F811
+    write(results / "kernelbench.json", figures(sample=SAMPLE[2:], _1_4=won(2.0**11)))
     page = page_of(results)
-    assert "quick effort | 4.00x (8 of 10) | 2.00x | 2.00x |" in page
-    assert "max-autotune | 1.50x (8 of 10) | 1.50x | 1.50x |" in page
+    assert "quick effort | 4.00x | 2.00x | 2.00x |" in page
+    assert "max-autotune | not finished | 1.50x | 1.50x |" in page
     assert "that end in 4: 1/4, 1/14.\n" in page
+
+
+@pytest.mark.parametrize("text", [None, "words", "[]", '{"problems": []}'])
+def test_a_file_that_is_not_the_compact_one_is_named(tmp_path, text):
+    if text:
+        write(tmp_path / "other.json", text)
+    with pytest.raises(InputError, match=r"other\.json.*`make bench` writes"):
+        campaign_tables.read(tmp_path / "other.json")
 
 
 def test_a_campaigns_cost_is_spread_over_all_its_problems(figures):
