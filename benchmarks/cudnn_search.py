@@ -13,13 +13,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.artifact_errors import settled
 from benchmarks.campaign_tables import read
 from benchmarks.plain_problem import PlainProblem
 from benchmarks.reload_artifact import median_ms
 from benchmarks.whole_campaign import problem_file
 from kernelopt.errors import InputError
-
-_CALLS = 3  # CUDA graphs replay from the third
 
 
 @torch.no_grad()
@@ -30,8 +29,7 @@ def searched_ms(problem: PlainProblem, mode: str) -> float | None:
         return None
     inputs, times = problem.inputs(0), []
     for module in (model,) if mode == "eager" else (model, torch.compile(model, mode=mode)):
-        for _ in range(_CALLS):
-            module(*inputs)
+        settled(module, inputs)
         times.append(median_ms(lambda module=module: module(*inputs), problem.device))
     return round(min(times), 4)
 

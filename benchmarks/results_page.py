@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import campaign_tables, generation_tables, llm_tables, tabulate
-from benchmarks.published import LIBRARY_MODELS, Row, rows_in, speedup_of
+from benchmarks.published import LIBRARY_MODELS, Row, kernel_files, rows_in, speedup_of
 from benchmarks.tabulate import gpu, markdown
 from kernelopt.errors import InputError
 
@@ -27,7 +27,7 @@ def _load(path: Path) -> Any:
 
 
 def _problems(folder: Path) -> str:
-    return tabulate.table([(row.name, row.result) for row in rows_in(folder)])
+    return tabulate.table(rows_in(folder))
 
 
 def _library_geomeans(models: dict[str, Row]) -> list[tuple[str, str, str]]:
@@ -265,7 +265,6 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
     "sentence_encoder": (_sentence_encoder, "sentence_encoder.json", "[A sentence encoder](#a-sentence-encoder)"),
     "changing_shapes": (_changing_shapes, "changing_shapes", "[BERT over a range](#bert-over-a-range-of-shapes)"),
     "exported": (_exported, "exported.json", "[Its package](#its-package)"),
-    "kernel_files": (_problems, "kernel_files", "[Triton and Helion files](#triton-and-helion-files)"),
     "generation": (generation_tables.speeds, "generation", "[The speed of generation](#generation)"),
     "greedy_text": (generation_tables.greedy_text, "greedy_text.jsonl", "[Generated text](#the-same-text)"),
     "model_new": (_model_new, "kernelbench_export.jsonl", "[Exported files](#files-for-kernelbenchs-harness)"),
@@ -291,6 +290,7 @@ def _marked_tables(results: Path, campaign: dict[str, Any]) -> dict[str, str]:
         "campaign_cost": campaign_tables.cost(campaign),
         "library_geomeans": markdown(("Models", "Geomean", "Measured on"), geomeans),
         "library_models": _library_models(models),
+        "kernel_files": tabulate.table(kernel_files(results / "kernel_files")),
     }
     not_run = []
     if unfinished := campaign_tables.unfinished(campaign):

@@ -95,7 +95,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def table(results: list[Named]) -> str:
+def table(results: Iterable[Named]) -> str:
     return markdown(HEADER, (cells(*named) for named in results))
 
 

@@ -69,6 +69,16 @@ def test_a_table_is_listed_as_not_run_until_its_files_are_there(results):
     assert "| `LSTM(64, 64)` | H100 | 300.0 | 100.0 | 3.00x | 1.0e-07 | 2.0e-07 |" in page
 
 
+def test_no_problem_and_no_result_is_dropped_silently(results):
+    (results / "kernel_files" / "triton_rms_norm.json").unlink()
+    with pytest.raises(InputError, match="triton_rms_norm"):
+        page_of(results)
+    write(results / "kernel_files" / "triton_rms_norm.json", result())
+    write(results / "kernel_files" / "misnamed.json", result())
+    with pytest.raises(InputError, match="misnamed"):
+        page_of(results)
+
+
 def test_a_mode_that_missed_its_deadline_is_named_in_its_row(tmp_path):
     write(path := tmp_path / "3_44" / "result.json", result(missing_modes={"max-autotune": "was still compiling"}))
     row = tabulate.table(tabulate.read_all([path])).splitlines()[-1]

@@ -3,7 +3,7 @@ import xml.dom.minidom
 
 import pytest
 
-from benchmarks import campaign_tables
+from benchmarks import campaign_tables, results_page
 from benchmarks.whole_campaign import PROBLEMS, RELOADED, SAMPLE, as_text, compact, furthest, results_in
 from kernelopt.errors import InputError
 from tests.report.test_published_tables import ROOT, page_of, result, results, write  # noqa: F401
@@ -71,7 +71,11 @@ def test_the_page_shows_the_campaign_and_each_artifact_that_did_not_hold(figures
     write(results / "kernelbench.json", whole := figures(_3_1={"error": "lost"}, _3_2=won(1.0)))
     page = page_of(results)
     assert (page.count("| yes |"), page.count("| **no** |"), page.count("| 3/50 |")) == (1, 3, 1)
-    assert campaign_tables.headline(whole)[1] == f"2.00x, 2.00x, {2 ** (48 / 50):.2f}x (medians 2.00x, 2.00x, 2.00x)"
+    speedups = f"2.00x, 2.00x, {2 ** (48 / 50):.2f}x (medians 2.00x, 2.00x, 2.00x)"
+    readme = results_page.pages(tmp_path)[tmp_path / "README.md"]
+    assert (
+        f"| KernelBench levels 1, 2 and 3, all 250 problems | {speedups} | H200, quick effort, commit abc |" in readme
+    )
     assert xml.dom.minidom.parseString(chart := campaign_tables.chart(whole))
     assert chart.count("V") == len(PROBLEMS)
 
