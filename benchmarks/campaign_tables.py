@@ -55,14 +55,7 @@ def _median(rows: Iterable[dict[str, Any]]) -> str:
 
 
 def _geomeans_of_sample(rows: Results) -> list[str]:
-    """A level that lacks a problem has none: those that finish first are no fair part of it."""
-    levels = _by_level({name: rows.get(name, {}) for name in SAMPLE})
-    return [geomean(level) if all(level) else "not finished" for level in levels]
-
-
-def unfinished(figures: dict[str, Any]) -> list[str]:
-    """The problems of the sample that have no result at standard effort."""
-    return [name for name in SAMPLE if name not in figures["standard"]]
+    return list(map(geomean, _by_level({name: rows[name] for name in SAMPLE})))
 
 
 def conditions(figures: dict[str, Any]) -> str:
@@ -138,7 +131,7 @@ def cost(figures: dict[str, Any]) -> str:
     return markdown(header, [(f"{count} problems", gpu(figures), *seconds)])
 
 
-def against_cudnn_search(path: Path) -> str:
+def _cut_by_cudnn_search(path: Path) -> list[tuple[str, ...]]:
     """The speedups again, over the faster of the stock mode and its time in `benchmarks.cudnn_search`'s file."""
     figures, times, lines = read(path.with_name("kernelbench.json")), json.loads(path.read_text()), []
     for level in LEVELS:
@@ -151,7 +144,20 @@ def against_cudnn_search(path: Path) -> str:
         slower = ", ".join(f"{name} ({speedup:.2f}x)" for name, speedup in cut.items() if speedup < 1)
         mean = geomean({"speedup": cut.get(name, row["speedup"])} for name, row in rows.items())
         lines.append((level, gpu(figures), mean, str(len(timed)), slower))
-    return markdown(("Level", "GPU", "Geomean of the level", "Timed with the flag", "Where we are then slower"), lines)
+    return lines
+
+
+def against_cudnn_search(path: Path) -> str:
+    header = ("Level", "GPU", "Geomean of the level", "Timed with the flag", "Where we are then slower")
+    return markdown(header, _cut_by_cudnn_search(path))
+
+
+def cudnn_search_headline(path: Path) -> tuple[str, str, str]:
+    title = "The same, where stock may turn on `cudnn.benchmark`"
+    if not path.exists():
+        return title, "not run", ""
+    _, gpus, geomeans, *_ = zip(*_cut_by_cudnn_search(path), strict=True)
+    return title, ", ".join(geomeans), f"{gpus[0]}, stock timed again"
 
 
 def chart(figures: dict[str, Any]) -> str:

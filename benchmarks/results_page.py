@@ -281,9 +281,7 @@ _FROM_FILES: dict[str, tuple[Callable[[Path], str], str, str]] = {
 def _marked_tables(results: Path, campaign: dict[str, Any]) -> dict[str, str]:
     models = {row.name: row for row in rows_in(results / "library_models")}
     geomeans = _library_geomeans(models)
-    headline = (campaign_tables.headline(campaign), *geomeans, generation_tables.headline(results / "generation"))
     made = {
-        "headline": markdown(("Models", "Speedup", "Measured on"), headline),
         "whole": campaign_tables.summary(campaign),
         "reloaded": campaign_tables.reloaded(campaign),
         "every_problem": campaign_tables.problems(campaign),
@@ -293,8 +291,6 @@ def _marked_tables(results: Path, campaign: dict[str, Any]) -> dict[str, str]:
         "kernel_files": tabulate.table(kernel_files(results / "kernel_files")),
     }
     not_run = []
-    if unfinished := campaign_tables.unfinished(campaign):
-        not_run.append(f"- At standard effort, these of the ids that end in 4: {', '.join(unfinished)}.")
     for name, (make, source, title) in _FROM_FILES.items():
         if not (path := results / source).exists():
             made[name] = "Not run yet."
@@ -304,7 +300,13 @@ def _marked_tables(results: Path, campaign: dict[str, Any]) -> dict[str, str]:
             made[name] = make(path)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} does not hold what the table '{name}' needs ({error!r}).") from None
-    return made | {"not_run": "\n".join(not_run)}
+    headline = (
+        campaign_tables.headline(campaign),
+        campaign_tables.cudnn_search_headline(results / "cudnn_search.json"),
+        *geomeans,
+        generation_tables.headline(results / "generation"),
+    )
+    return made | {"headline": markdown(("Models", "Speedup", "Measured on"), headline), "not_run": "\n".join(not_run)}
 
 
 def pages(root: Path = ROOT) -> dict[Path, str]:

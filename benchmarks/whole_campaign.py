@@ -3,7 +3,7 @@
 python -m benchmarks.whole_campaign CAMPAIGN --standard CAMPAIGN --commit COMMIT --out FILE
 python -m benchmarks.whole_campaign CAMPAIGN --furthest
 
-`--standard` is the campaign at standard effort on the ids that end in 4; the tables name those that it lacks.
+`--standard` is the campaign at standard effort on the ids that end in 4.
 `--furthest` lists what gained little, by its distance from the floor, and takes a campaign that has not finished.
 """
 
@@ -50,10 +50,8 @@ def holds(reloaded: dict[str, Any]) -> bool:
 
 
 def compact(quick: Path, standard: Path, commit: str) -> dict[str, Any]:
-    """Refuses a quick campaign that lacks a problem, and campaigns that mix GPU models, releases or settings."""
+    """Refuses campaigns that lack a problem, or that mix GPU models, releases or settings."""
     campaigns = {"quick": _plain(quick, PROBLEMS, "quick"), "standard": _plain(standard, SAMPLE, "standard")}
-    if missing := [name for name in PROBLEMS if name not in campaigns["quick"]]:
-        raise InputError(f"{quick} lacks {len(missing)} problems, from {missing[0]} on. Resume it.")
     finished = [result for results in campaigns.values() for result in results.values() if "outcome" in result]
     shared = {}
     for field in ("device", "versions"):
@@ -68,6 +66,8 @@ def compact(quick: Path, standard: Path, commit: str) -> dict[str, Any]:
 def _plain(campaign: Path, names: list[str], effort: str) -> Results:
     """The results for `names`, which must be of that effort and otherwise of the defaults."""
     results = {name: result for name, result in results_in(campaign).items() if name in names}
+    if missing := [name for name in names if name not in results]:
+        raise InputError(f"{campaign} lacks {len(missing)} problems, from {missing[0]} on. Resume it.")
     for name, result in results.items():
         if "outcome" not in result:
             continue

@@ -20,6 +20,8 @@ def test_a_speedup_is_cut_only_where_the_flag_beats_the_baseline(figures, tmp_pa
         "| 2 | H200 | 2.00x | 0 |  |",
         "| 3 | H200 | not finished |  |  |",
     ]
+    headline = campaign_tables.cudnn_search_headline(tmp_path / "cudnn_search.json")
+    assert headline[1] == f"{2 ** (90 / 100):.2f}x, 2.00x, not finished"
 
 
 def test_only_gains_with_a_convolution_are_timed_and_only_on_the_campaigns_device(figures, tmp_path, monkeypatch):  # noqa: F811

@@ -80,12 +80,13 @@ def test_the_page_shows_the_campaign_and_each_artifact_that_did_not_hold(figures
     assert chart.count("V") == len(PROBLEMS)
 
 
-def test_a_level_that_lacks_a_part_of_the_sample_has_no_geomean_and_the_part_is_named(figures, results):  # noqa: F811
-    write(results / "kernelbench.json", figures(sample=SAMPLE[2:], _1_4=won(2.0**11)))
-    page = page_of(results)
-    assert "quick effort | 4.00x | 2.00x | 2.00x |" in page
-    assert "max-autotune | not finished | 1.50x | 1.50x |" in page
-    assert "that end in 4: 1/4, 1/14.\n" in page
+def test_a_sample_that_lacks_a_problem_is_refused(figures):
+    with pytest.raises(InputError, match="standard lacks 2 problems, from 1/4 on"):
+        figures(sample=SAMPLE[2:])
+
+
+def test_the_sample_at_quick_effort_is_the_ids_that_end_in_4(figures):
+    assert "quick effort | 4.00x | 2.00x | 2.00x |" in campaign_tables.summary(figures(_1_4=won(2.0**11)))
 
 
 @pytest.mark.parametrize("text", [None, "words", "[]", '{"problems": []}'])
