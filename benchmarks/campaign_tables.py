@@ -54,6 +54,11 @@ def _median(rows: Iterable[dict[str, Any]]) -> str:
     return f"{statistics.median(row['speedup'] for row in rows):.2f}x"
 
 
+def _kernels_alone(rows: Iterable[dict[str, Any]]) -> str:
+    kept = [row for row in rows if not row.get("degenerate") and COLLAPSING.isdisjoint(row.get("edits", ()))]
+    return f"{geomean(kept)} ({len(kept)})"
+
+
 def _geomeans_of_sample(rows: Results) -> list[str]:
     return list(map(geomean, _by_level({name: rows[name] for name in SAMPLE})))
 
@@ -70,14 +75,10 @@ def headline(figures: dict[str, Any]) -> tuple[str, str, str]:
 
 def summary(figures: dict[str, Any]) -> str:
     levels = _by_level(figures["quick"])
-    kernels = [
-        [row for row in rows if not row.get("degenerate") and COLLAPSING.isdisjoint(row.get("edits", ()))]
-        for rows in levels
-    ]
     lines = {
         "**Geomean, over the fastest stock mode**": [f"**{geomean(rows)}**" for rows in levels],
         "Median": list(map(_median, levels)),
-        "Geomean without constant references and algebra": [f"{geomean(rows)} ({len(rows)})" for rows in kernels],
+        "Geomean without constant references and algebra": list(map(_kernels_alone, levels)),
         "Geomean over default `torch.compile`, with no gain as 1.0": [geomean(rows, "over_default") for rows in levels],
         "Problems with a gain": [f"{sum('edits' in row for row in rows)} of {len(rows)}" for rows in levels],
         "Errors": [str(sum("error" in row for row in rows)) for rows in levels],
@@ -137,18 +138,20 @@ def _cut_by_cudnn_search(path: Path) -> list[tuple[str, ...]]:
     for level in LEVELS:
         rows = {name: row for name, row in figures["quick"].items() if name.startswith(f"{level}/")}
         if any("edits" in row and name not in times for name, row in rows.items()):
-            lines.append((level, gpu(figures), "not finished", "", ""))
+            lines.append((level, gpu(figures), "not finished", "", "", "", ""))
             continue
         timed = {name: row for name, row in rows.items() if times.get(name)}
         cut = {name: row["speedup"] * min(times[name] / row["baseline_ms"], 1) for name, row in timed.items()}
         slower = ", ".join(f"{name} ({speedup:.2f}x)" for name, speedup in cut.items() if speedup < 1)
-        mean = geomean({"speedup": cut.get(name, row["speedup"])} for name, row in rows.items())
-        lines.append((level, gpu(figures), mean, str(len(timed)), slower))
+        after = [row | {"speedup": cut.get(name, row["speedup"])} for name, row in rows.items()]
+        averages = (average(after) for average in (geomean, _median, _kernels_alone))
+        lines.append((level, gpu(figures), *averages, str(len(timed)), slower))
     return lines
 
 
 def against_cudnn_search(path: Path) -> str:
-    header = ("Level", "GPU", "Geomean of the level", "Timed with the flag", "Where we are then slower")
+    averages = ("Geomean", "Median", "Without constant references and algebra")
+    header = ("Level", "GPU", *averages, "Timed with the flag", "Where we are then slower")
     return markdown(header, _cut_by_cudnn_search(path))
 
 

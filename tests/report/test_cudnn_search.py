@@ -12,16 +12,17 @@ MODEL = "import torch\nModel = lambda: torch.nn.{}\nget_inputs = lambda: [torch.
 
 
 def test_a_speedup_is_cut_only_where_the_flag_beats_the_baseline(figures, tmp_path):  # noqa: F811
-    write(tmp_path / "kernelbench.json", figures(_1_1=won(2.0, baseline_ms=2.0**10), _1_3=won(1.0)))
+    constant = won(2.0**101, degenerate=True)
+    write(tmp_path / "kernelbench.json", figures(_1_1=won(2.0, baseline_ms=2.0**10), _1_3=won(1.0), _2_1=constant))
     times = dict.fromkeys(name for name in PROBLEMS[:-1] if name != "1/3") | {"1/1": 2.0, "1/2": 1e6}
     write(tmp_path / "cudnn_search.json", times)
     assert campaign_tables.against_cudnn_search(tmp_path / "cudnn_search.json").splitlines()[2:] == [
-        f"| 1 | H200 | {2 ** (90 / 100):.2f}x | 2 | 1/1 (0.00x) |",
-        "| 2 | H200 | 2.00x | 0 |  |",
-        "| 3 | H200 | not finished |  |  |",
+        f"| 1 | H200 | {2**0.9:.2f}x | 2.00x | {2**0.9:.2f}x (100) | 2 | 1/1 (0.00x) |",
+        "| 2 | H200 | 4.00x | 2.00x | 2.00x (99) | 0 |  |",
+        "| 3 | H200 | not finished |  |  |  |  |",
     ]
     headline = campaign_tables.cudnn_search_headline(tmp_path / "cudnn_search.json")
-    assert headline[1] == f"{2 ** (90 / 100):.2f}x, 2.00x, not finished"
+    assert headline[1] == f"{2**0.9:.2f}x, 4.00x, not finished"
 
 
 def test_only_gains_with_a_convolution_are_timed_and_only_on_the_campaigns_device(figures, tmp_path, monkeypatch):  # noqa: F811
