@@ -106,7 +106,11 @@ def geomean_figure(speedups: Sequence[float], problems: int) -> str:
 
 
 def geomean(results: list[Named], level: str, problems: int) -> str:
+    if twice := [name for name, count in Counter(name for name, _ in results).items() if count > 1]:
+        raise InputError(f"A geomean needs one result a problem, and {twice[0]} has several. Leave all but one out.")
     speedups = [result.get("speedup", 1.0) for name, result in results if name.startswith(f"{level}/")]
+    if len(speedups) > problems:
+        raise InputError(f"Level {level} has {len(speedups)} results, not {problems}. Give {level}:{len(speedups)}.")
     figure = geomean_figure(speedups, problems)
     return f"Level {level}: {figure}, with results for {len(speedups)} of {problems} problems"
 
@@ -152,15 +156,10 @@ def main() -> None:
     options = parser.parse_args()
     try:
         results = read_all(options.files)
+        geomeans = [geomean(results, level, problems) for level, problems in options.geomean]
     except InputError as error:
         parser.error(str(error))
-    if options.geomean and (
-        twice := [name for name, count in Counter(name for name, _ in results).items() if count > 1]
-    ):
-        parser.error(f"A geomean needs one result a problem, and {twice[0]} has several. Leave all but one out.")
-    print(table(results))
-    for level, problems in options.geomean:
-        print(geomean(results, level, problems))
+    print(table(results), *geomeans, sep="\n")
     if options.chart:
         try:
             options.chart.write_text(chart(results))

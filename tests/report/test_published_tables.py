@@ -98,6 +98,16 @@ def test_a_file_that_is_no_result_is_named(tmp_path, text):
         tabulate.read_all([path])
 
 
+def test_a_geomean_counts_a_missing_problem_as_no_gain_and_refuses_results_that_are_too_many():
+    results = [("1/4", {"speedup": 8.0}), ("1/14", {}), ("2/4", {"speedup": 5.0})]
+    assert tabulate.geomean(results, "1", 2) == "Level 1: 2.83x, with results for 2 of 2 problems"
+    assert tabulate.geomean(results, "1", 4) == "Level 1: at least 1.68x, with results for 2 of 4 problems"
+    with pytest.raises(InputError, match=r"has 2 results, not 1\. Give 1:2"):
+        tabulate.geomean(results, "1", 1)
+    with pytest.raises(InputError, match="1/4 has several"):
+        tabulate.geomean([*results, results[0]], "1", 10)
+
+
 def test_the_table_of_library_models_lists_the_whole_suite(results):
     assert [name for names in LIBRARY_MODELS.values() for name in names] == list(MODELS)
     for name in LIBRARY_MODELS["16 bits"]:
