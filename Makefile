@@ -28,7 +28,8 @@ INSTALLED := .venv/installed$(if $(TORCH),-torch$(TORCH))$(if $(TRITON),-triton$
 demo: install
 	$(BIN)/kernelopt optimize examples/pooled_scorer.py --effort quick
 
-# Levels 1 to 3 whole, then the ids that end in 4 against max-autotune, then twenty artifacts from outside.
+# Levels 1 to 3 whole, then the ids that end in 4 against max-autotune, then twenty artifacts from outside,
+# then stock with cuDNN's search.
 # Each step goes on from where it stopped, on the code that the campaign began with.
 bench: install
 	@test -n "$(KERNELBENCH)" || { echo "Name a KernelBench checkout: make bench KERNELBENCH=PATH"; exit 2; }
@@ -41,6 +42,7 @@ bench: install
 	-$(BIN)/python -m benchmarks.sampled_artifacts "$(KERNELBENCH)" runs/whole
 	$(BIN)/python -m benchmarks.whole_campaign runs/whole --standard runs/standard --out runs/kernelbench.json \
 		--commit "$$(cat runs/commit)"
+	$(BIN)/python -m benchmarks.cudnn_search "$(KERNELBENCH)" runs/kernelbench.json runs/whole/cudnn_search.json
 	@$(BIN)/python -m benchmarks.campaign_tables runs/kernelbench.json
 
 # One thread for each of the two runners: where OpenMP teams share cores, CPU timings mean nothing.
