@@ -110,7 +110,10 @@ def geomean(results: list[Named], level: str, problems: int) -> str:
         raise InputError(f"A geomean needs one result a problem, and {twice[0]} has several. Leave all but one out.")
     speedups = [result.get("speedup", 1.0) for name, result in results if name.startswith(f"{level}/")]
     if len(speedups) > problems:
-        raise InputError(f"Level {level} has {len(speedups)} results, not {problems}. Give {level}:{len(speedups)}.")
+        raise InputError(
+            f"Level {level} has {len(speedups)} results, which is more than {problems}. "
+            f"After '{level}:', count every problem that was selected, finished or not."
+        )
     figure = geomean_figure(speedups, problems)
     return f"Level {level}: {figure}, with results for {len(speedups)} of {problems} problems"
 

@@ -102,7 +102,7 @@ def test_a_geomean_counts_a_missing_problem_as_no_gain_and_refuses_results_that_
     results = [("1/4", {"speedup": 8.0}), ("1/14", {}), ("2/4", {"speedup": 5.0})]
     assert tabulate.geomean(results, "1", 2) == "Level 1: 2.83x, with results for 2 of 2 problems"
     assert tabulate.geomean(results, "1", 4) == "Level 1: at least 1.68x, with results for 2 of 4 problems"
-    with pytest.raises(InputError, match=r"has 2 results, not 1\. Give 1:2"):
+    with pytest.raises(InputError, match=r"has 2 results, which is more than 1\. .* finished or not"):
         tabulate.geomean(results, "1", 1)
     with pytest.raises(InputError, match="1/4 has several"):
         tabulate.geomean([*results, results[0]], "1", 10)
