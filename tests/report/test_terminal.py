@@ -17,7 +17,7 @@ from kernelopt.search.loop import Coordinator
 from kernelopt.search.stored_steps import StoredSteps
 from kernelopt.store.snapshot import Snapshot
 from kernelopt.verify.gates import Verdict
-from tests.report.test_html import Page, Rewrite, finish
+from tests.report.finished_runs import Page, Rewrite, finish
 from tests.search.scripted_team import Idea, ScriptedTeam
 from tests.search.test_next_steps import FILE, PRODUCT, RANGE, Team
 
@@ -36,11 +36,6 @@ class Unfit(ScriptedTeam):
         if examination.timing == self.when and "unfit" in examination.spec.recipe.label:
             return Verdict(1, LATE, overdue=True) if self.overdue else Verdict(1, WHY)
         return await super().examine(setup, examination)
-
-
-@pytest.fixture(autouse=True)
-def no_fsync(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _descriptor: None)
 
 
 @pytest.fixture
